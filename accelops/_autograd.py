@@ -1,0 +1,141 @@
+"""The kernel on the dispatcher's Autograd key. Every private torch name that accelops relies on is in this file.
+
+The public ways fail: under `torch.library.register_autograd`, `torch.func.jvp` gives zeros and `torch.func.grad`
+raises; an outer `autograd.Function` gives zeros for a nested jvp and breaks `torch.compile`. So this kernel does what a
+built-in operator's does: it handles its own level's tangents and reverse node, and redispatches for the levels below.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import _set_fwd_grad_enabled
+
+from . import _backend
+
+if TYPE_CHECKING:
+    from ._gradients import Rule
+
+_C: Any = torch._C
+
+
+@contextmanager
+def _outside_transforms() -> Iterator[None]:
+    if _C._are_functorch_transforms_active():
+        raise NotImplementedError(
+            f"accelops cannot differentiate under torch.func with torch {torch.__version__}, which lacks "
+            "_SingleLevelFunction; use torch.autograd.grad, or a torch that this accelops supports"
+        )
+    yield
+
+
+_Function: Any
+_recording: Callable[[], AbstractContextManager[None]]
+try:
+    from torch._functorch.utils import enable_single_level_autograd_function as _recording
+    from torch.autograd.function import _SingleLevelFunction as _Function
+except ImportError:
+    _Function, _recording = torch.autograd.Function, _outside_transforms
+
+
+def autocast_key(device: str) -> str:
+    return f"Autocast{_C._dispatch_key_for_device(device)}"
+
+
+@contextmanager
+def without_autocast(device: str) -> Iterator[None]:
+    with _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(getattr(_C.DispatchKey, autocast_key(device)))):
+        yield
+
+
+def split(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor | None]]:
+    """The primals and the tangents. forward_ad's record of the level is stale in compiled graphs; it is always 0."""
+    primals, tangents = zip(*[torch._unpack_dual(tensor, 0) for tensor in tensors], strict=True)
+    return primals, tangents
+
+
+def vjp(
+    function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], grads: Sequence[Tensor]
+) -> Sequence[Tensor | None]:
+    """Transforms refuse plain autograd, and `torch.func.vjp` refuses saved-tensor hooks, so each has its place."""
+    if _C._are_functorch_transforms_active() or any(map(_C._functorch.is_functorch_wrapped_tensor, inputs)):
+        return list(torch.func.vjp(function, *inputs)[1](list(grads)))
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        aliases = [tensor.view_as(tensor).requires_grad_() for tensor in inputs]  # one tensor may be passed twice
+        return torch.autograd.grad(function(*aliases), aliases, grads, create_graph=create_graph, allow_unused=True)
+
+
+@cache
+def _only_the_device_is_left(raw_keyset: int) -> bool:
+    below = _C.DispatchKeySet.from_raw_repr(raw_keyset) & _C._after_ADInplaceOrView_keyset
+    return below.remove(_C.DispatchKey.BackendSelect).highestPriorityTypeId().name in ("CPU", "CUDA")
+
+
+def kernel(op: Any, run: Callable[..., Any], arity: int, rule: "Rule") -> Callable[..., Any]:
+    """The Autograd kernel of `op`, whose first `arity` arguments are tensors and whose device kernel is `run`."""
+
+    def below(keyset: Any, args: Sequence[Any]) -> Any:
+        if _only_the_device_is_left(keyset.raw_repr()):
+            return run(*args)  # a second trip through the dispatcher would add a third to a tiny call
+        with _C._AutoDispatchBelowAutograd():
+            return op.redispatch(keyset & _C._after_autograd_keyset, *args)
+
+    def forward(ctx: Any, keyset: Any, forward_mode: bool, args: Sequence[Any], *primals: Tensor) -> Any:
+        ctx.rest, ctx.backend = args[arity:], _backend.override.get()
+        ctx.specs = [(tensor.shape, tensor.dtype) for tensor in primals]
+        ctx.set_materialize_grads(False)
+        reads = rule.reads([tensor.requires_grad for tensor in primals])
+        # With their tangents, which forward mode over this node's backward needs.
+        ctx.save_for_backward(*(tensor if read else None for tensor, read in zip(args, reads, strict=False)))
+        # `apply` has turned both modes off, but the transforms below this level still need them.
+        with torch.enable_grad(), _set_fwd_grad_enabled(forward_mode), _C._AutoDispatchBelowAutograd():
+            return below(keyset, (*primals, *ctx.rest))
+
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        like = next((grad for grad in grads if grad is not None), None)
+        if like is None:
+            return (None,) * (3 + arity)
+        tensors = [
+            like.new_zeros((), dtype=dtype).expand(shape) if saved is None else saved
+            for saved, (shape, dtype) in zip(ctx.saved_tensors, ctx.specs, strict=True)
+        ]
+        backend = _backend.override.get() or ctx.backend
+        device = like.device.type
+        autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        with (
+            _backend.using(backend) if backend else nullcontext(),
+            without_autocast(device) if autocast else nullcontext(),
+        ):
+            return None, None, None, *rule.vjp(grads, tensors, ctx.rest, ctx.needs_input_grad[3:])
+
+    name = op.name().removeprefix("accelops::").title().replace("_", "")
+    node: Any = type(name, (_Function,), {"forward": staticmethod(forward), "backward": staticmethod(backward)})
+
+    def record(keyset: Any, args: Sequence[Any], primals: Sequence[Tensor]) -> Any:
+        if _C._any_requires_grad(*primals) and torch.is_grad_enabled():
+            with _recording():
+                return node.apply(keyset, _C._is_fwd_grad_enabled(), args, *primals)
+        return below(keyset, (*primals, *args[arity:]))
+
+    def autograd(keyset: Any, *args: Any) -> Any:
+        tensors = args[:arity]
+        if not any(map(_has_tangent, tensors)):
+            return record(keyset, args, tensors)
+        outputs, tangents = record(keyset, args, split(tensors)[0]), rule.jvp(tensors, args[arity:])
+        if isinstance(outputs, Tensor):
+            return _attach(outputs, tangents[0])
+        return tuple(map(_attach, outputs, tangents))
+
+    return autograd
+
+
+def _has_tangent(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and torch._unpack_dual(tensor, 0)[1] is not None
+
+
+def _attach(output: Tensor, tangent: Tensor | None) -> Tensor:
+    return output if tangent is None else torch._make_dual(output, tangent, 0)

@@ -1,0 +1,117 @@
+"""What a backend is, how backends are found, and which one serves a call."""
+
+import os
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from importlib.metadata import entry_points
+from typing import TYPE_CHECKING, Protocol
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from ._plan import Plan
+
+
+class Backend(Protocol):
+    """A class in the entry-point group `accelops.backends`. Its module must not import `accelops` when it loads."""
+
+    name: str
+    device: torch.device
+    dtypes: Collection[torch.dtype]
+    automatic: bool  # it serves its device unasked
+    any_device: bool  # when asked for, it serves tensors wherever they are
+    execution: str  # "hardware", or "emulated" where another processor stands in for the device
+
+    def probe(self) -> str | None:
+        """Why it cannot run here, with the remedy, or None. It runs at import: load nothing, start no context."""
+
+    def describe(self, device: torch.device) -> dict[str, str | None]:
+        """`device_name`, `driver`, `library`, `library_sha256` and `isa`, as far as they apply."""
+
+    def run(self, plan: "Plan", inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor | None], str]:
+        """The contiguous, fresh tensors of `plan.outputs`, and the name of the kernel that computed them."""
+
+
+class BackendUnavailable(RuntimeError):
+    pass
+
+
+def _discover() -> tuple[dict[str, Backend], dict[str, str]]:
+    available, reasons = {}, {}
+    for entry in sorted(entry_points(group="accelops.backends"), key=lambda entry: entry.name):
+        try:
+            candidate = entry.load()()
+            reason = candidate.probe()
+        except Exception as error:  # one vendor's broken install must not take the others with it
+            reason = f"{entry.value} raised {type(error).__name__}: {error}"
+        if reason is None:
+            available[entry.name] = candidate
+        else:
+            reasons[entry.name] = reason
+    return available, reasons
+
+
+AVAILABLE, UNAVAILABLE = _discover()
+_BY_DEVICE = {each.device.type: each for each in reversed(AVAILABLE.values()) if each.automatic}
+REQUESTED = os.environ.get("ACCELOPS_BACKEND", "").strip() or None
+override: ContextVar[Backend | None] = ContextVar("accelops_backend", default=None)
+
+
+def find(name: str, origin: str = "backend") -> Backend:
+    if name in AVAILABLE:
+        return AVAILABLE[name]
+    if name in UNAVAILABLE:
+        raise BackendUnavailable(f"{origin} {name!r} is unavailable: {UNAVAILABLE[name]}")
+    remedy = f"choose one of {', '.join(AVAILABLE)}" if AVAILABLE else "none is registered: install accelops with pip"
+    raise ValueError(f"{origin} {name!r} is unknown; {remedy}")
+
+
+def _asked_for() -> Backend | None:
+    return override.get() or (find(REQUESTED, "ACCELOPS_BACKEND") if REQUESTED else None)
+
+
+def backend() -> Backend:
+    """The backend in effect, with its `.name` and `.device`.
+
+    That is the one named by `use_backend` or else `ACCELOPS_BACKEND`; otherwise this node's accelerator, or `cpu`.
+    """
+    accelerators = (each for kind, each in _BY_DEVICE.items() if kind != "cpu")
+    return _asked_for() or next(accelerators, None) or find("cpu")
+
+
+def serves(candidate: Backend, device: torch.device) -> bool:
+    return candidate.any_device or candidate.device.type == device.type
+
+
+def for_device(device: torch.device) -> Backend:
+    """The backend of a call. CPU tensors work beside any accelerator, and data never moves."""
+    asked, kind = _asked_for(), device.type
+    if asked is not None and serves(asked, device):
+        return asked
+    if kind == "cpu":
+        return find("cpu")
+    if asked is None and kind in _BY_DEVICE:
+        return _BY_DEVICE[kind]
+    culprit = f"backend {asked.name!r} does not serve" if asked else "no available backend serves"
+    raise BackendUnavailable(
+        f"{culprit} tensors on {device}; move them to the CPU, or run the slow `reference` backend on that device "
+        "with ACCELOPS_BACKEND=reference. `accelops doctor` lists the backends"
+    )
+
+
+@contextmanager
+def using(chosen: Backend) -> Iterator[Backend]:
+    token = override.set(chosen)
+    try:
+        # Autograd's device threads would not see the override, so backward stays on this thread.
+        with torch.autograd.set_multithreading_enabled(False):
+            yield chosen
+    finally:
+        override.reset(token)
+
+
+def use_backend(name: str) -> AbstractContextManager[Backend]:
+    """Run this thread's calls on the named backend inside a `with` block, and their backward passes after it too."""
+    return using(find(name))

@@ -1,0 +1,82 @@
+"""What an operator declares for `verify` and `bench`, and the seeded numbers that fill it."""
+
+import math
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+Array = NDArray[np.float64]
+Layout = Literal["contiguous", "permuted", "sliced", "expanded"]
+
+
+class Extent(NamedTuple):
+    batch: int
+    channels: int
+    height: int
+    width: int
+
+
+class Random:
+    """Numbers that depend on the seed and the label alone.
+
+    They come from PCG64's raw stream, which numpy keeps stable, by arithmetic that IEEE 754 fixes. torch's and numpy's
+    own distributions change with the version and the instruction set.
+    """
+
+    def __init__(self, seed: int, label: str) -> None:
+        self._bits = np.random.PCG64([seed, zlib.crc32(label.encode())])
+
+    def uniform(self, shape: Sequence[int], low: float = -1.0, high: float = 1.0) -> Array:
+        unit = (self._bits.random_raw(math.prod(shape)) >> np.uint64(11)) * 2.0**-53
+        return np.reshape(low + (high - low) * unit, shape)
+
+    def integers(self, shape: Sequence[int], low: int, high: int) -> Array:
+        """Whole numbers from `low` to `high`, both included."""
+        return np.floor(self.uniform(shape, 0, high - low + 1)) + low
+
+    def normal(self, shape: Sequence[int], sigma: float) -> Array:
+        """The sum of twelve uniform numbers: normal out to six sigma, with no call into libm."""
+        return sum((self.uniform(shape, -0.5, 0.5) for _ in range(12)), np.zeros(shape)) * sigma
+
+    def data(self, shape: Sequence[int], exact: bool) -> Array:
+        """Zero-mean data: small integers for the exact tier."""
+        return self.integers(shape, -3, 3) if exact else self.uniform(shape)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One parity case. `draw` makes the operator's inputs, in float64."""
+
+    name: str
+    extent: Extent
+    options: Any
+    draw: Callable[["Case", Random], list[Array]]
+    exact: bool = False  # the exact tier rather than the bounded one
+    layout: Layout = "contiguous"
+    mixed: bool = False  # operands that may be float32 beside half features are
+    large: bool = False  # model-sized: only in `verify --full`
+
+
+def both_tiers(*cases: Case) -> list[Case]:
+    return [twin for case in cases for twin in (case, replace(case, name=f"{case.name}-exact", exact=True))]
+
+
+class Row(NamedTuple):
+    """One benchmark row: a case, and the public call with that case's options."""
+
+    case: Case
+    call: Callable[..., Tensor]
+
+
+class Peer(NamedTuple):
+    """What a user can run without us. `run(*inputs, options)` computes the operator."""
+
+    name: str
+    run: Callable[..., Tensor]
+    compiled: bool = False
+    requires: str = "torch"  # the module that must be installed

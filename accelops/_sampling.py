@@ -1,0 +1,110 @@
+"""Deformable bilinear sampling in plain PyTorch: the definition behind every operator of that kind.
+
+`input` is `(N, H, W, G, D)`; taps are `(N, Ho, Wo, G, P)`. It avoids `grid_sample`, whose rescaling puts some
+whole-pixel positions in the wrong cell.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+MAX_SIDE = 2**29  # a padded height or width; kernels hold positions in 32 bits
+_FAR = 2.0**30  # a tap this far from its anchor is outside any map
+
+
+class Neighbour(NamedTuple):
+    """One of the two pixels beside each tap along an axis."""
+
+    pixel: Tensor
+    inside: Tensor
+    weight: Tensor
+    slope: float  # of the weight, by the offset
+
+
+class Corner(NamedTuple):
+    row: Tensor  # into `_rows(input)`
+    inside: Tensor
+    y: Neighbour
+    x: Neighbour
+
+
+def locate(anchors: Tensor, rounded: Tensor, offset: Tensor, scale: float, side: int) -> tuple[Neighbour, Neighbour]:
+    """Place taps at `anchors + rounded`, a distance that grows with `offset` at the rate `scale`."""
+    near = rounded.abs() < _FAR
+    distance = torch.where(near, rounded, 0).to(offset.dtype)
+    cell = distance.floor()
+    index = anchors + cell.long()
+    whole = distance == cell
+    counts = near & (index < side) & (index >= torch.where(whole, 0, -1))
+    slide = torch.where(counts, offset - offset.detach(), 0) * scale  # zero, but it carries the derivative
+    return (
+        Neighbour(index, counts & (index >= 0), torch.where(whole, 1, (cell + 1) - distance) - slide, -scale),
+        Neighbour(index + 1, counts & (index + 1 < side), (distance - cell) + slide, scale),
+    )
+
+
+def corners(ys: Sequence[Neighbour], xs: Sequence[Neighbour], shape: Sequence[int]) -> list[Corner]:
+    batch, height, width, groups, _ = shape
+    n = torch.arange(batch, device=ys[0].pixel.device).view(batch, 1, 1, 1, 1)
+    g = torch.arange(groups, device=n.device).view(groups, 1)
+
+    def corner(y: Neighbour, x: Neighbour) -> Corner:
+        inside = y.inside & x.inside
+        row = torch.where(inside, ((n * height + y.pixel) * width + x.pixel) * groups + g + 1, 0)
+        return Corner(row, inside, y, x)
+
+    return [corner(y, x) for y in ys for x in xs]
+
+
+def _rows(input: Tensor) -> Tensor:
+    """A row of zeros, which stands for everything outside the map, then one row per pixel and group."""
+    return F.pad(input.flatten(0, 3), (0, 0, 1, 0))
+
+
+def _read(rows: Tensor, corner: Corner) -> Tensor:
+    return torch.unflatten(rows.index_select(0, corner.row.flatten()), 0, corner.row.shape)
+
+
+def _weight(mask: Tensor, corner: Corner) -> Tensor:
+    return torch.where(corner.inside, corner.y.weight * corner.x.weight * mask, 0)[..., None]
+
+
+def sample(input: Tensor, mask: Tensor, corners: Sequence[Corner]) -> Tensor:
+    rows = _rows(input)
+    return torch.stack([(_read(rows, corner) * _weight(mask, corner)).sum(4) for corner in corners]).sum(0)
+
+
+def gradients(grad_output: Tensor, input: Tensor, mask: Tensor, corners: Sequence[Corner]) -> list[Tensor]:
+    """The gradients of `sample` for the input, the (x, y) offsets and the mask."""
+    rows, grad_output = _rows(input), grad_output[..., None, :]
+    grad_rows = torch.zeros_like(rows)
+    per_tap = []
+    for corner in corners:
+        y, x = corner.y, corner.x
+        grad_rows = grad_rows.index_add(0, corner.row.flatten(), (grad_output * _weight(mask, corner)).flatten(0, 4))
+        factors = torch.stack([mask * y.weight * x.slope, mask * x.weight * y.slope, y.weight * x.weight], -1)
+        dot = (grad_output * _read(rows, corner)).sum(5, keepdim=True)
+        per_tap.append(torch.where(corner.inside[..., None], dot * factors, 0))
+    total = torch.stack(per_tap).sum(0)
+    return [grad_rows[1:].unflatten(0, input.shape[:4]), total[..., :2], total[..., 2]]
+
+
+def terms(grad_output: Tensor, input: Tensor, mask: Tensor, corners: Sequence[Corner]) -> list[tuple[Tensor, Tensor]]:
+    """The magnitudes and numbers of the terms of `sample` and of `gradients`. A corner inside the map is a term."""
+
+    def unsigned(neighbour: Neighbour) -> Neighbour:  # opposite slopes would cancel
+        return neighbour._replace(slope=abs(neighbour.slope))
+
+    corners = [corner._replace(y=unsigned(corner.y), x=unsigned(corner.x)) for corner in corners]
+    input, mask = input.abs(), mask.abs()
+    magnitudes = sample(input, mask, corners), *gradients(grad_output.abs(), input, mask, corners)
+    reads = torch.stack([corner.inside for corner in corners]).sum(0)
+    rows = torch.stack([corner.row for corner in corners]).flatten()
+    hits = torch.bincount(rows, minlength=input.shape[:4].numel() + 1)[1:].view(*input.shape[:4], 1)
+    depth = input.shape[4]
+    return list(
+        zip(magnitudes, (reads.sum(4, keepdim=True), hits, reads[..., None] * depth, reads * depth), strict=True)
+    )

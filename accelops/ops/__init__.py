@@ -1,0 +1,1 @@
+"""One file per operator, each of which reads as its manual. The public calls are exported by `accelops`."""

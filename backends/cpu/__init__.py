@@ -1,0 +1,71 @@
+"""The SIMD kernels of `csrc_cpu`, in the best instruction set that this processor has."""
+
+import os
+import platform
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ..native._library import REINSTALL, Library
+
+if TYPE_CHECKING:
+    from accelops._plan import Plan
+
+_INSTRUCTION_SETS = "avx512", "avx2", "neon", "baseline"  # best first; the last one built runs anywhere
+
+
+class Cpu:
+    name = "cpu"
+    device = torch.device("cpu")
+    dtypes = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+    automatic = True
+    any_device = False
+    execution = "hardware"
+
+    def __init__(self, directory: Path = Path(__file__).parent, isa: str | None = None) -> None:
+        self._directory = directory
+        self._requested = isa or os.environ.get("ACCELOPS_CPU_ISA", "").strip().lower()
+        paths = {isa: directory / f"libaccelops_cpu_{isa}.so" for isa in _INSTRUCTION_SETS}
+        self._built = {isa: path for isa, path in paths.items() if path.exists()}
+
+    def probe(self) -> str | None:
+        if not self._built:
+            return f"{self._directory} holds no library; {REINSTALL}"
+        if self._requested and self._requested not in self._built:
+            return f"ACCELOPS_CPU_ISA is {self._requested!r}; unset it, or choose one of {', '.join(self._built)}"
+        return None
+
+    @cached_property
+    def runnable(self) -> list[str]:
+        """The instruction sets that are built and that this processor has, best first."""
+        supports = Library([*self._built.values()][-1]).symbols.accelops_cpu_supports
+        return [isa for isa in self._built if supports(isa.encode())]
+
+    @cached_property
+    def isa(self) -> str:
+        if not self.runnable:
+            raise RuntimeError(f"no library in {self._directory} fits this processor; {REINSTALL}")
+        if self._requested and self._requested not in self.runnable:
+            raise RuntimeError(
+                f"ACCELOPS_CPU_ISA is {self._requested!r}, which this processor lacks; "
+                f"unset it, or choose one of {', '.join(self.runnable)}"
+            )
+        return self._requested or self.runnable[0]
+
+    @cached_property
+    def library(self) -> Library:
+        return Library(self._built[self.isa])
+
+    def describe(self, device: torch.device) -> dict[str, str | None]:
+        model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+        return {"device_name": model[1] if model else platform.machine(), "isa": self.isa, **self.library.describe()}
+
+    def run(self, plan: "Plan", inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor | None], str]:
+        outputs = plan.allocate()
+        call = self.library.launch(plan, [*inputs, *outputs], torch.get_num_threads())
+        return outputs, call.message.decode()

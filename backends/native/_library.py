@@ -1,0 +1,93 @@
+"""Calling a native library through the C ABI of `abi.h`."""
+
+import ctypes
+import hashlib
+from collections.abc import Sequence
+from ctypes import c_char_p, c_double, c_int64, c_void_p
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from accelops._plan import Plan
+
+ABI_VERSION = 1
+REINSTALL = "reinstall accelops with a C++17 compiler on the PATH"
+_DTYPES = torch.float64, torch.float32, torch.float16, torch.bfloat16
+_NEEDS_WORKSPACE = 1
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (("dtype", c_int64), ("shape", c_int64 * 6), ("strides", c_int64 * 6))
+
+
+class Call(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p * 8),
+        ("stream", c_void_p),
+        ("threads", c_int64),
+        ("workspace", c_void_p),
+        ("workspace_bytes", c_int64),
+        ("message", c_char_p),
+        ("tasks", c_int64),
+        ("tensors", _Tensor * 8),
+        ("integers", c_int64 * 16),
+        ("reals", c_double * 2),
+    )
+
+
+class Library:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self.symbols = ctypes.CDLL(str(path))
+            version = self.symbols.accelops_abi_version()
+        except (OSError, AttributeError) as error:
+            raise RuntimeError(f"cannot load {path} ({error}); {REINSTALL}") from error
+        if version != ABI_VERSION:
+            raise RuntimeError(f"{path} has ABI version {version}, not {ABI_VERSION}; {REINSTALL}")
+
+    def describe(self) -> dict[str, str | None]:
+        return {"library": str(self.path), "library_sha256": hashlib.sha256(self.path.read_bytes()).hexdigest()}
+
+    def launch(self, plan: "Plan", tensors: Sequence[Tensor | None], threads: int) -> Call:
+        """Run the plan's kernel on its inputs and outputs."""
+        function, template = _prepare(self, plan)
+        call = Call.from_buffer_copy(template)
+        pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+        if 0 in pointers:
+            raise ValueError(
+                f"input {pointers.index(0)} of {plan.kernel} has no storage; pass a tensor that holds data"
+            )
+        call.data[: len(pointers)] = pointers
+        call.threads = threads
+        status = function(ctypes.byref(call))
+        if status == _NEEDS_WORKSPACE:
+            workspace = torch.empty(call.workspace_bytes, dtype=torch.uint8, device=plan.device)
+            call.workspace = workspace.data_ptr()
+            status = function(ctypes.byref(call))
+        if status:
+            raise RuntimeError(f"{plan.kernel} failed: {call.message.decode()}")
+        return call
+
+
+@lru_cache(maxsize=1024)
+def _prepare(library: Library, plan: "Plan") -> tuple[Any, bytes]:
+    """The kernel, and its call without the pointers."""
+    call = Call()
+    specs: list[Any] = [(spec.shape, spec.dtype, spec.strides) for spec in plan.inputs]
+    specs += [spec and (*spec, torch.empty(spec[0], device="meta").stride()) for spec in plan.outputs]
+    for packed, spec in zip(call.tensors, specs, strict=False):
+        if spec:
+            shape, dtype, strides = spec
+            packed.dtype, packed.shape, packed.strides = _DTYPES.index(dtype), tuple(shape), strides
+    scalars = [value for option in plan.options for value in (option if isinstance(option, tuple) else [option])]
+    call.integers = tuple(value for value in scalars if not isinstance(value, float))
+    call.reals = tuple(value for value in scalars if isinstance(value, float))
+    try:
+        return getattr(library.symbols, f"accelops_{plan.kernel}"), bytes(call)
+    except AttributeError:
+        raise RuntimeError(f"{library.path} has no kernel {plan.kernel}; {REINSTALL}") from None

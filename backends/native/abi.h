@@ -1,0 +1,40 @@
+// The one calling convention of every native kernel. `_library.py` mirrors it; raise the version with any change.
+//
+// A library exports `accelops_<kernel>(accelops_call*)` for each kernel. The tensors are the inputs and then the
+// outputs, and the scalars are the operator's options in order, pairs as (h, w). The caller has checked them all, no
+// input is empty, and outputs are contiguous; one that is not needed has a null pointer.
+#pragma once
+
+#include <stdint.h>
+
+#define ACCELOPS_ABI_VERSION 1
+#define ACCELOPS_EXPORT extern "C" __attribute__((visibility("default")))
+
+enum { ACCELOPS_MAX_TENSORS = 8, ACCELOPS_MAX_RANK = 6, ACCELOPS_MAX_INTEGERS = 16, ACCELOPS_MAX_REALS = 2 };
+
+enum accelops_dtype { ACCELOPS_FLOAT64, ACCELOPS_FLOAT32, ACCELOPS_FLOAT16, ACCELOPS_BFLOAT16 };
+
+enum accelops_status {
+  ACCELOPS_OK,
+  ACCELOPS_NEEDS_WORKSPACE,  // nothing ran: call again with `workspace_bytes` at `workspace`
+  ACCELOPS_FAILED,
+};
+
+struct accelops_tensor {
+  int64_t dtype;
+  int64_t shape[ACCELOPS_MAX_RANK];
+  int64_t strides[ACCELOPS_MAX_RANK];  // in elements
+};
+
+struct accelops_call {
+  void* data[ACCELOPS_MAX_TENSORS];
+  void* stream;
+  int64_t threads;
+  void* workspace;
+  int64_t workspace_bytes;
+  const char* message;  // out: the variant that ran, or why it failed; in static storage
+  int64_t tasks;        // out: the fewest pieces that any parallel phase was split into
+  struct accelops_tensor tensors[ACCELOPS_MAX_TENSORS];
+  int64_t integers[ACCELOPS_MAX_INTEGERS];
+  double reals[ACCELOPS_MAX_REALS];
+};

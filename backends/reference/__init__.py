@@ -1,0 +1,36 @@
+"""Each operator's definition, run as it stands on the tensors' own device. It is slow, and there for comparison."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from accelops._plan import Plan
+
+
+class Reference:
+    name = "reference"
+    device = torch.device("cpu")
+    dtypes = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+    automatic = False
+    any_device = True
+    execution = "hardware"
+
+    def probe(self) -> str | None:
+        return None
+
+    def describe(self, device: torch.device) -> dict[str, str | None]:
+        return {}
+
+    def run(self, plan: "Plan", inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor | None], str]:
+        operator, options, precision = plan.operator, plan.options, plan.precision
+        wide = [tensor.detach().to(precision) for tensor in inputs]
+        with torch.autocast(plan.device.type, enabled=False):
+            if plan.backward:
+                results = operator.reference_results(*wide, options=options, precision=precision)[1:]
+            else:
+                results = [operator.reference(*wide, options, precision)]
+        outputs = zip(plan.allocate(), results, strict=True)
+        return [None if output is None else output.copy_(result) for output, result in outputs], plan.kernel

@@ -1,0 +1,34 @@
+// Index arithmetic, all in 64 bits.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <utility>
+
+namespace accelops {
+
+using Index = int64_t;
+
+constexpr Index ceil_div(Index a, Index b) { return a > 0 ? (a + b - 1) / b : a / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+struct Range {
+  Index begin, end;
+  Index size() const { return std::max<Index>(end - begin, 0); }
+};
+
+// The index'th of `parts` nearly equal pieces of 0..count.
+inline Range piece(Index count, Index parts, Index index) {
+  const auto edge = [&](Index i) { return count / parts * i + std::min(i, count % parts); };
+  return {edge(index), edge(index + 1)};
+}
+
+// Takes the fastest-varying coordinate off a flat index.
+inline Index peel(Index& index, Index count) { return std::exchange(index, index / count) % count; }
+
+// The i in 0..count for which `first + i * step` lies in 0..size.
+inline Range steps_within(Index size, Index first, Index step, Index count) {
+  return {std::max<Index>(ceil_div(-first, step), 0), std::min(ceil_div(size - first, step), count)};
+}
+
+}  // namespace accelops

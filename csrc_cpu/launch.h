@@ -1,0 +1,113 @@
+// Running a kernel: its entry point, its threads and its memory.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <new>
+
+#include "abi.h"
+#include "simd.h"
+
+namespace accelops {
+
+constexpr Index kCacheLine = 64;
+
+// A thread's own tile of memory, aligned and zeroed. Anything that grows with the operands is workspace instead.
+template <class T>
+class Buffer {
+ public:
+  explicit Buffer(Index count) : data_(static_cast<T*>(::operator new(count * sizeof(T), kAlignment))) {
+    std::fill_n(data_, count, T{});
+  }
+  Buffer(const Buffer&) = delete;
+  ~Buffer() { ::operator delete(data_, kAlignment); }
+  operator T*() const { return data_; }
+
+ private:
+  static constexpr std::align_val_t kAlignment{kCacheLine};
+  T* data_;
+};
+
+// A pitch of an odd number of cache lines, so that a tile's rows spread over all of the cache's sets.
+template <class T>
+constexpr Index pitch_for(Index columns) {
+  constexpr Index kLine = kCacheLine / sizeof(T);
+  return (ceil_div(columns, kLine) | 1) * kLine;
+}
+
+class Launch {
+ public:
+  explicit Launch(accelops_call& call) : call(call), threads_(call.threads) { call.tasks = 0; }
+
+  accelops_call& call;
+
+  // Waking the pool takes longer than this many multiply-adds do.
+  void expect_work(double multiply_adds) { threads_ = multiply_adds < 1e5 ? 1 : call.threads; }
+  Index threads() const { return threads_; }
+
+  // Whether like tasks of this number keep every thread busy to the end.
+  bool balanced(Index tasks) const { return tasks % threads_ == 0 || tasks >= 3 * threads_; }
+
+  // Whether the caller has passed this much workspace. If not, the kernel must return at once.
+  bool has_workspace(Index bytes) {
+    call.workspace_bytes = bytes;
+    return !bytes || call.workspace;
+  }
+
+  // Each thread that gets a task calls make_worker() once, and the result for each of its tasks. Tasks own disjoint
+  // outputs, so no result depends on which thread ran which.
+  template <class MakeWorker>
+  void parallel(Index tasks, MakeWorker make_worker) {
+    call.tasks = call.tasks ? std::min(call.tasks, tasks) : tasks;
+    std::atomic<Index> next{0};
+    std::atomic<bool> out_of_memory{false};
+    const auto drain = [&] {
+      try {
+        Index task = next++;
+        if (task >= tasks) return;
+        for (auto worker = make_worker(); task < tasks; task = next++) worker(task);
+      } catch (const std::bad_alloc&) {
+        out_of_memory = true;
+      }
+    };
+    if (threads_ == 1 || tasks == 1) {
+      drain();
+    } else {
+      // Always the whole team: OpenMP ends and restarts torch's threads when the team's size changes.
+#pragma omp parallel num_threads(int(threads_))
+      drain();
+    }
+    if (out_of_memory) throw std::bad_alloc();
+  }
+
+  // As `parallel`, for items too small to be a task each.
+  template <class MakeWorker>
+  void parallel_runs(Index items, MakeWorker make_worker) {
+    const Index tasks = std::min(items, 8 * threads_);
+    parallel(tasks, [&] {
+      return [&, worker = make_worker()](Index task) mutable {
+        const Range run = piece(items, tasks, task);
+        for (Index item = run.begin; item < run.end; ++item) worker(item);
+      };
+    });
+  }
+
+ private:
+  Index threads_;
+};
+
+// Calls kernel(launch, T{}), where T is the type that the first tensor's sums are kept in. The kernel returns the name
+// of the variant that ran, or null if it needs workspace.
+template <class Kernel>
+int run(accelops_call* call, Kernel kernel) {
+  try {
+    Launch launch(*call);
+    call->message = call->tensors[0].dtype == ACCELOPS_FLOAT64 ? kernel(launch, double{}) : kernel(launch, float{});
+    return call->message ? ACCELOPS_OK : ACCELOPS_NEEDS_WORKSPACE;
+  } catch (const std::bad_alloc&) {
+    call->message = "out of memory for a thread's tile; use fewer threads or smaller inputs";
+    return ACCELOPS_FAILED;
+  }
+}
+
+}  // namespace accelops

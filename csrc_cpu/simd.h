@@ -1,0 +1,152 @@
+// Vectors of the compiler's own, at the width that this library is built for.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#include "index.h"
+
+#define ACCELOPS_INLINE inline __attribute__((always_inline))
+#define ACCELOPS_LAMBDA __attribute__((always_inline))
+
+namespace accelops {
+
+template <class T>
+constexpr int kLanes = ACCELOPS_VECTOR_BYTES / sizeof(T);
+
+template <class T, int N>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(N * sizeof(T))));
+};
+template <class T>
+struct VectorOf<T, 1> {
+  using type = T;
+};
+template <class T, int N = kLanes<T>>
+using Vec = typename VectorOf<T, N>::type;
+
+// The integer as wide as T, which is also what comparing two vectors of T gives.
+template <class T>
+using Int = std::conditional_t<sizeof(T) == 8, int64_t, int32_t>;
+template <class T>
+using IntVec = Vec<Int<T>>;
+
+template <class V>
+ACCELOPS_INLINE V load_as(const void* source) {
+  V value;
+  std::memcpy(&value, source, sizeof value);
+  return value;
+}
+
+template <class T>
+ACCELOPS_INLINE Vec<T> load(const T* source) {
+  return load_as<Vec<T>>(source);
+}
+
+template <class V>
+ACCELOPS_INLINE void store(void* destination, V value) {
+  std::memcpy(destination, &value, sizeof value);
+}
+
+template <class To, class From>
+ACCELOPS_INLINE To bit_cast(From value) {
+  static_assert(sizeof(To) == sizeof(From));
+  return load_as<To>(&value);
+}
+
+// `value` where the mask is set and zero elsewhere, whatever `value` holds there.
+template <class M, class V>
+ACCELOPS_INLINE V keep(M mask, V value) {
+  return bit_cast<V>(mask & bit_cast<M>(value));
+}
+
+// Pins a rounded value, so that the compiler cannot fuse the product that made it into a later sum.
+template <class V>
+ACCELOPS_INLINE V rounded(V value) {
+  asm("" : "+m"(value));
+  return value;
+}
+
+template <int N>
+using Constant = std::integral_constant<int, N>;
+
+template <class F, int... I>
+ACCELOPS_INLINE void unroll(F body, std::integer_sequence<int, I...>) {
+  (body(Constant<I>{}), ...);
+}
+
+// Calls body(0) to body(N - 1) with constants, which keeps arrays of vectors in registers.
+template <int N, class F>
+ACCELOPS_INLINE void unroll(F body) {
+  unroll(body, std::make_integer_sequence<int, N>{});
+}
+
+template <class Pattern, class V, int... I>
+ACCELOPS_INLINE V shuffle(V a, V b, std::integer_sequence<int, I...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Pattern::lane(I, sizeof...(I))...);
+#else
+  return __builtin_shuffle(a, b, decltype(a < b){Pattern::lane(I, sizeof...(I))...});
+#endif
+}
+
+// Lane i of the result is lane Pattern::lane(i, lanes) of a followed by b.
+template <class Pattern, class V>
+ACCELOPS_INLINE V shuffle(V a, V b) {
+  return shuffle<Pattern>(a, b, std::make_integer_sequence<int, sizeof(V) / sizeof(a[0])>{});
+}
+
+template <int Odd>
+struct Unzip {  // the even or the odd lanes
+  static constexpr int lane(int i, int) { return 2 * i + Odd; }
+};
+template <int High>
+struct Zip {  // the inverse of Unzip
+  static constexpr int lane(int i, int n) { return i / 2 + High * n / 2 + i % 2 * n; }
+};
+template <int Run>
+struct Alternate {  // runs of lanes from a and from b in turn, each in its place
+  static constexpr int lane(int i, int n) { return i & Run ? i + n : i; }
+};
+template <int Run>
+struct Swap {  // a, with neighbouring runs exchanged
+  static constexpr int lane(int i, int) { return i ^ Run; }
+};
+
+// Adds neighbouring runs of lanes: a's sums land in the even runs, b's in the odd ones.
+template <int Run, class V>
+ACCELOPS_INLINE V fold(V a, V b) {
+  const V others = shuffle<Alternate<Run>>(b, a);
+  return shuffle<Alternate<Run>>(a, b) + shuffle<Swap<Run>>(others, others);
+}
+
+// The totals of four vectors of N lanes.
+template <class T, int N>
+ACCELOPS_INLINE void add_totals(T* totals, const Vec<T, N> (&sums)[4]) {
+  if constexpr (N == 1) {
+    unroll<4>([&](int i) ACCELOPS_LAMBDA { totals[i] += sums[i]; });
+  } else if constexpr (N == 2) {
+    store(totals, load_as<Vec<T, 2>>(totals) + fold<1>(sums[0], sums[1]));
+    store(totals + 2, load_as<Vec<T, 2>>(totals + 2) + fold<1>(sums[2], sums[3]));
+  } else {
+    Vec<T, N> all = fold<2>(fold<1>(sums[0], sums[1]), fold<1>(sums[2], sums[3]));
+    if constexpr (N > 8) all += shuffle<Swap<8>>(all, all);
+    if constexpr (N > 4) all += shuffle<Swap<4>>(all, all);
+    store(totals, load_as<Vec<T, 4>>(totals) + load_as<Vec<T, 4>>(&all));
+  }
+}
+
+template <class T>
+ACCELOPS_INLINE bool all_finite(const T* values, Index count) {
+  IntVec<T> bad{};
+  Index i = 0;
+  for (; i + kLanes<T> <= count; i += kLanes<T>) bad |= load(values + i) * 0 != 0;
+  bool any = false;
+  for (; i < count; ++i) any |= values[i] * 0 != 0;
+  for (int lane = 0; lane < kLanes<T>; ++lane) any |= bad[lane] != 0;
+  return !any;
+}
+
+}  // namespace accelops

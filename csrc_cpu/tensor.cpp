@@ -1,0 +1,128 @@
+#include "tensor.h"
+
+#include <algorithm>
+
+#include "formats.h"
+
+namespace accelops {
+namespace {
+
+template <class T, class F>
+ACCELOPS_INLINE void with_format(Index dtype, F body) {
+  if constexpr (sizeof(T) == 4) {
+    if (dtype == ACCELOPS_FLOAT16) return body(Float16{});
+    if (dtype == ACCELOPS_BFLOAT16) return body(BFloat16{});
+  }
+  body(Plain<T>{});
+}
+
+// Covers `count` >= Lanes elements with whole vectors; the last one overlaps its neighbour.
+template <int Lanes, class F>
+ACCELOPS_INLINE void cover(Index count, F body) {
+  for (Index i = 0; i < count - Lanes; i += Lanes) body(i);
+  body(count - Lanes);
+}
+
+// Rows that follow one another on both sides are one long row.
+ACCELOPS_INLINE Tile merged(Tile tile, Index pitch) {
+  if (pitch != tile.columns || tile.row_stride != tile.columns * tile.column_stride) return tile;
+  return {tile.origin, 1, 0, tile.rows * tile.columns, tile.column_stride};
+}
+
+template <class T, int Rounds = __builtin_ctz(kLanes<T>)>
+ACCELOPS_INLINE void transpose(Vec<T> (&rows)[kLanes<T>]) {
+  unroll<Rounds>([&](auto round) ACCELOPS_LAMBDA {
+    constexpr int kRun = 1 << round;
+    unroll<kLanes<T>>([&](auto i) ACCELOPS_LAMBDA {
+      if constexpr (!(i & kRun)) {
+        const Vec<T> a = rows[i], b = rows[i + kRun];
+        rows[i] = shuffle<Alternate<kRun>>(a, shuffle<Swap<kRun>>(b, b));
+        rows[i + kRun] = shuffle<Alternate<kRun>>(shuffle<Swap<kRun>>(a, a), b);
+      }
+    });
+  });
+}
+
+template <class Format, class T>
+void read_as(const char* source, const Tile tile, T* buffer, Index pitch) {
+  using Stored = typename Format::Stored;
+  constexpr int kN = kLanes<T>;
+  const auto at = [&](Index row, Index column) {
+    return source + (row * tile.row_stride + column * tile.column_stride) * Index{sizeof(Stored)};
+  };
+  const auto vector = [](const char* first) { return Format::widen(load_as<Vec<Stored, kN>>(first)); };
+
+  if (tile.column_stride == 1 && tile.columns >= kN) {
+    for (Index row = 0; row < tile.rows; ++row) {
+      cover<kN>(tile.columns,
+                [&](Index i) { store(buffer + row * pitch + i, vector(at(row, 0) + i * sizeof(Stored))); });
+    }
+  } else if (tile.row_stride == 1 && tile.rows >= kN && tile.columns >= kN) {
+    cover<kN>(tile.columns, [&](Index column) {
+      cover<kN>(tile.rows, [&](Index row) {
+        Vec<T> square[kN];
+        unroll<kN>([&](int i) ACCELOPS_LAMBDA { square[i] = vector(at(row, column + i)); });
+        transpose<T>(square);
+        unroll<kN>([&](int i) ACCELOPS_LAMBDA { store(buffer + (row + i) * pitch + column, square[i]); });
+      });
+    });
+  } else {
+    for (Index row = 0; row < tile.rows; ++row) {
+      for (Index i = 0; i < tile.columns; ++i) {
+        buffer[row * pitch + i] = Format::widen(Vec<Stored, kN>{load_as<Stored>(at(row, i))})[0];
+      }
+    }
+  }
+}
+
+template <class Format, class T>
+void write_as(char* destination, const Tile tile, const T* buffer, Index pitch) {
+  using Stored = typename Format::Stored;
+  for (Index row = 0; row < tile.rows; ++row) {
+    Stored* to = reinterpret_cast<Stored*>(destination) + row * tile.row_stride;
+    const T* from = buffer + row * pitch;
+    if (tile.column_stride == 1 && tile.columns >= kLanes<T>) {
+      cover<kLanes<T>>(tile.columns, [&](Index i) { store(to + i, Format::narrow(load(from + i))); });
+    } else {
+      for (Index i = 0; i < tile.columns; ++i) to[i * tile.column_stride] = Format::narrow(Vec<T>{from[i]})[0];
+    }
+  }
+}
+
+}  // namespace
+
+template <class T>
+void Tensor::read(const Tile& tile, T* buffer, Index pitch) const {
+  with_format<T>(
+      dtype, [&](auto format) { read_as<decltype(format)>(address(tile.origin), merged(tile, pitch), buffer, pitch); });
+}
+
+template <class T>
+void Tensor::write(const Tile& tile, const T* buffer, Index pitch) const {
+  with_format<T>(dtype, [&](auto format) {
+    write_as<decltype(format)>(address(tile.origin), merged(tile, pitch), buffer, pitch);
+  });
+}
+
+template void Tensor::read(const Tile&, float*, Index) const;
+template void Tensor::read(const Tile&, double*, Index) const;
+template void Tensor::write(const Tile&, const float*, Index) const;
+template void Tensor::write(const Tile&, const double*, Index) const;
+
+void Tensor::clear(const Tile& whole) const {
+  const Tile tile = merged(whole, whole.columns);
+  for (Index row = 0; row < tile.rows; ++row) {
+    std::memset(address(tile.origin + row * tile.row_stride), 0, tile.columns * element_bytes());
+  }
+}
+
+void Tensor::prefetch(const Tile& tile) const {
+  if (tile.column_stride != 1) return;
+  const Index bytes = tile.columns * element_bytes(), pitch = tile.row_stride * element_bytes();
+  const char* first = address(tile.origin);
+  for (Index row = 0; row < tile.rows; ++row) {
+    cover<64>(std::max<Index>(bytes, 1) + 63, [&](Index i) { __builtin_prefetch(first + row * pitch + i, 0, 2); });
+  }
+}
+
+}  // namespace accelops

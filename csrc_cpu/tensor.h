@@ -1,0 +1,50 @@
+// Tensors, and the one way in and out of them: copying a tile to or from a buffer of float or double. Dtypes and
+// strides end here, so every kernel is compiled just twice.
+#pragma once
+
+#include "abi.h"
+#include "simd.h"
+
+namespace accelops {
+
+// `rows` by `columns` elements of a tensor, starting `origin` elements into it.
+struct Tile {
+  Index origin, rows, row_stride, columns, column_stride;
+};
+
+struct Tensor : accelops_tensor {
+  void* data;
+
+  Tensor(const accelops_call& call, int index) : accelops_tensor(call.tensors[index]), data(call.data[index]) {}
+
+  explicit operator bool() const { return data != nullptr; }
+
+  template <class... I>
+  Index at(I... indices) const {
+    Index origin = 0, axis = 0;
+    ((origin += indices * strides[axis++]), ...);
+    return origin;
+  }
+
+  // The data, if its elements are T and aligned as such.
+  template <class T>
+  T* as() const {
+    const bool same = dtype == (sizeof(T) == 8 ? ACCELOPS_FLOAT64 : ACCELOPS_FLOAT32);
+    return same && reinterpret_cast<uintptr_t>(data) % sizeof(T) == 0 ? static_cast<T*>(data) : nullptr;
+  }
+
+  // The buffer's rows are `pitch` apart. Nothing outside the tile is touched, on either side.
+  template <class T>
+  void read(const Tile& tile, T* buffer, Index pitch) const;
+  template <class T>
+  void write(const Tile& tile, const T* buffer, Index pitch) const;
+
+  void clear(const Tile& tile) const;  // of adjacent columns
+  void prefetch(const Tile& tile) const;
+
+ private:
+  Index element_bytes() const { return dtype == ACCELOPS_FLOAT64 ? 8 : dtype == ACCELOPS_FLOAT32 ? 4 : 2; }
+  char* address(Index element) const { return static_cast<char*>(data) + element * element_bytes(); }
+};
+
+}  // namespace accelops

@@ -1,0 +1,33 @@
+"""Builds the native libraries. They know nothing of torch or Python, so one wheel serves every version of both."""
+
+import runpy
+from pathlib import Path
+
+from setuptools import Distribution, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
+
+ROOT = Path(__file__).resolve().parent
+
+
+class NativeDistribution(Distribution):
+    def has_ext_modules(self) -> bool:
+        return True
+
+
+class BuildNative(build_ext):
+    def run(self) -> None:
+        builder = runpy.run_path(str(ROOT / "backends/native/_build.py"))
+        in_place = self.inplace or self.editable_mode
+        destination = ROOT / "backends/cpu" if in_place else Path(self.build_lib, "accelops_backends/cpu")
+        self.mkpath(str(destination))
+        for library in builder["build"](builder["cpu_targets"](ROOT), ROOT / "build/native"):
+            self.copy_file(str(library), str(destination))
+
+
+class AnyPythonWheel(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+setup(distclass=NativeDistribution, cmdclass={"build_ext": BuildNative, "bdist_wheel": AnyPythonWheel})
