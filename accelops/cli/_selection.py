@@ -1,0 +1,76 @@
+"""The options that choose what `verify` and `bench` run. Each takes several values, and may be repeated."""
+
+import argparse
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import torch
+
+from .. import _backend
+from .._backend import Backend
+from .._dispatch import OPERATORS
+from .._operator import Operator
+from .._plan import DTYPES
+from ..testing._parity import dtype_name
+
+_DTYPES = {dtype_name(dtype): dtype for dtype in DTYPES}
+
+
+def add_list(parser: argparse.ArgumentParser, flag: str, help: str) -> None:
+    parser.add_argument(flag, nargs="+", action="extend", default=[], metavar="NAME", help=help)
+
+
+def add_arguments(parser: argparse.ArgumentParser, backends: str, dtypes: str) -> None:
+    add_list(parser, "--backend", f"as `accelops doctor` lists them (default: ACCELOPS_BACKEND, or else {backends})")
+    parser.add_argument("--device", help="a torch device such as cuda:1 (default: each backend's own)")
+    add_list(parser, "--op", f"{', '.join(OPERATORS)} (default: all)")
+    add_list(parser, "--dtype", f"{', '.join(_DTYPES)} (default: {dtypes})")
+    parser.add_argument("--seed", type=seed, default=0, help="the same inputs on every node (default: 0)")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the report to this file")
+
+
+def seed(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a seed; pass a whole number from 0 up")
+    return int(text)
+
+
+def split(values: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(part.strip() for value in values for part in value.split(",")))
+
+
+def matching(flag: str, values: Sequence[str], names: Iterable[str]) -> list[str]:
+    """The names that any of the values, which may hold wildcards, selects. Each value must select something."""
+    names, patterns = list(dict.fromkeys(names)), split(values) or ["*"]
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for name in names):
+            raise ValueError(f"{flag} {pattern!r} matches nothing; choose from {', '.join(names)}")
+    return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
+
+
+def operators(args: argparse.Namespace) -> list[Operator]:
+    return [OPERATORS[name] for name in matching("--op", args.op, OPERATORS)]
+
+
+def dtypes(values: Sequence[str]) -> list[torch.dtype]:
+    return [_DTYPES[name] for name in matching("--dtype", values, _DTYPES)]
+
+
+def targets(args: argparse.Namespace, default: Sequence[Backend]) -> list[tuple[Backend, torch.device]]:
+    """The backends to run, each with its device. One that is asked for by name must be able to run."""
+    named = [_backend.find(name, "--backend") for name in split(args.backend)]
+    if not named and _backend.REQUESTED:
+        named = [_backend.backend()]
+    if args.device is None:
+        return [(backend, backend.device) for backend in named or default]
+    try:
+        device = torch.zeros(1, device=args.device).device
+        torch.zeros(1, device=device).item()
+    except Exception as error:  # torch raises five kinds here
+        reason = str(error).partition("\n")[0][:200]
+        raise ValueError(f"--device {args.device!r} is not usable ({reason}); see `accelops doctor`") from None
+    for backend in named:
+        if not _backend.serves(backend, device):
+            raise ValueError(f"backend {backend.name!r} does not serve --device {device}; leave one of them out")
+    return [(backend, device) for backend in named or default if _backend.serves(backend, device)]

@@ -1,0 +1,60 @@
+"""A case's tensors: `grad_output` first, then the operands."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._cases import Case, Layout, Random
+from .._operator import Operator, sum_dtype
+
+
+def draw(operator: Operator, case: Case, dtype: torch.dtype, seed: int) -> list[Tensor]:
+    """Dense CPU tensors, with the same bits on every node."""
+    random = Random(seed, f"{operator.name}/{case.name}")
+    arrays = case.draw(case, random)
+    shape = operator.output_shape(*(array.shape for array in arrays), case.options)
+    arrays = [random.data(shape, case.exact), *arrays]
+    wide = sum_dtype(dtype)
+    dtypes = [dtype, *(wide if case.mixed and operand.precise else dtype for operand in operator.operands)]
+    # Through float32 on purpose: whether torch rounds a double to half once or twice depends on its version.
+    tensors = [torch.from_numpy(array).to(wide).to(each) for array, each in zip(arrays, dtypes, strict=True)]
+    if case.layout == "expanded":
+        tensors = [_expanded(tensor, index).contiguous() for index, tensor in enumerate(tensors)]
+    return tensors
+
+
+def place(operator: Operator, tensors: Sequence[Tensor], layout: Layout, device: torch.device) -> list[Tensor]:
+    """Copies on the device, with the same values and the layout's strides."""
+    orders = [None, *(operand.permuted for operand in operator.operands)]
+    placed = []
+    for index, (tensor, order) in enumerate(zip(tensors, orders, strict=True)):
+        if layout == "permuted" and order:
+            copy = torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=device).copy_(tensor)
+        elif layout == "sliced":
+            copy = _slice_of_nans(tensor, step=2 - index % 2, device=device).copy_(tensor)
+        else:
+            copy = tensor.to(device, copy=True)
+        placed.append(_expanded(copy, index) if layout == "expanded" else copy)
+    return placed
+
+
+def digest(tensors: Sequence[Tensor]) -> str:
+    """Names the values, whatever the bits of their NaNs."""
+    total = hashlib.sha256()
+    for tensor in tensors:
+        total.update(tensor.nan_to_num(0.0, math.inf, -math.inf).flatten().view(torch.uint8).numpy().tobytes())
+    return total.hexdigest()[:16]
+
+
+def _expanded(tensor: Tensor, index: int) -> Tensor:
+    return tensor.narrow(index - 1, 0, 1).expand(tensor.shape)
+
+
+def _slice_of_nans(like: Tensor, step: int, device: torch.device) -> Tensor:
+    """A misaligned view whose surroundings spoil any sum that strays into them."""
+    *outer, last = like.shape
+    whole = torch.full([*(size + 2 for size in outer), last * step + 3], math.nan, dtype=like.dtype, device=device)
+    return whole[(*[slice(1, -1)] * len(outer), slice(1, 1 + last * step, step))]

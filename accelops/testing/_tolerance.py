@@ -1,0 +1,52 @@
+"""How far a result may be from the float64 one. `docs/tolerances.md` gives the reasons."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .._operator import Terms
+
+_UNIT = {torch.bfloat16: 2.0**-8, torch.float16: 2.0**-11, torch.float32: 2.0**-24, torch.float64: 2.0**-52}
+
+
+def bound(expected: Tensor, terms: Terms, dtype: torch.dtype) -> Tensor:
+    """The error of one rounding to `dtype`, after a sum in float32 (float64 for float64) in any order."""
+    unit, size = _UNIT[dtype], expected.abs()
+    summing = 8 * terms.magnitude + 2 * torch.as_tensor(terms.number, dtype=torch.float64).sqrt() * size
+    return unit * size + min(unit, _UNIT[torch.float32]) * summing + unit * torch.finfo(dtype).smallest_normal
+
+
+@dataclass
+class Deviation:
+    """One tensor against what was expected of it. `index`, `actual` and `expected` are its worst element's."""
+
+    tensor: str
+    max_abs_error: float = 0.0
+    tolerance_share: float = 0.0  # the worst element's error over its bound; above 1 is a mismatch
+    mismatches: int = 0
+    index: tuple[int, ...] | None = None
+    actual: float | None = None
+    expected: float | None = None
+
+    def __str__(self) -> str:
+        share = f", {self.tolerance_share:.3g} times its tolerance" if math.isfinite(self.tolerance_share) else ""
+        return (
+            f"{self.tensor}{list(self.index or ())} is {self.actual!r}, expected {self.expected!r}{share} "
+            f"({self.mismatches} wrong in all)"
+        )
+
+
+def compare(name: str, actual: Tensor, expected: Tensor, allowed: Tensor | None) -> Deviation:
+    """With nothing `allowed`, `actual` must equal `expected` rounded to its dtype. `expected` is finite."""
+    if not actual.numel():
+        return Deviation(name)
+    if allowed is None:
+        expected = expected.to(actual.dtype).double()
+    error = (actual.double() - expected).abs().nan_to_num(math.inf, math.inf)
+    share = torch.where(error == 0, 0, error / (0 if allowed is None else allowed))
+    worst = (error if allowed is None else share).argmax()
+    index = tuple(map(int, torch.unravel_index(worst, actual.shape)))
+    figures = error.max().item(), share[index].item(), int((share > 1).sum())
+    return Deviation(name, *figures, index, actual[index].item(), expected[index].item())
