@@ -1,0 +1,110 @@
+"""Bad input raises before any kernel runs, and the message names the argument, its value and the remedy."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from samples import sample
+
+import accelops
+from accelops import _audit
+
+MAP = 1, 2, 4, 5
+GOOD = {
+    "correlation": {"input1": MAP, "input2": MAP},
+    "dcnv3": {"input": (1, 4, 5, 6), "offset": (1, 4, 5, 18), "mask": (1, 4, 5, 9)},
+}
+ones = torch.ones
+
+BAD = [
+    ("correlation", {"input1": ones(2, 4, 5)}, ValueError, r"input1 has shape \(2, 4, 5\); pass \(N, C, H, W\)"),
+    ("correlation", {"input2": ones(1, 2, 4, 6)}, ValueError, r"input2 has shape \(1, 2, 4, 6\).*\(1, 2, 4, 5\)"),
+    ("correlation", {"input1": ones(MAP).long()}, TypeError, "input1 has dtype torch.int64; convert"),
+    ("correlation", {"input1": ones(MAP).cfloat()}, TypeError, "input1 has dtype torch.complex64; convert"),
+    ("correlation", {"input2": ones(MAP).half()}, TypeError, "input2 has dtype torch.float16.*to torch.float32"),
+    ("correlation", {"input2": ones(MAP, device="meta")}, ValueError, "input2 is on meta.*move"),
+    ("correlation", {"input2": ones(MAP).to_sparse()}, TypeError, "input2 is not a strided tensor.*to_dense"),
+    ("correlation", {"input2": np.ones(MAP)}, TypeError, "input2 is a ndarray; pass"),
+    ("correlation", {"input1": None}, TypeError, "input1 is a NoneType; pass"),
+    ("correlation", {"stride": 0}, ValueError, "stride is 0; pass a value from 1"),
+    ("correlation", {"stride": 1.0}, TypeError, "stride is 1.0, a float; pass an int"),
+    ("correlation", {"stride": True}, TypeError, "stride is True"),
+    ("correlation", {"padding": (0, -1)}, ValueError, "padding is -1; pass a value from 0"),
+    ("correlation", {"padding": "same"}, TypeError, "padding is 'same'"),
+    ("correlation", {"dilation": (1, 2, 3)}, ValueError, r"dilation is \(1, 2, 3\); pass an int or an \(h, w\) pair"),
+    ("correlation", {"dilation_patch": 0}, ValueError, "dilation_patch is 0"),
+    ("correlation", {"max_displacement": -1}, ValueError, "max_displacement is -1"),
+    ("correlation", {"max_displacement": 2**70}, ValueError, f"max_displacement is {2**70}"),
+    ("correlation", {"max_displacement": 2**22}, ValueError, "the output has shape.*limit"),
+    ("correlation", {"padding": 2**24}, ValueError, "the output has shape.*limit"),
+    ("correlation", {"kernel_size": 5}, ValueError, "no height: kernel_size.*more padding"),
+    ("correlation", {"kernel_size": (1, 2), "dilation": 5}, ValueError, "no width"),
+    ("correlation", {"input1": ones(1).expand(2**20, 2, 2**10, 2**10)}, ValueError, "input1 has shape.*limit"),
+    ("dcnv3", {"stride": 2}, ValueError, r"offset has shape \(1, 4, 5, 18\); pass \(1, 2, 3, 18\)"),
+    ("dcnv3", {"mask": ones(1, 4, 5, 18)}, ValueError, r"mask has shape \(1, 4, 5, 18\); pass \(1, 4, 5, 9\)"),
+    ("dcnv3", {"offset": ones(2, 4, 5, 18)}, ValueError, r"offset has shape \(2, 4, 5, 18\)"),
+    ("dcnv3", {"offset": ones(1, 4, 5, 18).half()}, TypeError, "offset has dtype torch.float16"),
+    ("dcnv3", {"mask": ones(1, 4, 5, 9).double()}, TypeError, "mask has dtype torch.float64"),
+    ("dcnv3", {"groups": 4}, ValueError, "groups is 4; pass a divisor of input's 6 channels"),
+    ("dcnv3", {"groups": 0}, ValueError, "groups is 0"),
+    ("dcnv3", {"kernel_size": 2, "remove_center": True}, ValueError, "remove_center needs odd sizes"),
+    ("dcnv3", {"remove_center": "no"}, TypeError, "remove_center is 'no'; pass True or False"),
+    ("dcnv3", {"offset_scale": math.nan}, ValueError, "offset_scale is nan"),
+    ("dcnv3", {"offset_scale": 1e39}, ValueError, "offset_scale is 1e.39"),
+    ("dcnv3", {"offset_scale": ones(())}, TypeError, "offset_scale is tensor.*pass a float"),
+    ("dcnv3", {"input": ones(1).expand(1, 1, 2**29, 1)}, ValueError, "padded side is at most"),
+]
+
+
+@pytest.mark.parametrize(("name", "changes", "error", "message"), BAD, ids=[row[3][:40] for row in BAD])
+def test_bad_input_is_refused_alike_on_every_backend(device, name, changes, error, message):
+    def moved(value):
+        return value.to(device) if isinstance(value, torch.Tensor) and not value.is_meta else value
+
+    arguments = {key: ones(shape) for key, shape in GOOD[name].items()} | changes
+    with _audit.audit() as audit, pytest.raises(error, match=message):
+        getattr(accelops, name)(**{key: moved(value) for key, value in arguments.items()})
+    assert not audit.kernels
+    assert not audit.fences
+
+
+ROUTES = {
+    "plain": lambda op, *args: op(*args),
+    "inference": lambda op, *args: torch.inference_mode()(op)(*args),
+    "meta": lambda op, *args: op(*(arg.to("meta") if isinstance(arg, torch.Tensor) else arg for arg in args)),
+    "vmap": lambda op, first, *args: torch.vmap(lambda x: op(x, *args))(first[None]),
+    "jvp": lambda op, first, *args: torch.func.jvp(lambda x: op(x, *args), (first,), (first,)),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_no_call_through_torch_ops_gets_past_the_checks(device, operator, route):
+    _, grad_output, inputs = sample(operator, device)
+    options, needs = operator.tiny.case.options, [True] * len(inputs)
+    forward, backward = (getattr(torch.ops.accelops, operator.name + suffix) for suffix in ("", "_backward"))
+    for error, message, *call in [
+        (ValueError, "stride is 0", forward, *inputs, *options._replace(stride=(1, 0))),
+        (ValueError, "stride is", forward, *inputs, *options._replace(stride=(1, 1, 1))),
+        (ValueError, "has shape", forward, inputs[0][:1], *inputs[1:], *options),
+        (ValueError, "has shape", backward, grad_output, inputs[0][:1], *inputs[1:], *options, needs),
+        (ValueError, "grad_output has shape", backward, grad_output[:1], *inputs, *options, needs),
+        (TypeError, "grad_output has dtype", backward, grad_output.float(), *inputs, *options, needs),
+        (ValueError, "needs is", backward, grad_output, *inputs, *options, needs[1:]),
+    ]:
+        with pytest.raises(error, match=message):
+            ROUTES[route](*call)
+
+
+def test_a_tensor_whose_storage_was_freed_is_refused(operator):
+    call, _, inputs = sample(operator)
+    freed = inputs[0].clone()
+    freed.untyped_storage().resize_(0)
+    with pytest.raises((ValueError, RuntimeError), match="storage"):
+        call(freed, *inputs[1:])
+
+
+def test_sizes_may_be_lists_or_numpy_integers():
+    input = torch.randn(MAP)
+    expected = accelops.correlation(input, input, 2, (1, 2))
+    assert torch.equal(accelops.correlation(input, input, np.int64(2), [np.int32(1), 2]), expected)

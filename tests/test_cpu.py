@@ -1,0 +1,181 @@
+"""What is particular to the CPU's kernels: instruction sets, threads, memory and very large tensors."""
+
+import math
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+from samples import EACH_DTYPE, SMALL_CASES, assert_agrees, results, sample
+
+import accelops
+from accelops import _audit, _backend
+from accelops._cases import Extent
+from accelops._plan import DTYPES, make_plan, signature
+from accelops.cli._measure import peak_bytes
+from accelops.testing import _inputs
+from accelops.testing._parity import _results
+from accelops_backends.cpu import Cpu
+
+CPU = Cpu()
+INSTRUCTION_SETS = [
+    pytest.param(isa, marks=pytest.mark.skipif(isa not in CPU.runnable, reason=f"this processor lacks {isa}"))
+    for isa in CPU._built
+]
+
+
+@pytest.fixture(autouse=True)
+def _on_the_cpu():
+    with _backend.using(CPU):
+        yield
+
+
+class Split(Cpu):
+    """Splits its work for a number of threads, and notes into how many tasks."""
+
+    def __init__(self, threads, **arguments):
+        super().__init__(**arguments)
+        self.threads, self.tasks = threads, []
+
+    def run(self, plan, inputs):
+        outputs = plan.allocate()
+        call = self.library.launch(plan, [*inputs, *outputs], self.threads)
+        self.tasks.append(call.tasks)
+        return outputs, call.message.decode()
+
+
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+def test_each_instruction_set_passes_the_exact_tier_and_reaches_every_variant(isa):
+    kernels = set()
+    for operator, case in SMALL_CASES:
+        for dtype in DTYPES if case.exact else []:
+            kernels.update(assert_agrees(Split(5, isa=isa), operator, case, dtype).kernels)
+    variants = {"correlation": ["sweep", "general"], "dcnv3": ["direct", "staged"]}
+    names = {f"cpu:{op}{way}_{name}" for op in variants for way in ("", "_backward") for name in variants[op]}
+    assert kernels == names | {"cpu:empty"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+def test_every_half_value_is_read_and_rounded_as_torch_does(isa, dtype):
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(1, 1, 256, 256)
+    for factor in 1, 1.5, 1.0078125, 3 * 2.0**-11, 255:
+        with _backend.using(Cpu(isa=isa)):
+            actual = accelops.correlation(values, torch.full_like(values, factor), max_displacement=0)
+        torch.testing.assert_close(actual[0], (values.float() * factor).to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def test_the_environment_chooses_the_instruction_set(monkeypatch):
+    monkeypatch.delenv("ACCELOPS_CPU_ISA", raising=False)
+    assert Cpu().isa == CPU.runnable[0]
+    monkeypatch.setenv("ACCELOPS_CPU_ISA", CPU.runnable[-1].upper())
+    assert Cpu().library.path.name == f"libaccelops_cpu_{CPU.runnable[-1]}.so"
+    monkeypatch.setenv("ACCELOPS_CPU_ISA", "mmx")
+    assert "ACCELOPS_CPU_ISA is 'mmx'; unset it, or choose one of" in Cpu().probe()
+
+
+def test_an_instruction_set_that_the_processor_lacks_is_an_error_not_a_crash():
+    backend = Cpu(isa=CPU.runnable[0])
+    backend.runnable = ["another"]
+    with pytest.raises(RuntimeError, match="which this processor lacks"):
+        backend.describe(backend.device)
+
+
+def test_a_missing_or_corrupt_library_is_named(tmp_path):
+    assert "holds no library; reinstall" in Cpu(tmp_path).probe()
+    (tmp_path / "libaccelops_cpu_baseline.so").write_text("not a library")
+    with pytest.raises(RuntimeError, match=r"cannot load .*libaccelops_cpu_baseline\.so.*reinstall"):
+        Cpu(tmp_path, "baseline").describe(CPU.device)
+
+
+def test_a_batch_of_one_is_split_for_64_threads_and_gives_the_same_values(operator):
+    for row in operator.rows:
+        case = replace(row.case, extent=row.case.extent._replace(batch=1), exact=True)
+        tensors = _inputs.draw(operator, case, torch.float32, 0)
+        many = Split(64)
+        actual, expected = (_results(backend, operator, tensors, case.options) for backend in (many, Split(1)))
+        assert all(map(torch.equal, actual, expected)), case.name
+        if operator.operations(case.extent, case.options) > 2e7:  # smaller ones take microseconds on 8 cores
+            assert min(many.tasks) >= 48, (case.name, many.tasks)
+
+
+@pytest.mark.parametrize("threads", [2, 7])
+def test_every_run_gives_the_same_bits(operator, threads):
+    each = sample(operator, dtype=torch.float32, extent=(1, 16, 40, 40))
+    with _backend.using(Split(threads)):
+        first = results(*each)
+        assert all(all(map(torch.equal, results(*each), first)) for _ in range(10))
+
+
+@pytest.mark.parametrize(**EACH_DTYPE)
+def test_workspace_is_at_most_the_operands_in_float32(operator, dtype):
+    for case in operator.cases:
+        if not case.exact or case.large:
+            continue
+        tensors = _inputs.place(operator, _inputs.draw(operator, case, dtype, 0), case.layout, CPU.device)
+        for backward in False, True:
+            inputs = tensors[1 - backward :]
+            plan = make_plan(operator, backward, signature(inputs), [*case.options, [True] * (len(tensors) - 1)])
+            if not plan.empty:
+                call = CPU.library.launch(plan, [*inputs, *plan.allocate()], 4)
+                assert call.workspace_bytes <= sum(t.numel() for t in tensors[1:]) * plan.precision.itemsize, case.name
+
+
+def test_memory_is_linear_in_the_batch_and_the_area(operator):
+    def peak(*extent):
+        each = sample(operator, dtype=torch.bfloat16, extent=Extent(*extent))
+        return peak_bytes(lambda: results(*each), CPU.device)
+
+    base = peak(1, 16, 12, 16)
+    assert peak(10, 16, 12, 16) / base == pytest.approx(10, rel=0.02)
+    assert peak(1, 16, 60, 32) / base == pytest.approx(10, rel=0.02)
+
+
+def test_a_huge_window_costs_no_more_than_the_map():
+    ones = torch.ones(1, 2, 3, 3)
+    size = 2**24 - 1
+    output, grad, _ = results(
+        lambda *x: accelops.correlation(*x, size, 0, 1, size // 2), ones[None, :, :1], [ones, ones]
+    )
+    assert (output == 18).all()
+    assert (grad == 9).all()
+
+
+needs_memory = pytest.mark.skipif(
+    os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 15e9, reason="needs 16 GB of memory"
+)
+
+
+@needs_memory
+def test_correlation_with_more_than_2_to_the_31_outputs():
+    side = 15450
+    ramp = (torch.arange(side) % 251).bfloat16()
+    rows, columns = ramp[:, None].expand(1, 1, side, side), torch.ones(side).bfloat16().expand(1, 1, side, side)
+    output = accelops.correlation(columns, rows)
+    assert output.numel() > 2**31
+    assert torch.equal(output[0, 2, 2, :-1, -2], ramp[1:])
+    assert torch.equal(output[0, 2, 1, -2], ramp[-1].expand(side))
+    assert not output[0, 2, 2, -1].any()
+
+
+@needs_memory
+@pytest.mark.parametrize("name", ["correlation", "dcnv3"])
+def test_an_input_of_more_than_2_to_the_31_elements(name):
+    """Only the corners are read, so the input's other pages are never made."""
+    side = math.isqrt(2**31) + 2
+    input = torch.empty(1, side, side, 1)
+    input[0, :2, :2], input[0, -2:, -2:], input[0, :2, -2:], input[0, -2:, :2] = 1, 4, 2, 3
+    grad_output = torch.tensor([[5.0, 6.0], [7.0, 8.0]])
+    if name == "dcnv3":
+        tensors = grad_output.view(1, 2, 2, 1), input, torch.zeros(1, 2, 2, 2), torch.ones(1, 2, 2, 1)
+        call = lambda x: accelops.dcnv3(x, *tensors[2:], 1, side - 1, 0)  # noqa: E731
+    else:
+        tensors = grad_output.view(1, 1, 1, 2, 2), input.view(1, 1, side, side)
+        call = lambda x: accelops.correlation(torch.ones(1).expand_as(x), x, 1, 0, side - 1, 0, 1, side - 1)  # noqa: E731
+    with _audit.audit() as audit:
+        call(tensors[1])
+    output, grad = results(call, tensors[0], tensors[1:2])
+    assert audit.kernels[0] in ("cpu:dcnv3_direct", "cpu:correlation_sweep")
+    assert output.flatten().tolist() == [1, 2, 3, 4]
+    assert torch.equal(grad.view(side, side)[:: side - 1, :: side - 1], grad_output)
+    assert grad.sum() == 26

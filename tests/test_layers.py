@@ -1,0 +1,119 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from samples import results
+from torch.testing import assert_close
+
+import accelops
+from accelops.nn import Correlation, DCNv3
+
+
+def trained(**options):
+    layer = DCNv3(channels=8, group=2, **options)
+    for parameter in layer.parameters():
+        torch.nn.init.normal_(parameter, std=0.3)
+    return layer
+
+
+LAYERS = {
+    "Correlation": lambda: (Correlation(3, (1, 2), 2, 1, 1, 2), [torch.randn(2, 3, 6, 7) for _ in range(2)]),
+    "DCNv3": lambda: (trained(center_feature_scale=True, offset_scale=1.5), [torch.randn(2, 5, 6, 8)]),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layer_survives_pickling_copying_compiling_and_export(name):
+    layer, inputs = LAYERS[name]()
+    grad_output = torch.randn_like(layer(*inputs))
+    expected = results(layer, grad_output, inputs)
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    exported = torch.export.export(layer, tuple(inputs)).module()
+    for twin in pickle.loads(pickle.dumps(layer)), copy.deepcopy(layer), compiled, exported:
+        assert_close(results(twin, grad_output, inputs), expected)
+    assert layer.to("meta")(*(tensor.to("meta") for tensor in inputs)).shape == grad_output.shape
+
+
+def test_correlation_keeps_and_shows_its_options():
+    layer, inputs = LAYERS["Correlation"]()
+    assert repr(layer) == (
+        "Correlation(kernel_size=3, max_displacement=(1, 2), stride=2, padding=1, dilation=1, dilation_patch=2)"
+    )
+    assert torch.equal(layer(*inputs), accelops.correlation(*inputs, 3, (1, 2), 2, 1, 1, 2))
+    layer.max_displacement = 0
+    assert layer(*inputs).shape[1:3] == (1, 1)
+
+
+def test_a_new_dcnv3_is_a_box_filter_between_its_projections(device):
+    layer, input = DCNv3().to(device), torch.randn(1, 8, 8, 64, device=device)
+    box = torch.nn.functional.avg_pool2d(layer.input_proj(input).permute(0, 3, 1, 2), 3, 1, 1)
+    assert_close(layer(input), layer.output_proj(box.permute(0, 2, 3, 1)))
+
+
+def test_dcnv3_starts_as_internimage_does():
+    for name, parameter in DCNv3(center_feature_scale=True).named_parameters():
+        if name in ("input_proj.weight", "output_proj.weight"):
+            assert 0.95 < parameter.abs().max() / (6 / 128) ** 0.5 <= 1
+        elif not name.startswith("dw_conv"):
+            assert not parameter.any(), name
+
+
+def test_batch_norm_has_internimages_keys():
+    keys = {key for key in DCNv3(norm_layer="BN").state_dict() if key.startswith("dw_conv.1")}
+    assert keys == {f"dw_conv.1.0.{key}" for key in torch.nn.BatchNorm2d(1).state_dict()}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"kernel_size": 5, "pad": 2, "remove_center": True},
+        {"dilation": 2, "pad": 2, "norm_layer": "BN", "act_layer": "ReLU"},
+        {"kernel_size": (1, 3), "pad": (0, 1), "act_layer": "SiLU"},
+        {"kernel_size": 2, "dilation": 2, "dw_kernel_size": 4},
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_dcnv3_trains_with_any_options_that_keep_the_size(options):
+    layer, input = trained(**options), torch.randn(2, 5, 6, 8)
+    output = layer(input)
+    assert output.shape == input.shape
+    output.square().sum().backward()
+    assert layer.offset.weight.grad.abs().sum() > 0
+    assert layer(input[:0]).shape == (0, 5, 6, 8)
+
+
+@pytest.mark.parametrize("autocast", [False, True], ids=["half weights", "autocast"])
+def test_dcnv3_predicts_offsets_in_float32(monkeypatch, autocast):
+    layer, input = trained(center_feature_scale=True), torch.randn(2, 5, 6, 8)
+    if not autocast:
+        layer, input = layer.bfloat16(), input.bfloat16()
+    seen = []
+    monkeypatch.setattr("accelops.nn._dcnv3.dcnv3", lambda *args: seen.append(args[1]) or accelops.dcnv3(*args))
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        output = layer(input)
+    output.sum().backward()
+    assert output.dtype == torch.bfloat16
+    assert seen[0].dtype == torch.float32
+    assert (seen[0] != seen[0].bfloat16()).float().mean() > 0.9
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: Correlation(stride=0), "stride is 0"),
+        (lambda: DCNv3(stride=2), r"stride is \(2, 2\); pass 1"),
+        (lambda: DCNv3(kernel_size=5), r"pad is \(1, 1\); pass \(2, 2\)"),
+        (lambda: DCNv3(kernel_size=2), "pass odd sizes"),
+        (lambda: DCNv3(kernel_size=2, dilation=2, remove_center=True), "remove_center needs odd sizes"),
+        (lambda: DCNv3(channels=30), "group is 4; pass a divisor of channels, 30"),
+        (lambda: DCNv3(group=0), "group is 0"),
+        (lambda: DCNv3(act_layer="Mish"), "act_layer is 'Mish'; pass one of 'GELU'"),
+        (lambda: DCNv3(norm_layer="GN"), "norm_layer is 'GN'"),
+        (lambda: DCNv3()(torch.ones(1, 64, 8, 8)), r"pass \(N, H, W, 64\), channels last"),
+    ],
+)
+def test_a_layer_refuses_what_it_cannot_compute(build, message):
+    with pytest.raises(ValueError, match=message):
+        build()

@@ -1,0 +1,51 @@
+"""The cases of `accelops verify`, on every backend."""
+
+import pytest
+import torch
+from samples import EACH_DTYPE, SMALL_CASES, named
+
+from accelops._dispatch import OPERATORS
+from accelops.cli._verify import repeat_command
+from accelops.testing import _inputs
+from accelops.testing._parity import Trial
+
+
+@pytest.mark.parametrize(**EACH_DTYPE)
+@pytest.mark.parametrize(("op", "case"), SMALL_CASES, ids=lambda each: each.name)
+def test_backend_agrees_with_float64(backend, op, case, dtype):
+    result, _ = Trial(op, case, dtype, seed=0).run(backend, backend.device)
+    if result.status == "skip":
+        pytest.skip(result.message)
+    assert result.status == "pass", f"{result.message}\nrepeat: {repeat_command(result, 0)}"
+
+
+@pytest.mark.parametrize(
+    ("op", "case", "dtype", "digest"),
+    [
+        ("correlation", "pwc", torch.float64, "b0d29a9014026d0c"),
+        ("correlation", "pwc-exact", torch.float16, "e0deccb51feccf8d"),
+        ("dcnv3", "plain", torch.bfloat16, "efad3d9f27ec6e79"),
+        ("dcnv3", "internimage-g4-d30", torch.float64, "6e744cce5482d4e9"),
+    ],
+)
+def test_a_seed_gives_the_same_inputs_everywhere(op, case, dtype, digest):
+    def draw(seed):
+        return _inputs.digest(_inputs.draw(OPERATORS[op], named(OPERATORS[op], case), dtype, seed))
+
+    assert draw(7) == digest
+    assert draw(8) != digest
+
+
+def test_case_names_are_unique(operator):
+    assert len({case.name for case in operator.cases}) == len(operator.cases)
+
+
+def test_the_aten_gradients_equal_the_references():
+    """Higher orders are taken from them."""
+    for op, case in SMALL_CASES:
+        if op.aten_backward and case.exact:
+            tensors = _inputs.draw(op, case, torch.float64, 0)
+            _, *expected = op.reference_results(*tensors, options=case.options, precision=torch.float64)
+            torch.testing.assert_close(
+                op.aten_backward(*tensors, case.options, torch.float64), expected, rtol=0, atol=0
+            )

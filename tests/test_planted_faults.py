@@ -1,0 +1,126 @@
+"""The suite can fail: each of these backends is wrong in one small way."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from samples import EACH_DTYPE, Altered, named
+
+from accelops._plan import make_plan, signature
+from accelops.testing._parity import Trial
+
+ORDINARY = {"correlation": "pwc", "dcnv3": "plain"}
+
+
+def with_inputs(run, plan, inputs):
+    arguments = [*plan.options, [spec is not None for spec in plan.outputs]]
+    return run(make_plan(plan.operator, plan.backward, signature(inputs), arguments), inputs)
+
+
+def dropped_edge_tap(run, plan, inputs):
+    """One channel of one corner pixel is never read."""
+    first, *others = inputs
+    if not plan.backward:
+        first = first.clone()
+        pixel = first[0, :, -1, -1] if plan.operator.name == "correlation" else first[0, -1, -1]
+        pixel[pixel.abs().argmax()] = 0
+    return run(plan, [first, *others])
+
+
+def swapped_x_and_y(run, plan, inputs):
+    if plan.backward:
+        return run(plan, inputs)
+    if plan.operator.name == "correlation":
+        return [run(plan, inputs)[0].transpose(1, 2).contiguous()]
+    return run(plan, [inputs[0], inputs[1].unflatten(3, (-1, 2)).flip(4).flatten(3), inputs[2]])
+
+
+def half_accumulation(run, plan, inputs):
+    """The sum is taken in two parts, and the first is rounded to half precision on the way."""
+    if plan.backward:
+        return run(plan, inputs)
+    *others, last = inputs
+    chosen = torch.rand(last.shape) < 0.5
+    parts = [run(plan, [*others, last * keep])[0] for keep in (chosen, ~chosen)]
+    return [parts[0].to(plan.dtype if plan.dtype.itemsize == 2 else torch.float16) + parts[1]]
+
+
+def unwritten_element(run, plan, inputs):
+    outputs = plan.allocate()
+    for output, right in zip(outputs, run(plan, inputs), strict=True):
+        output.view(-1)[1:] = right.view(-1)[1:]
+    return outputs
+
+
+def wrong_gradient(which, run, plan, inputs):
+    outputs = run(plan, inputs)
+    if plan.backward:
+        outputs[which % len(outputs)].mul_(1 + 2**-6)
+    return outputs
+
+
+def overrun(run, plan, inputs):
+    outputs = run(plan, inputs)
+    outputs[0].as_strided([outputs[0].numel() + 1], [1])[-1] = 0
+    return outputs
+
+
+def changed_input(run, plan, inputs):
+    outputs = run(plan, inputs)
+    if plan.backward:
+        inputs[1].data.view(-1)[5] += 1
+    return outputs
+
+
+def truncation(run, plan, inputs):
+    """Rounds toward zero instead of to nearest."""
+    if plan.backward:
+        return run(plan, inputs)
+    wide = with_inputs(run, plan, [tensor.float() for tensor in inputs])[0]
+    return [(wide.view(torch.int32) >> 16 << 16).view(torch.float32).to(plan.dtype)]
+
+
+FAULTS = {
+    "dropped edge tap": (dropped_edge_tap, "output["),
+    "swapped x and y": (swapped_x_and_y, "output["),
+    "unwritten element": (unwritten_element, "is nan"),
+    "wrong first gradient": (lambda *args: wrong_gradient(0, *args), "grad_input"),
+    "wrong second gradient": (lambda *args: wrong_gradient(1, *args), "grad_"),
+    "wrong last gradient": (lambda *args: wrong_gradient(-1, *args), "grad_"),
+    "overrun": (overrun, "outside its output"),
+    "changed input": (changed_input, "changed its input"),
+}
+
+
+def verdict(fault, operator, dtype, exact=False):
+    case = replace(named(operator, ORDINARY[operator.name]), exact=exact)
+    return Trial(operator, case, dtype, seed=0).run(Altered("faulty", fault), torch.device("cpu"))[0]
+
+
+@pytest.mark.parametrize(**EACH_DTYPE)
+@pytest.mark.parametrize("exact", [False, True], ids=["bounded", "exact"])
+@pytest.mark.parametrize("name", FAULTS)
+def test_each_tier_catches_the_fault(operator, name, exact, dtype):
+    fault, symptom = FAULTS[name]
+    result = verdict(fault, operator, dtype, exact)
+    assert result.status == "mismatch", result.message
+    assert symptom in result.message
+
+
+@pytest.mark.parametrize(**EACH_DTYPE)
+def test_half_precision_accumulation_is_caught(operator, dtype):
+    result = verdict(half_accumulation, operator, dtype)
+    assert result.status == "mismatch"
+    assert "times its tolerance" in result.message
+    assert result.tensors[0].max_abs_error < 0.1  # a rounding, not a blunder
+
+
+def test_truncation_to_bfloat16_is_caught(operator):
+    result = verdict(truncation, operator, torch.bfloat16)
+    assert result.status == "mismatch"
+    assert result.tensors[0].tolerance_share < 2
+
+
+@pytest.mark.parametrize(**EACH_DTYPE)
+def test_the_same_backend_without_a_fault_passes(operator, dtype):
+    assert verdict(with_inputs, operator, dtype).status == "pass"

@@ -1,0 +1,172 @@
+"""Compilation, export, autocast, and the other modes that PyTorch runs an operator in."""
+
+import io
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from samples import EACH_DTYPE, leaves, reference, results, sample
+from torch.testing import assert_close
+
+import accelops
+
+
+def assert_same(actual, expected):
+    assert_close(actual, expected, rtol=0, atol=0)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def test_opcheck(device, operator):
+    _, grad_output, inputs = sample(operator, device, torch.float32)
+    options, ops = operator.tiny.case.options, torch.ops.accelops
+    torch.library.opcheck(getattr(ops, operator.name), (*leaves(inputs), *options))
+    needs = [index != 1 for index in range(len(inputs))]
+    checks = "test_schema", "test_autograd_registration", "test_faketensor"  # higher orders are promised in eager mode
+    backward = getattr(ops, f"{operator.name}_backward")
+    torch.library.opcheck(backward, (grad_output, *inputs, *options, needs))
+    torch.library.opcheck(backward, (*leaves([grad_output, *inputs]), *options, needs), test_utils=checks)
+
+
+def test_one_compiled_graph_serves_every_size(device, operator):
+    compiled = torch.compile(lambda *inputs: operator.tiny.call(*inputs) * 2, fullgraph=True, dynamic=True)
+    for index, extent in enumerate([(2, 5, 6, 7), (3, 4, 11, 8)]):
+        call, grad_output, inputs = sample(operator, device, torch.float32, extent)
+        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            assert_same(results(compiled, grad_output, inputs), [t * 2 for t in results(call, grad_output, inputs)])
+
+
+def test_options_may_be_arguments_of_a_compiled_function():
+    compiled = torch.compile(accelops.dcnv3, fullgraph=True, dynamic=True, backend="aot_eager")
+    for groups, scale in (2, 1.5), (3, 0.5):
+        inputs = [torch.randn(2, 4, 5, groups * size) for size in (4, 18, 9)]
+        options = {"groups": groups, "offset_scale": scale, "kernel_size": (3, 3), "padding": 1}
+        assert_same(compiled(*inputs, **options), accelops.dcnv3(*inputs, **options))
+
+
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager"])
+def test_compiled_jvp_is_not_zero(operator, compiler):
+    call, _, inputs = sample(operator)
+
+    def tangent(function, *inputs):
+        return torch.func.jvp(function, inputs, inputs)[1]
+
+    compiled = torch.compile(tangent, fullgraph=True, backend=compiler)
+    assert_close(compiled(call, *inputs), tangent(reference(operator), *inputs))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_with_dynamic_sizes_survives_save_and_load(device, operator, strict):
+    class Model(torch.nn.Module):
+        def forward(self, inputs):
+            return call(*inputs)
+
+    call, _, inputs = sample(operator, device, torch.float32)
+    sizes = {axis: torch.export.Dim(axis, min=2) for axis in "NHW"}
+    shapes = [{i: sizes[name[0]] for i, name in enumerate(op.axes) if name[0] in sizes} for op in operator.operands]
+    program = torch.export.export(Model(), (inputs,), dynamic_shapes=(shapes,), strict=strict)
+    torch.export.save(program, file := io.BytesIO())
+    file.seek(0)
+    _, _, others = sample(operator, device, torch.float32, (3, 2, 5, 9))
+    assert_same(torch.export.load(file).module()(others), call(*others))
+
+
+@pytest.mark.parametrize(**EACH_DTYPE)
+def test_meta_tensors_give_the_real_shapes(operator, dtype):
+    def describe(device):
+        return [(t.shape, t.dtype, t.stride()) for t in results(*sample(operator, device, dtype))]
+
+    assert describe("meta") == describe("cpu")
+
+
+def test_inference_mode(device, operator):
+    call, _, inputs = sample(operator, device)
+    with torch.inference_mode():
+        output = call(*(tensor.clone() for tensor in inputs))
+        frozen = [tensor.clone() for tensor in inputs]
+    assert_same(output, call(*inputs))
+    assert_same(call(*frozen), output)
+
+
+def test_graph_capture(device, operator):
+    if device.type != "cuda":
+        pytest.skip("needs a GPU backend")
+    call, _, inputs = sample(operator, device, torch.float32)
+    call(*inputs)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        output = call(*inputs)
+    inputs[0].mul_(2)
+    graph.replay()
+    assert_close(output, call(*inputs))
+
+
+def test_the_output_is_fresh_and_can_be_edited_in_place(device, operator):
+    call, grad_output, inputs = sample(operator, device)
+    output = call(*leaves(inputs))
+    assert output.is_contiguous()
+    assert output._base is None
+    edited = results(lambda *x: call(*x).relu_(), grad_output, inputs)
+    assert_same(edited, results(lambda *x: call(*x).relu(), grad_output, inputs))
+
+
+def test_lazy_negation_and_odd_addresses_are_read_right(operator):
+    def unaligned(tensor):
+        return torch.frombuffer(bytearray(1) + tensor.numpy().tobytes(), dtype=tensor.dtype, offset=1).view(
+            tensor.shape
+        )
+
+    call, grad_output, inputs = sample(operator, dtype=torch.float32, extent=(2, 16, 3, 9))
+    expected = results(call, grad_output, inputs)
+    for disguise in unaligned, lambda tensor: torch.complex(tensor, -tensor).conj().imag:
+        assert_same(results(call, disguise(grad_output), map(disguise, inputs)), expected)
+
+
+@pytest.mark.parametrize("axis", range(4))
+def test_an_empty_axis_gives_zeros(device, axis):
+    shape = [0 if index == axis else 3 for index in range(4)]
+    inputs = [torch.ones(shape, device=device)] * 2
+    n, _, h, w = shape
+    actual = results(lambda *x: accelops.correlation(*x, padding=1), inputs[0].new_ones(n, 3, 3, h + 2, w + 2), inputs)
+    n, h, w, c = shape
+    inputs = [inputs[0], *(inputs[0].new_ones(n, h + 2, w + 2, size) for size in (18, 9))]
+    actual += results(lambda *x: accelops.dcnv3(*x, padding=2), inputs[0].new_ones(n, h + 2, w + 2, c), inputs)
+    assert not any(tensor.any() for tensor in actual)
+
+
+@pytest.mark.parametrize("low", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_autocast_lowers_features_and_never_coordinates(device, operator, low, compiled):
+    call, grad_output, inputs = sample(operator, device, torch.float32)
+
+    def cast(*inputs):
+        return call(*(t if op.precise else t.to(low) for t, op in zip(inputs, operator.operands, strict=True)))
+
+    def autocast(*inputs):
+        with torch.autocast(device.type, low):
+            return call(*inputs)
+
+    function = torch.compile(autocast, fullgraph=True, backend="aot_eager") if compiled else autocast
+    actual = results(function, grad_output.to(low), inputs)
+    assert [tensor.dtype for tensor in actual] == [low, *[torch.float32] * len(inputs)]
+    assert_same(actual, results(cast, grad_output.to(low), inputs))
+
+
+def test_autocast_leaves_float64_alone_and_widens_the_other_half_type(device):
+    inputs = [torch.randn(1, 3, 3, size, device=device) for size in (2, 18, 9)]
+    with torch.autocast(device.type, torch.bfloat16):
+        assert accelops.dcnv3(*(tensor.double() for tensor in inputs)).dtype == torch.float64
+        actual = accelops.dcnv3(*(tensor.half() for tensor in inputs))
+    assert_same(actual, accelops.dcnv3(inputs[0].half().bfloat16(), *(t.half().float() for t in inputs[1:])))
+
+
+def test_calls_from_several_threads_give_the_same_bits(backend, operator):
+    def work(each):
+        with accelops.use_backend(backend.name):
+            return results(*each)
+
+    samples = [sample(operator, backend.device, torch.float32, (1, 32, 20 + seed, 24), seed) for seed in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        assert_same(list(pool.map(work, samples * 4)), list(map(work, samples)) * 4)
