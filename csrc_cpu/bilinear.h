@@ -19,76 +19,42 @@ struct Cells {
   Vec<T> slope[2];  // of each weight, by the position
 };
 
-// Places taps at anchor + distance, and keeps the pixels of `window`, which lies in 0..side.
+// The pixels along one axis that taps may read: all of the map's, or a band of them.
 template <class T>
-ACCELOPS_INLINE Cells<T> locate(IntVec<T> anchor, Vec<T> distance, Range window) {
-  using I = IntVec<T>;
-  const I near = (distance < T(1 << 30)) & (distance > T(-(1 << 30)));
-  distance = keep(near, distance);
-  I cell = __builtin_convertvector(distance, I);
-  cell += __builtin_convertvector(cell, Vec<T>) > distance;  // true is -1: this rounds down
-  const Vec<T> floor = __builtin_convertvector(cell, Vec<T>);
-  const I whole = floor == distance;
-  const Vec<T> one = Vec<T>{} + 1, lower = whole ? one : (floor + 1) - distance, upper = distance - floor;
-  cell += anchor;
-  const I counts = near & (cell + whole > -2);  // past -1; the window settles the other end
-
-  const I begin = I{} + Int<T>(window.begin), last = I{} + Int<T>(std::max(window.begin, window.end - 2));
-  const I two_wide = I{} - Int<T>(window.size() > 1);
-  Cells<T> cells;
-  cells.first = cell < begin ? begin : cell;
-  cells.first = cells.first > last ? last : cells.first;
-  const I slid = cells.first - cell;
-  const I same = counts & (slid == 0), up = counts & (slid == 1), down = counts & two_wide & (slid == -1);
-  const I both = same & two_wide;
-  cells.read[0] = same | up, cells.read[1] = both | down;
-  cells.weight[0] = keep(cells.read[0], up ? upper : lower),
-  cells.weight[1] = keep(cells.read[1], down ? lower : upper);
-  cells.slope[0] = keep(up, one) - keep(same, one), cells.slope[1] = keep(both, one) - keep(down, one);
-  return cells;
-}
-
-// A block of placed taps. Corner 2 * j + i is the cell's row j and column i. Loops take a copy of this, whose pointers
-// the compiler can then keep in registers across their stores.
-template <class T>
-struct Taps {
-  Int<T>*y, *x;
-  Int<T>* reads;  // a bit for each corner
-  T* weights[4];
-
-  ACCELOPS_INLINE void place(Index tap, const Cells<T>& ys, const Cells<T>& xs) const {
-    store(y + tap, ys.first), store(x + tap, xs.first);
-  }
-
-  ACCELOPS_INLINE void weigh(Index tap, const Cells<T>& ys, const Cells<T>& xs, Vec<T> mask) const {
-    const Vec<T> rows[2] = {ys.weight[0] * mask, ys.weight[1] * mask};
-    IntVec<T> bits{};
-    unroll<4>([&](int corner) ACCELOPS_LAMBDA {
-      const IntVec<T> read = ys.read[corner / 2] & xs.read[corner % 2];
-      store(weights[corner] + tap, keep(read, rows[corner / 2] * xs.weight[corner % 2]));
-      bits |= read & (1 << corner);
-    });
-    store(reads + tap, bits);
-  }
-};
-
-template <class T>
-class TapBuffer {
+class Window {
  public:
-  explicit TapBuffer(Index count) : pitch_(pitch_for<T>(count)), places_(3 * pitch_), weights_(4 * pitch_) {}
+  explicit Window(Range pixels)
+      : begin_(I{} + Int<T>(pixels.begin)),
+        last_(I{} + Int<T>(std::max(pixels.begin, pixels.end - 2))),
+        two_wide_(I{} - Int<T>(pixels.size() > 1)) {}
 
-  Taps<T> view() const {
-    T* w = weights_;
-    return {places_, places_ + pitch_, places_ + 2 * pitch_, {w, w + pitch_, w + 2 * pitch_, w + 3 * pitch_}};
+  // Places taps at anchor + distance.
+  ACCELOPS_INLINE Cells<T> locate(IntVec<T> anchor, Vec<T> distance) const {
+    const Vec<T> far = Vec<T>{} + T(1 << 30), one = Vec<T>{} + 1;
+    distance = lesser(greater(distance, -far), far);  // NaN and infinity land outside every map
+    const Vec<T> floor = round_down(distance);
+    const I whole = floor == distance, cell = __builtin_convertvector(floor, I) + anchor;
+    const Vec<T> lower = whole ? one : (floor + 1) - distance, upper = distance - floor;
+
+    Cells<T> cells;
+    const I begin = begin_, last = last_, raised = cell < begin ? begin : cell;
+    cells.first = raised > last ? last : raised;
+    const I slid = cells.first - cell;
+    // A tap at exactly -1 does not count.
+    const I same = slid == 0, up = (slid == 1) & ~(whole & (cell == -1)), down = two_wide_ & (slid == -1);
+    const I both = same & two_wide_;
+    cells.read[0] = same | up, cells.read[1] = both | down;
+    cells.weight[0] = same ? lower : keep(up, upper), cells.weight[1] = both ? upper : keep(down, lower);
+    cells.slope[0] = keep(up, one) - keep(same, one), cells.slope[1] = keep(both, one) - keep(down, one);
+    return cells;
   }
 
  private:
-  const Index pitch_;
-  Buffer<Int<T>> places_;
-  Buffer<T> weights_;
+  using I = IntVec<T>;
+  I begin_, last_, two_wide_;
 };
 
-// One sample's map, or the part of it in a window.
+// One sample's map, cut to a window.
 template <class T>
 struct Map {
   Map(T* data, Index row_stride, Index pixel_stride, Range rows, Range columns)
@@ -96,41 +62,89 @@ struct Map {
         row_stride(row_stride),
         pixel_stride(pixel_stride),
         down(rows.size() > 1 ? row_stride : 0),
-        right(columns.size() > 1 ? pixel_stride : 0) {}
-
-  ACCELOPS_INLINE T* cell(Index y, Index x) const { return data + y * row_stride + x * pixel_stride; }
-  ACCELOPS_INLINE Index corner(int corner) const { return corner / 2 * down + corner % 2 * right; }
+        right(columns.size() > 1 ? pixel_stride : 0),
+        small(rows.end * row_stride + columns.end * pixel_stride <= INT32_MAX) {}
 
   T* data;
-  Index row_stride, pixel_stride, down, right;
+  Index row_stride, pixel_stride;
+  Index down, right;  // from a cell's first pixel to its others
+  bool small;         // whether 32 bits hold every distance from `data`
 };
 
-// `Count` vectors of `Lanes` adjacent channels.
+// A block of placed taps. Corner 2 * j + i is the cell's row j and column i. Loops take a copy of this, whose pointers
+// the compiler can then keep in registers across their stores.
+template <class T>
+struct Taps {
+  Index* cells;   // from the map's data
+  Int<T>* reads;  // a bit for each corner
+  T* weights;     // of corner 0, and each further corner `pitch` on
+  Index pitch;
+
+  template <class U>
+  ACCELOPS_INLINE void place(Index tap, const Cells<T>& ys, const Cells<T>& xs, const Map<U>& map) const {
+    using Wide = Vec<Index, kLanes<T>>;
+    if (__builtin_expect(map.small, true)) {
+      const IntVec<T> distance = ys.first * Int<T>(map.row_stride) + xs.first * Int<T>(map.pixel_stride);
+      store(cells + tap, __builtin_convertvector(distance, Wide));
+    } else {
+      const Wide y = __builtin_convertvector(ys.first, Wide), x = __builtin_convertvector(xs.first, Wide);
+      store(cells + tap, y * map.row_stride + x * map.pixel_stride);
+    }
+  }
+
+  ACCELOPS_INLINE void weigh(Index tap, const Cells<T>& ys, const Cells<T>& xs, Vec<T> mask) const {
+    const Vec<T> rows[2] = {ys.weight[0] * mask, ys.weight[1] * mask};
+    IntVec<T> bits{};
+    unroll<4>([&](int corner) ACCELOPS_LAMBDA {
+      const IntVec<T> read = ys.read[corner / 2] & xs.read[corner % 2];
+      store(weights + corner * pitch + tap, keep(read, rows[corner / 2] * xs.weight[corner % 2]));
+      bits |= read & (1 << corner);
+    });
+    store(reads + tap, bits);
+  }
+
+  // Calls body(corner, its first channel) on the map whose channels start at `channels`.
+  template <bool Guarded, class U, class F>
+  ACCELOPS_INLINE void each_corner(Index tap, const Map<U>& map, U* channels, F body) const {
+    U* const top = opaque(channels + cells[tap]);
+    U* const corners[4] = {top, opaque(top + map.right), opaque(top + map.down),
+                           opaque(opaque(top + map.right) + map.down)};
+    unroll<4>([&](int corner) ACCELOPS_LAMBDA {
+      if (!Guarded || reads[tap] >> corner & 1) body(corner, corners[corner]);
+    });
+  }
+};
+
+template <class T>
+class TapBuffer {
+ public:
+  explicit TapBuffer(Index count) : pitch_(pitch_for<T>(count)), cells_(pitch_), reads_(pitch_), weights_(4 * pitch_) {}
+  Taps<T> view() const { return {cells_, reads_, weights_, pitch_}; }
+
+ private:
+  const Index pitch_;
+  Buffer<Index> cells_;
+  Buffer<Int<T>> reads_;
+  Buffer<T> weights_;
+};
+
+// `Count` vectors of `Lanes` adjacent channels, from `channel` on.
 template <class T, int Lanes, int Count>
 struct Channels {
   using V = Vec<T, Lanes>;
-  static constexpr int kWidth = Lanes * Count;
 
-  template <bool Guarded, class F>
-  static ACCELOPS_INLINE void each_corner(const Taps<T>& taps, Index tap, F body) {
-    unroll<4>([&](int corner) ACCELOPS_LAMBDA {
-      if (!Guarded || taps.reads[tap] >> corner & 1) body(corner);
-    });
-  }
-
-  // output = the weighted sum of the corners of `count` taps.
+  // output = the weighted sum of the corners of the taps in `range`.
   template <bool Guarded>
-  static ACCELOPS_INLINE void gather(const Map<const T>& map, Index channel, const Taps<T>& taps, Index first,
-                                     Index count, T* output) {
-    constexpr int kChains = Count > 2 ? 2 : 4;  // eight sums in flight hide the latency of a multiply-add
+  static ACCELOPS_INLINE void gather(const Map<const T>& map, Index channel, const Taps<T>& taps, Range range,
+                                     T* output) {
+    constexpr int kChains = Count > 1 ? 2 : 4;  // of sums, which hide the latency of a multiply-add
     V sums[kChains][Count] = {};
-    for (Index tap = first; tap < first + count; ++tap) {
-      const T* cell = map.cell(taps.y[tap], taps.x[tap]) + channel;
-      each_corner<Guarded>(taps, tap, [&](int corner) ACCELOPS_LAMBDA {
-        const T weight = taps.weights[corner][tap];
-        unroll<Count>([&](int v) ACCELOPS_LAMBDA {
-          sums[corner % kChains][v] += weight * load_as<V>(cell + map.corner(corner) + v * Lanes);
-        });
+    for (Index tap = range.begin; tap < range.end; ++tap) {
+      const T* weights = opaque(taps.weights + tap);
+      taps.template each_corner<Guarded>(tap, map, map.data + channel, [&](int corner, const T* pixel) ACCELOPS_LAMBDA {
+        const T weight = weights[corner * taps.pitch];
+        unroll<Count>([&](int v)
+                          ACCELOPS_LAMBDA { sums[corner % kChains][v] += weight * load_as<V>(pixel + v * Lanes); });
       });
     }
     unroll<Count>([&](int v) ACCELOPS_LAMBDA {
@@ -141,16 +155,15 @@ struct Channels {
   }
 
   // dots[4 * tap + corner] += the corner's channels times `grad`, whether the tap reads that corner or not.
-  static ACCELOPS_INLINE void dot(const Map<const T>& map, Index channel, const Taps<T>& taps, Index first, Index count,
+  static ACCELOPS_INLINE void dot(const Map<const T>& map, Index channel, const Taps<T>& taps, Range range,
                                   const T* grad, T* dots) {
     V grads[Count];
     unroll<Count>([&](int v) ACCELOPS_LAMBDA { grads[v] = load_as<V>(grad + v * Lanes); });
-    for (Index tap = first; tap < first + count; ++tap) {
-      const T* cell = map.cell(taps.y[tap], taps.x[tap]) + channel;
+    for (Index tap = range.begin; tap < range.end; ++tap) {
       V sums[4];
-      unroll<4>([&](int corner) ACCELOPS_LAMBDA {
+      taps.template each_corner<false>(tap, map, map.data + channel, [&](int corner, const T* pixel) ACCELOPS_LAMBDA {
         unroll<Count>([&](int v) ACCELOPS_LAMBDA {
-          const V product = grads[v] * load_as<V>(cell + map.corner(corner) + v * Lanes);
+          const V product = grads[v] * load_as<V>(pixel + v * Lanes);
           sums[corner] = v ? sums[corner] + product : product;
         });
       });
@@ -162,15 +175,12 @@ struct Channels {
   template <bool Guarded>
   static ACCELOPS_INLINE void scatter(const Map<T>& map, Index channel, const Taps<T>& taps, Index tap, const T* grad) {
     V grads[Count];
-    T weights[4];
     unroll<Count>([&](int v) ACCELOPS_LAMBDA { grads[v] = load_as<V>(grad + v * Lanes); });
-    unroll<4>([&](int corner) ACCELOPS_LAMBDA { weights[corner] = taps.weights[corner][tap]; });
-    T* cell = map.cell(taps.y[tap], taps.x[tap]) + channel;
-    each_corner<Guarded>(taps, tap, [&](int corner) ACCELOPS_LAMBDA {
-      unroll<Count>([&](int v) ACCELOPS_LAMBDA {
-        T* place = cell + map.corner(corner) + v * Lanes;
-        store(place, load_as<V>(place) + weights[corner] * grads[v]);
-      });
+    const T* weights = opaque(taps.weights + tap);
+    taps.template each_corner<Guarded>(tap, map, map.data + channel, [&](int corner, T* pixel) ACCELOPS_LAMBDA {
+      const T weight = weights[corner * taps.pitch];
+      unroll<Count>(
+          [&](int v) ACCELOPS_LAMBDA { store(pixel + v * Lanes, load_as<V>(pixel + v * Lanes) + weight * grads[v]); });
     });
   }
 };

@@ -41,17 +41,6 @@ inline Range outputs_spanning(const Axis& axis, Range pixels) {
   return outputs_reading(axis, axis.kernel - 1, {pixels.begin, pixels.end + span});
 }
 
-template <class F>
-ACCELOPS_INLINE void each_piece(Range whole, Index size, F body) {
-  for (Index begin = whole.begin; begin < whole.end; begin += size)
-    body(Range{begin, std::min(begin + size, whole.end)});
-}
-
-inline Range next_piece(Index& task, Index whole, Index size) {
-  const Index begin = peel(task, ceil_div(whole, size)) * size;
-  return {begin, std::min(begin + size, whole)};
-}
-
 inline Range moved(Range range, Index by) { return {range.begin + by, range.end + by}; }
 
 template <class T>

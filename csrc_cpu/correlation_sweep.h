@@ -11,6 +11,7 @@
 #include <optional>
 
 #include "correlation.h"
+#include "lookahead.h"
 #include "products.h"
 
 namespace accelops::correlation {
@@ -86,13 +87,9 @@ class Sweep {
         reach_(split.strip / kLanes<T>) {}
 
   void operator()(Index task) {
-    const auto next = [&](Index whole, Index size) {
-      const Index begin = peel(task, ceil_div(whole, size)) * size;
-      return Range{begin, std::min(begin + size, whole)};
-    };
-    select_columns(next(x_.size, split_.strip));
-    channels_ = next(problem_.channels, split_.chunk);
-    Range band = next(split_.rows, split_.band);
+    select_columns(next_piece(task, x_.size, split_.strip));
+    channels_ = next_piece(task, problem_.channels, split_.chunk);
+    Range band = next_piece(task, split_.rows, split_.band);
     phase_ = peel(task, split_.phases);
     n_ = task;
     rows_ = ceil_div(y_.size - phase_, y_.step);
@@ -107,6 +104,7 @@ class Sweep {
       read_row(displaced);
       for (Index fixed = left; fixed < entered;) {
         const Index count = next_block(entered - fixed, kProductRows);
+        look_ahead(fixed, count, displaced, fixed == left, entered);
         forward() ? correlate(fixed, count, displaced) : accumulate(fixed, count, displaced);
         fixed += count;
       }
@@ -136,7 +134,7 @@ class Sweep {
 
   void enter(Index row) {
     if (!forward()) return void(std::fill_n(slot(row), channels_.size() * pitch_, 0));
-    problem_.fixed.read(map_tile(problem_.fixed, n_, channels_, pixel_row(row), columns_), slot(row), pitch_);
+    problem_.fixed.read(fixed_tile(row), slot(row), pitch_);
     const Range inside = steps_within(rows_, row - y_.centre, 1, y_.patch);
     for (Index p = 0; p < y_.patch; ++p) {
       const auto clear = [&](Range qs) {
@@ -150,14 +148,34 @@ class Sweep {
 
   void leave(Index row) {
     if (forward()) return;
-    problem_.fixed.write(map_tile(problem_.fixed, n_, channels_, pixel_row(row), columns_), slot(row), pitch_);
+    problem_.fixed.write(fixed_tile(row), slot(row), pitch_);
+  }
+
+  Tile fixed_tile(Index row) const { return map_tile(problem_.fixed, n_, channels_, pixel_row(row), columns_); }
+
+  // The strip and its halo, as far as they lie in the map.
+  Tile displaced_tile(Index row) const {
+    const Range halo{columns_.begin + x_.shift(live_.begin), columns_.end + x_.shift(live_.end - 1)};
+    const Range inside{std::max<Index>(halo.begin, 0), std::min(halo.end, x_.size)};
+    return map_tile(problem_.displaced, n_, channels_, pixel_row(row), inside);
   }
 
   void read_row(Index row) {
-    const Index first = columns_.begin + x_.shift(live_.begin);
-    const Range inside{std::max<Index>(first, 0), std::min(columns_.end + x_.shift(live_.end - 1), x_.size)};
-    const Tile tile = map_tile(problem_.displaced, n_, channels_, pixel_row(row), inside);
-    problem_.displaced.read(tile, row_ + (inside.begin - first), row_pitch_);
+    const Index outside = std::max<Index>(-(columns_.begin + x_.shift(live_.begin)), 0);
+    problem_.displaced.read(displaced_tile(row), row_ + outside, row_pitch_);
+  }
+
+  // What the same step reads and writes one row further on. A row's first step takes the maps too.
+  void look_ahead(Index fixed, Index count, Index displaced, bool first, Index entering) {
+    const Index chunks = forward() ? ceil_div(channels_.size(), kChannelChunk) : 1;
+    lookahead_.restart(chunks * ceil_div(columns_.size(), kLanes<T>));
+    for (Index row = fixed; row < fixed + count; ++row) {
+      const Index next = pixel_row((problem_.flipped() ? displaced : row) + 1);
+      lookahead_.add(problem_.volume, problem_.volume_tile(n_, displaced - row + y_.centre, live_, next, columns_));
+    }
+    if (!first) return;
+    lookahead_.add(problem_.displaced, displaced_tile(displaced + 1));
+    lookahead_.add(problem_.fixed, fixed_tile(forward() ? entering : fixed + 1));
   }
 
   // The volume between `count` fixed rows from `fixed` on and the displaced row.
@@ -170,8 +188,10 @@ class Sweep {
     }
     for (Index c = 0; c < channels_.end; c += kChannelChunk) {
       const Range chunk{c, std::min(c + kChannelChunk, channels_.end)};
-      for (Index x = 0; x < columns_.size(); x += kLanes<T>)
-        multiply(product, count, x, reach_[x / kLanes<T>], chunk, c);
+      for (Index x = 0; x < columns_.size(); x += kLanes<T>) {
+        lookahead_.step();
+        multiply(product, count, x, reach_[x / kLanes<T>], chunk, c > 0);
+      }
     }
     for (Index i = 0; i < count; ++i) problem_.volume.write(tiles[i], plane(i), pitch_);
   }
@@ -182,6 +202,7 @@ class Sweep {
     for (Index i = 0; i < count; ++i) product.sums[i] = slot(fixed + i), product.left[i] = plane(i);
     read_volume(fixed, count, displaced);
     for (Index x = 0; x < columns_.size(); x += kLanes<T>) {
+      lookahead_.step();
       multiply(product, count, x, {0, channels_.size()}, reach_[x / kLanes<T>], true);
     }
   }
@@ -211,6 +232,7 @@ class Sweep {
   const Index slots_, pitch_, row_pitch_;
   Buffer<T> ring_, row_, volume_;
   Buffer<Range> reach_;  // for each vector of the strip, the displacements that reach the map, from `live_.begin`
+  Lookahead lookahead_;
   Index n_ = 0, phase_ = 0, rows_ = 0;
   Range channels_{}, columns_{-1, -1};
 };

@@ -4,10 +4,6 @@
 
 #include "simd.h"
 
-#ifdef __F16C__
-#include <immintrin.h>
-#endif
-
 namespace accelops {
 
 template <class T>

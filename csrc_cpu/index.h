@@ -26,6 +26,19 @@ inline Range piece(Index count, Index parts, Index index) {
 // Takes the fastest-varying coordinate off a flat index.
 inline Index peel(Index& index, Index count) { return std::exchange(index, index / count) % count; }
 
+// Calls body(piece) for consecutive pieces of `size`, the last one shorter.
+template <class F>
+inline __attribute__((always_inline)) void each_piece(Range whole, Index size, F body) {
+  for (Index begin = whole.begin; begin < whole.end; begin += size)
+    body(Range{begin, std::min(begin + size, whole.end)});
+}
+
+// Takes one of the pieces of 0..whole off a flat index.
+inline Range next_piece(Index& task, Index whole, Index size) {
+  const Index begin = peel(task, ceil_div(whole, size)) * size;
+  return {begin, std::min(begin + size, whole)};
+}
+
 // The i in 0..count for which `first + i * step` lies in 0..size.
 inline Range steps_within(Index size, Index first, Index step, Index count) {
   return {std::max<Index>(ceil_div(-first, step), 0), std::min(ceil_div(size - first, step), count)};

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <atomic>
 #include <new>
+#include <vector>
 
 #include "abi.h"
 #include "simd.h"
@@ -54,23 +55,37 @@ class Launch {
     return !bytes || call.workspace;
   }
 
-  // Each thread that gets a task calls make_worker() once, and the result for each of its tasks. Tasks own disjoint
-  // outputs, so no result depends on which thread ran which.
+  // Each thread that gets a task calls make_worker() once, and the result for each of its tasks. It takes its own run
+  // of neighbouring tasks first, and then helps with the others'. Tasks own disjoint outputs, so no result depends on
+  // which thread ran which.
   template <class MakeWorker>
   void parallel(Index tasks, MakeWorker make_worker) {
     call.tasks = call.tasks ? std::min(call.tasks, tasks) : tasks;
-    std::atomic<Index> next{0};
+    struct alignas(kCacheLine) Counter {
+      std::atomic<Index> taken{0};
+    };
+    const Index runs = std::min(threads_, tasks);
+    std::vector<Counter> counters(runs);
+    std::atomic<Index> arrivals{0};
     std::atomic<bool> out_of_memory{false};
     const auto drain = [&] {
+      Index run = arrivals++, exhausted = 0;
+      const auto take = [&]() -> Index {
+        for (; exhausted < runs; ++exhausted, ++run) {
+          const Range own = piece(tasks, runs, run % runs);
+          if (const Index task = own.begin + counters[run % runs].taken++; task < own.end) return task;
+        }
+        return -1;
+      };
       try {
-        Index task = next++;
-        if (task >= tasks) return;
-        for (auto worker = make_worker(); task < tasks; task = next++) worker(task);
+        if (Index task = take(); task >= 0) {
+          for (auto worker = make_worker(); task >= 0; task = take()) worker(task);
+        }
       } catch (const std::bad_alloc&) {
         out_of_memory = true;
       }
     };
-    if (threads_ == 1 || tasks == 1) {
+    if (runs == 1) {
       drain();
     } else {
       // Always the whole team: OpenMP ends and restarts torch's threads when the team's size changes.
@@ -83,7 +98,7 @@ class Launch {
   // As `parallel`, for items too small to be a task each.
   template <class MakeWorker>
   void parallel_runs(Index items, MakeWorker make_worker) {
-    const Index tasks = std::min(items, 8 * threads_);
+    const Index tasks = std::min(items, 16 * threads_);
     parallel(tasks, [&] {
       return [&, worker = make_worker()](Index task) mutable {
         const Range run = piece(items, tasks, task);

@@ -56,7 +56,7 @@ ACCELOPS_INLINE void multiply_block(const Product<T>& product, Index x, Index j0
 }
 
 template <int Rows, class T>
-__attribute__((noinline)) void multiply_rows(const Product<T>& product, Index x, Range js, Range ks, bool add) {
+ACCELOPS_NOINLINE void multiply_rows(const Product<T>& product, Index x, Range js, Range ks, bool add) {
   constexpr int kColumns = Rows == 3 ? 4 : 6;
   for (Index j = js.begin; j < js.end;) {
     const Index columns = next_block(js.end - j, kColumns);

@@ -8,7 +8,12 @@
 
 #include "index.h"
 
+#ifdef __AVX__
+#include <immintrin.h>
+#endif
+
 #define ACCELOPS_INLINE inline __attribute__((always_inline))
+#define ACCELOPS_NOINLINE __attribute__((noinline))
 #define ACCELOPS_LAMBDA __attribute__((always_inline))
 
 namespace accelops {
@@ -62,11 +67,38 @@ ACCELOPS_INLINE V keep(M mask, V value) {
   return bit_cast<V>(mask & bit_cast<M>(value));
 }
 
+// These give `b` where `a` is NaN.
+template <class V>
+ACCELOPS_INLINE V lesser(V a, V b) {
+  return a < b ? a : b;
+}
+template <class V>
+ACCELOPS_INLINE V greater(V a, V b) {
+  return a > b ? a : b;
+}
+
+// For values that fit 32 bits.
+template <class V>
+ACCELOPS_INLINE V round_down(V value) {
+#if defined(__AVX__)
+  if constexpr (std::is_same_v<V, Vec<float, 8>>) return _mm256_floor_ps(value);
+#endif
+  const V truncated = __builtin_convertvector(__builtin_convertvector(value, decltype(value < value)), V);
+  return truncated - keep(truncated > value, V{} + 1);
+}
+
 // Pins a rounded value, so that the compiler cannot fuse the product that made it into a later sum.
 template <class V>
 ACCELOPS_INLINE V rounded(V value) {
   asm("" : "+m"(value));
   return value;
+}
+
+// Hides where a pointer came from. Otherwise GCC gives each constant offset from it a register, and runs out.
+template <class T>
+ACCELOPS_INLINE T* opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
 }
 
 template <int N>

@@ -1,7 +1,5 @@
 #include "tensor.h"
 
-#include <algorithm>
-
 #include "formats.h"
 
 namespace accelops {
@@ -19,7 +17,9 @@ ACCELOPS_INLINE void with_format(Index dtype, F body) {
 // Covers `count` >= Lanes elements with whole vectors; the last one overlaps its neighbour.
 template <int Lanes, class F>
 ACCELOPS_INLINE void cover(Index count, F body) {
-  for (Index i = 0; i < count - Lanes; i += Lanes) body(i);
+  Index i = 0;
+  for (; i < count - 4 * Lanes; i += 4 * Lanes) unroll<4>([&](int k) ACCELOPS_LAMBDA { body(i + k * Lanes); });
+  for (; i < count - Lanes; i += Lanes) body(i);
   body(count - Lanes);
 }
 
@@ -113,15 +113,6 @@ void Tensor::clear(const Tile& whole) const {
   const Tile tile = merged(whole, whole.columns);
   for (Index row = 0; row < tile.rows; ++row) {
     std::memset(address(tile.origin + row * tile.row_stride), 0, tile.columns * element_bytes());
-  }
-}
-
-void Tensor::prefetch(const Tile& tile) const {
-  if (tile.column_stride != 1) return;
-  const Index bytes = tile.columns * element_bytes(), pitch = tile.row_stride * element_bytes();
-  const char* first = address(tile.origin);
-  for (Index row = 0; row < tile.rows; ++row) {
-    cover<64>(std::max<Index>(bytes, 1) + 63, [&](Index i) { __builtin_prefetch(first + row * pitch + i, 0, 2); });
   }
 }
 

@@ -7,6 +7,9 @@
 
 namespace accelops {
 
+template <class T>
+constexpr Index kDtype = sizeof(T) == 8 ? ACCELOPS_FLOAT64 : ACCELOPS_FLOAT32;
+
 // `rows` by `columns` elements of a tensor, starting `origin` elements into it.
 struct Tile {
   Index origin, rows, row_stride, columns, column_stride;
@@ -26,11 +29,10 @@ struct Tensor : accelops_tensor {
     return origin;
   }
 
-  // The data, if its elements are T and aligned as such.
+  // Whether the elements are T, and aligned as such.
   template <class T>
-  T* as() const {
-    const bool same = dtype == (sizeof(T) == 8 ? ACCELOPS_FLOAT64 : ACCELOPS_FLOAT32);
-    return same && reinterpret_cast<uintptr_t>(data) % sizeof(T) == 0 ? static_cast<T*>(data) : nullptr;
+  bool holds() const {
+    return dtype == kDtype<T> && reinterpret_cast<uintptr_t>(data) % sizeof(T) == 0;
   }
 
   // The buffer's rows are `pitch` apart. Nothing outside the tile is touched, on either side.
@@ -40,10 +42,9 @@ struct Tensor : accelops_tensor {
   void write(const Tile& tile, const T* buffer, Index pitch) const;
 
   void clear(const Tile& tile) const;  // of adjacent columns
-  void prefetch(const Tile& tile) const;
+  Index element_bytes() const { return dtype == ACCELOPS_FLOAT64 ? 8 : dtype == ACCELOPS_FLOAT32 ? 4 : 2; }
 
  private:
-  Index element_bytes() const { return dtype == ACCELOPS_FLOAT64 ? 8 : dtype == ACCELOPS_FLOAT32 ? 4 : 2; }
   char* address(Index element) const { return static_cast<char*>(data) + element * element_bytes(); }
 };
 

@@ -1,0 +1,46 @@
+// Prefetching the tiles that a kernel needs next, a few rows between each two steps of its arithmetic.
+//
+// The hardware follows neither dozens of short streams nor taps that jump about, and one burst of prefetches stalls
+// just as the loads would.
+#pragma once
+
+#include "launch.h"
+#include "tensor.h"
+
+namespace accelops {
+
+class Lookahead {
+ public:
+  void restart(Index steps) { count_ = 0, steps_ = steps; }
+
+  // The tile may lie past the tensor's end: a prefetch never faults.
+  void add(const Tensor& tensor, Tile tile) {
+    if (tile.row_stride == 1) tile = {tile.origin, tile.columns, tile.column_stride, tile.rows, 1};
+    if (tile.column_stride != 1 || count_ == kMostTiles) return;
+    const Index size = tensor.element_bytes();
+    const uintptr_t first = reinterpret_cast<uintptr_t>(tensor.data) + tile.origin * size;
+    const Index per_step = tile.rows <= steps_ ? 1 : ceil_div(tile.rows, steps_);
+    tiles_[count_++] = {first, tile.row_stride * size, tile.columns * size, tile.rows, per_step};
+  }
+
+  void step() {
+    for (Rows* tile = tiles_; tile < tiles_ + count_; ++tile) {
+      for (Index i = std::min(tile->per_step, tile->left); i > 0; --i, --tile->left, tile->next += tile->pitch) {
+        for (uintptr_t line = tile->next & -kCacheLine, end = tile->next + tile->bytes; line < end;
+             line += kCacheLine) {
+          __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr int kMostTiles = 6;
+  struct Rows {
+    uintptr_t next;
+    Index pitch, bytes, left, per_step;
+  } tiles_[kMostTiles];
+  Index count_ = 0, steps_ = 1;
+};
+
+}  // namespace accelops
