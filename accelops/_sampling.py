@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-MAX_SIDE = 2**29  # a padded height or width; kernels hold positions in 32 bits
-_FAR = 2.0**30  # a tap this far from its anchor is outside any map
+MAX_SIDE = 16_000_000  # a padded height or width: every whole position is then exact in float32
+_FAR = 2.0**24  # a tap this far from its anchor is outside any map
 
 
 class Neighbour(NamedTuple):
@@ -37,11 +37,10 @@ def locate(anchors: Tensor, rounded: Tensor, offset: Tensor, scale: float, side:
     distance = torch.where(near, rounded, 0).to(offset.dtype)
     cell = distance.floor()
     index = anchors + cell.long()
-    whole = distance == cell
-    counts = near & (index < side) & (index >= torch.where(whole, 0, -1))
+    counts = near & (index < side) & (index >= torch.where(distance == cell, 0, -1))
     slide = torch.where(counts, offset - offset.detach(), 0) * scale  # zero, but it carries the derivative
     return (
-        Neighbour(index, counts & (index >= 0), torch.where(whole, 1, (cell + 1) - distance) - slide, -scale),
+        Neighbour(index, counts & (index >= 0), ((cell + 1) - distance) - slide, -scale),
         Neighbour(index + 1, counts & (index + 1 < side), (distance - cell) + slide, scale),
     )
 

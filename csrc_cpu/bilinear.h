@@ -6,11 +6,13 @@
 // that NaN, so where one turns up the caller runs the block as `Guarded`, which skips those corners.
 #pragma once
 
+#include <limits>
+
 #include "launch.h"
 
 namespace accelops::bilinear {
 
-// A vector of taps along one axis.
+// A vector of taps along one axis. What a caller does not use is never computed.
 template <class T>
 struct Cells {
   IntVec<T> first;    // the lower of the cell's two pixels
@@ -19,39 +21,37 @@ struct Cells {
   Vec<T> slope[2];  // of each weight, by the position
 };
 
-// The pixels along one axis that taps may read: all of the map's, or a band of them.
+// The pixels along one axis that taps may read: all of the map's, or a band of them. Sides are below 2^24, so whole
+// positions are exact in float.
 template <class T>
 class Window {
  public:
   explicit Window(Range pixels)
-      : begin_(I{} + Int<T>(pixels.begin)),
-        last_(I{} + Int<T>(std::max(pixels.begin, pixels.end - 2))),
-        two_wide_(I{} - Int<T>(pixels.size() > 1)) {}
+      : begin_(Vec<T>{} + T(pixels.begin)),
+        last_(Vec<T>{} + T(std::max(pixels.begin, pixels.end - 2))),
+        span_(Vec<T>{} + (pixels.size() > 1 ? 2 : -std::numeric_limits<T>::infinity())),
+        inner_(IntVec<T>{} - (pixels.begin > 0)) {}
 
-  // Places taps at anchor + distance.
-  ACCELOPS_INLINE Cells<T> locate(IntVec<T> anchor, Vec<T> distance) const {
-    const Vec<T> far = Vec<T>{} + T(1 << 30), one = Vec<T>{} + 1;
-    distance = lesser(greater(distance, -far), far);  // NaN and infinity land outside every map
-    const Vec<T> floor = round_down(distance);
-    const I whole = floor == distance, cell = __builtin_convertvector(floor, I) + anchor;
-    const Vec<T> lower = whole ? one : (floor + 1) - distance, upper = distance - floor;
-
+  // Places taps at anchor + t. Each weight is a tent, whose sides are t's distances from the neighbouring pixels; the
+  // anchor is left out of them, since adding it would round t. A NaN t ends up with no weight and reads nothing.
+  ACCELOPS_INLINE Cells<T> locate(Vec<T> anchor, Vec<T> t) const {
+    const Vec<T> zero{}, one = zero + 1;
+    const Vec<T> cell = round_down(lesser(greater(t, begin_ - anchor), last_ - anchor));
+    const Vec<T> before = cell - 1, next = cell + 1, after = cell + span_;
     Cells<T> cells;
-    const I begin = begin_, last = last_, raised = cell < begin ? begin : cell;
-    cells.first = raised > last ? last : raised;
-    const I slid = cells.first - cell;
+    cells.first = __builtin_convertvector(cell + anchor, IntVec<T>);
+    cells.weight[0] = greater(lesser(t - before, next - t), zero);
+    cells.weight[1] = greater(lesser(t - cell, after - t), zero);
     // A tap at exactly -1 does not count.
-    const I same = slid == 0, up = (slid == 1) & ~(whole & (cell == -1)), down = two_wide_ & (slid == -1);
-    const I both = same & two_wide_;
-    cells.read[0] = same | up, cells.read[1] = both | down;
-    cells.weight[0] = same ? lower : keep(up, upper), cells.weight[1] = both ? upper : keep(down, lower);
-    cells.slope[0] = keep(up, one) - keep(same, one), cells.slope[1] = keep(both, one) - keep(down, one);
+    cells.read[0] = ((t > before) | (inner_ & (t == before))) & (t < next);
+    cells.read[1] = (t >= cell) & (t < after);
+    cells.slope[0] = t < cell ? one : -one, cells.slope[1] = t < next ? one : -one;
     return cells;
   }
 
  private:
-  using I = IntVec<T>;
-  I begin_, last_, two_wide_;
+  Vec<T> begin_, last_, span_;
+  IntVec<T> inner_;
 };
 
 // One sample's map, cut to a window.
@@ -94,25 +94,33 @@ struct Taps {
 
   ACCELOPS_INLINE void weigh(Index tap, const Cells<T>& ys, const Cells<T>& xs, Vec<T> mask) const {
     const Vec<T> rows[2] = {ys.weight[0] * mask, ys.weight[1] * mask};
-    IntVec<T> bits{};
-    unroll<4>([&](int corner) ACCELOPS_LAMBDA {
-      const IntVec<T> read = ys.read[corner / 2] & xs.read[corner % 2];
-      store(weights + corner * pitch + tap, keep(read, rows[corner / 2] * xs.weight[corner % 2]));
-      bits |= read & (1 << corner);
-    });
-    store(reads + tap, bits);
+    unroll<4>([&](int i) ACCELOPS_LAMBDA { store(weights + i * pitch + tap, rows[i / 2] * xs.weight[i % 2]); });
   }
 
-  // Calls body(corner, its first channel) on the map whose channels start at `channels`.
+  ACCELOPS_INLINE void mark(Index tap, const Cells<T>& ys, const Cells<T>& xs) const {
+    const IntVec<T> columns = (xs.read[0] & 0b0101) | (xs.read[1] & 0b1010);
+    store(reads + tap, columns & ((ys.read[0] & 0b0011) | (ys.read[1] & 0b1100)));
+  }
+};
+
+// The four corners of the cell at distance zero, for one run of channels.
+template <class T>
+struct Corners {
+  ACCELOPS_INLINE Corners(const Map<T>& map, Index channel) {
+    unroll<4>([&](int i)
+                  ACCELOPS_LAMBDA { at[i] = opaque(map.data + channel + i / 2 * map.down + i % 2 * map.right); });
+  }
+
+  // Calls body(corner, its channels) for a tap.
   template <bool Guarded, class U, class F>
-  ACCELOPS_INLINE void each_corner(Index tap, const Map<U>& map, U* channels, F body) const {
-    U* const top = opaque(channels + cells[tap]);
-    U* const corners[4] = {top, opaque(top + map.right), opaque(top + map.down),
-                           opaque(opaque(top + map.right) + map.down)};
+  ACCELOPS_INLINE void each(const Taps<U>& taps, Index tap, Index channel, F body) const {
+    const Index cell = taps.cells[tap] + channel;
     unroll<4>([&](int corner) ACCELOPS_LAMBDA {
-      if (!Guarded || reads[tap] >> corner & 1) body(corner, corners[corner]);
+      if (!Guarded || taps.reads[tap] >> corner & 1) body(corner, opaque(at[corner] + cell));
     });
   }
+
+  T* at[4];
 };
 
 template <class T>
@@ -139,9 +147,10 @@ struct Channels {
                                      T* output) {
     constexpr int kChains = Count > 1 ? 2 : 4;  // of sums, which hide the latency of a multiply-add
     V sums[kChains][Count] = {};
-    for (Index tap = range.begin; tap < range.end; ++tap) {
-      const T* weights = opaque(taps.weights + tap);
-      taps.template each_corner<Guarded>(tap, map, map.data + channel, [&](int corner, const T* pixel) ACCELOPS_LAMBDA {
+    const Corners<const T> corners(map, channel);
+    const T* weights = taps.weights + range.begin;
+    for (Index tap = range.begin; tap < range.end; ++tap, weights = opaque(weights + 1)) {
+      corners.template each<Guarded>(taps, tap, 0, [&](int corner, const T* pixel) ACCELOPS_LAMBDA {
         const T weight = weights[corner * taps.pitch];
         unroll<Count>([&](int v)
                           ACCELOPS_LAMBDA { sums[corner % kChains][v] += weight * load_as<V>(pixel + v * Lanes); });
@@ -158,10 +167,11 @@ struct Channels {
   static ACCELOPS_INLINE void dot(const Map<const T>& map, Index channel, const Taps<T>& taps, Range range,
                                   const T* grad, T* dots) {
     V grads[Count];
-    unroll<Count>([&](int v) ACCELOPS_LAMBDA { grads[v] = load_as<V>(grad + v * Lanes); });
+    unroll<Count>([&](int v) ACCELOPS_LAMBDA { grads[v] = opaque(load_as<V>(grad + v * Lanes)); });
+    const Corners<const T> corners(map, channel);
     for (Index tap = range.begin; tap < range.end; ++tap) {
       V sums[4];
-      taps.template each_corner<false>(tap, map, map.data + channel, [&](int corner, const T* pixel) ACCELOPS_LAMBDA {
+      corners.template each<false>(taps, tap, 0, [&](int corner, const T* pixel) ACCELOPS_LAMBDA {
         unroll<Count>([&](int v) ACCELOPS_LAMBDA {
           const V product = grads[v] * load_as<V>(pixel + v * Lanes);
           sums[corner] = v ? sums[corner] + product : product;
@@ -173,11 +183,12 @@ struct Channels {
 
   // The tap's corners += their weights times `grad`.
   template <bool Guarded>
-  static ACCELOPS_INLINE void scatter(const Map<T>& map, Index channel, const Taps<T>& taps, Index tap, const T* grad) {
+  static ACCELOPS_INLINE void scatter(const Corners<T>& corners, Index channel, const Taps<T>& taps, Index tap,
+                                      const T* grad) {
     V grads[Count];
-    unroll<Count>([&](int v) ACCELOPS_LAMBDA { grads[v] = load_as<V>(grad + v * Lanes); });
+    unroll<Count>([&](int v) ACCELOPS_LAMBDA { grads[v] = opaque(load_as<V>(grad + v * Lanes)); });
     const T* weights = opaque(taps.weights + tap);
-    taps.template each_corner<Guarded>(tap, map, map.data + channel, [&](int corner, T* pixel) ACCELOPS_LAMBDA {
+    corners.template each<Guarded>(taps, tap, channel, [&](int corner, T* pixel) ACCELOPS_LAMBDA {
       const T weight = weights[corner * taps.pitch];
       unroll<Count>(
           [&](int v) ACCELOPS_LAMBDA { store(pixel + v * Lanes, load_as<V>(pixel + v * Lanes) + weight * grads[v]); });

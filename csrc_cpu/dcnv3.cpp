@@ -58,15 +58,15 @@ struct Output {
     if (!block.select(index)) return;
     const Range rows = block.problem.y.whole();
     const Map<const T> map = sample_of<const T>(input, block.n, rows);
-    block.weigh(map, rows);
-    block.look_ahead(input, output);
-    gather<false>(map);
-    if (!block.features_finite()) gather<true>(map);
+    block.read_taps(), block.look_ahead(input, output);
+    gather<false>(map, rows);
+    if (!block.features_finite()) gather<true>(map, rows);
     block.write(output, block.problem.depth, block.features);
   }
 
   template <bool Guarded>
-  ACCELOPS_NOINLINE void gather(const Map<const T> map) {
+  ACCELOPS_NOINLINE void gather(const Map<const T> map, Range rows) {
+    block.template weigh<Guarded>(map, rows);
     block.each_unit([&, taps = block.taps()](auto width, Index channel, Range range, T* sums)
                         ACCELOPS_LAMBDA { width.template gather<Guarded>(map, channel, taps, range, sums); });
   }
@@ -83,7 +83,7 @@ struct GradTaps {
     const Problem& problem = block.problem;
     const Range rows = problem.y.whole();
     const Map<const T> map = sample_of<const T>(input, block.n, rows);
-    block.read_offsets(), block.read_masks(), block.read(grad_output, problem.depth, block.features);
+    block.read_taps(), block.read(grad_output, problem.depth, block.features);
     block.locate(rows, [&, taps = block.taps()](Index tap, const Cells<T>& ys, const Cells<T>& xs)
                            ACCELOPS_LAMBDA { taps.place(tap, ys, xs, map); });
     block.look_ahead(input, grad_output);
@@ -111,7 +111,7 @@ struct GradTaps {
   }
 };
 
-// The rows of the input that one row of outputs may read. Sides are below 2^29.
+// The rows of the input that one row of outputs may read. Sides are below 2^24.
 struct Reach {
   int32_t first, last;
 };
@@ -206,12 +206,14 @@ class GradInput {
           continue;
         }
       }
-      block_.weigh(map, band);
+      block_.read_taps();
+      block_.template weigh<true>(map, band);
       const Index count = list_live();
       if (!count) continue;
       block_.read(grad_output_, problem.depth, block_.features);
       block_.look_ahead(sums_, grad_output_);
-      block_.features_finite() ? scatter<false>(map, channel, count) : scatter<true>(map, channel, count);
+      const bool finite = block_.features_finite() && all_finite(&block_.masks[0], block_.count);
+      finite ? scatter<false>(map, channel, count) : scatter<true>(map, channel, count);
     }
     if (sums_.data != grad_input_.data)
       grad_input_.write(owned, static_cast<T*>(sums_.data) + owned.origin, owned.row_stride);
@@ -237,12 +239,12 @@ class GradInput {
     const Unit* units = units_;
     bilinear::each_width<T>(block_.problem.depth, [&](auto width, Index channel) ACCELOPS_LAMBDA {
       const T* features = block_.features + channel;
+      const bilinear::Corners<T> corners(map, first_channel + channel);
       each_piece({0, count}, ceil_div(count, block_.blocking.pixels), [&](Range run) ACCELOPS_LAMBDA {
         block_.lookahead.step();
         for (Index i = run.begin; i < run.end; ++i) {
           const Unit unit = units[live[i]];
-          width.template scatter<Guarded>(map, first_channel + channel + unit.channel, taps, live[i],
-                                          features + unit.features);
+          width.template scatter<Guarded>(corners, unit.channel, taps, live[i], features + unit.features);
         }
       });
     });

@@ -110,7 +110,7 @@ class Block {
       steps_[tap] = steps_[tap - problem.taps], steps_[capacity + tap] = steps_[capacity + tap - problem.taps];
     }
     const Index per_pixel = blocking.groups * problem.taps;
-    for (Index i = 0; i < blocking.pixels; ++i) std::fill_n(columns_ + i * per_pixel, per_pixel, i * x.stride);
+    for (Index i = 0; i < blocking.pixels; ++i) std::fill_n(columns_ + i * per_pixel, per_pixel, T(i * x.stride));
   }
 
   // False if the block lies past the output's right edge.
@@ -132,8 +132,7 @@ class Block {
   void write(const Tensor& tensor, Index per_group, const T* buffer) const {
     tensor.write(tile(tensor, per_group, row), buffer, blocking.groups * per_group);
   }
-  void read_offsets() { read(problem.offset, 2 * problem.taps, offsets); }
-  void read_masks() { read(problem.mask, problem.taps, masks); }
+  void read_taps() { read(problem.offset, 2 * problem.taps, offsets), read(problem.mask, problem.taps, masks); }
 
   // Queues what the block below this one will read: its offsets, masks and features, and the map further down.
   void look_ahead(const Tensor& map, const Tensor& per_output) {
@@ -157,24 +156,25 @@ class Block {
   template <class F>
   ACCELOPS_INLINE void locate(Range rows, F body) const {
     const T scale = T(problem.scale), *pairs = offsets, *y_steps = steps_, *x_steps = steps_ + capacity;
-    const Int<T>*columns = columns_, top = problem.y.anchor(row), left = problem.x.anchor(column_);
+    const T *columns = columns_, top = problem.y.anchor(row), left = problem.x.anchor(column_);
     const bilinear::Window<T> y_window(rows), x_window(problem.x.whole());
     for (Index tap = 0, end = count; tap < end; tap += kLanes<T>) {
       const Vec<T> low = load(pairs + 2 * tap), high = load(pairs + 2 * tap + kLanes<T>);
-      const Vec<T> dy = rounded((load(y_steps + tap) + shuffle<Unzip<1>>(low, high)) * scale);
-      const Vec<T> dx = rounded((load(x_steps + tap) + shuffle<Unzip<0>>(low, high)) * scale);
-      body(tap, y_window.locate(IntVec<T>{} + top, dy), x_window.locate(load(columns + tap) + left, dx));
+      const Vec<T> dy = opaque((load(y_steps + tap) + shuffle<Unzip<1>>(low, high)) * scale);
+      const Vec<T> dx = opaque((load(x_steps + tap) + shuffle<Unzip<0>>(low, high)) * scale);
+      body(tap, y_window.locate(Vec<T>{} + top, dy), x_window.locate(load(columns + tap) + left, dx));
     }
   }
 
-  template <class U>
-  void weigh(const Map<U> map, Range rows) {
-    read_offsets(), read_masks();
+  // `Marked` also notes which corners each tap reads.
+  template <bool Marked, class U>
+  ACCELOPS_NOINLINE void weigh(const Map<U> map, Range rows) {
     const bilinear::Taps<T> placed = taps();
     const T* mask = masks;
     locate(rows, [&](Index tap, const Cells<T>& ys, const Cells<T>& xs) ACCELOPS_LAMBDA {
       placed.place(tap, ys, xs, map);
       placed.weigh(tap, ys, xs, load(mask + tap));
+      if (Marked) placed.mark(tap, ys, xs);
     });
   }
 
@@ -210,8 +210,8 @@ class Block {
   }
 
   bilinear::TapBuffer<T> taps_;
-  Buffer<T> steps_;         // each tap's y from the centre, then each one's x
-  Buffer<Int<T>> columns_;  // each tap's anchor, from the block's first
+  Buffer<T> steps_;    // each tap's y from the centre, then each one's x
+  Buffer<T> columns_;  // each tap's anchor, from the block's first
   Index column_ = 0, group_ = 0, pixels_ = 0;
 };
 

@@ -45,9 +45,9 @@ ACCELOPS_INLINE void multiply_block(const Product<T>& product, Index x, Index j0
   Index at = x + k0 * left_k;
   do {
     Vec<T> left[Rows];
-    unroll<Rows>([&](int i) ACCELOPS_LAMBDA { left[i] = load(product.left[i] + at); });
+    unroll<Rows>([&](int i) ACCELOPS_LAMBDA { left[i] = opaque(load(product.left[i] + at)); });
     unroll<Columns>([&](int j) ACCELOPS_LAMBDA {
-      const Vec<T> factor = load(right + j * right_j);
+      const Vec<T> factor = opaque(load(right + j * right_j));
       unroll<Rows>([&](int i) ACCELOPS_LAMBDA { sums[i][j] += left[i] * factor; });
     });
     at += left_k, right += right_k;

@@ -18,6 +18,15 @@
 
 namespace accelops {
 
+// Wider vectors than this still compile, so the AVX-512 build's code can be tested on any processor.
+#ifdef __AVX512F__
+constexpr size_t kRegisterBytes = 64;
+#elif defined(__AVX__)
+constexpr size_t kRegisterBytes = 32;
+#else
+constexpr size_t kRegisterBytes = 16;
+#endif
+
 template <class T>
 constexpr int kLanes = ACCELOPS_VECTOR_BYTES / sizeof(T);
 
@@ -67,38 +76,50 @@ ACCELOPS_INLINE V keep(M mask, V value) {
   return bit_cast<V>(mask & bit_cast<M>(value));
 }
 
-// These give `b` where `a` is NaN.
+// Hides where a value came from, and keeps it in a register. The compiler then cannot fuse the product that made it
+// into a later sum, load it again for each use, or spend a register on each constant offset from it.
+template <class V>
+ACCELOPS_INLINE V opaque(V value) {
+  if constexpr (std::is_pointer_v<V> || std::is_integral_v<V>) {
+    asm("" : "+r"(value));
+  } else if constexpr (sizeof(V) > kRegisterBytes) {
+    asm("" : "+m"(value));
+  } else {
+#ifdef __x86_64__
+    asm("" : "+v"(value));
+#elif defined(__aarch64__)
+    asm("" : "+w"(value));
+#else
+    asm("" : "+m"(value));
+#endif
+  }
+  return value;
+}
+
+// These give `b` where either is NaN.
 template <class V>
 ACCELOPS_INLINE V lesser(V a, V b) {
+#ifdef __AVX__
+  if constexpr (std::is_same_v<V, Vec<float, 8>>) return _mm256_min_ps(a, b);
+#endif
   return a < b ? a : b;
 }
 template <class V>
 ACCELOPS_INLINE V greater(V a, V b) {
+#ifdef __AVX__
+  if constexpr (std::is_same_v<V, Vec<float, 8>>) return _mm256_max_ps(a, b);
+#endif
   return a > b ? a : b;
 }
 
 // For values that fit 32 bits.
 template <class V>
 ACCELOPS_INLINE V round_down(V value) {
-#if defined(__AVX__)
+#ifdef __AVX__
   if constexpr (std::is_same_v<V, Vec<float, 8>>) return _mm256_floor_ps(value);
 #endif
   const V truncated = __builtin_convertvector(__builtin_convertvector(value, decltype(value < value)), V);
   return truncated - keep(truncated > value, V{} + 1);
-}
-
-// Pins a rounded value, so that the compiler cannot fuse the product that made it into a later sum.
-template <class V>
-ACCELOPS_INLINE V rounded(V value) {
-  asm("" : "+m"(value));
-  return value;
-}
-
-// Hides where a pointer came from. Otherwise GCC gives each constant offset from it a register, and runs out.
-template <class T>
-ACCELOPS_INLINE T* opaque(T* pointer) {
-  asm("" : "+r"(pointer));
-  return pointer;
 }
 
 template <int N>

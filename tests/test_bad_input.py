@@ -53,7 +53,7 @@ BAD = [
     ("dcnv3", {"offset_scale": math.nan}, ValueError, "offset_scale is nan"),
     ("dcnv3", {"offset_scale": 1e39}, ValueError, "offset_scale is 1e.39"),
     ("dcnv3", {"offset_scale": ones(())}, TypeError, "offset_scale is tensor.*pass a float"),
-    ("dcnv3", {"input": ones(1).expand(1, 1, 2**29, 1)}, ValueError, "padded side is at most"),
+    ("dcnv3", {"input": ones(1).expand(1, 1, 16_000_000, 1)}, ValueError, "padded side is at most"),
 ]
 
 

@@ -81,10 +81,11 @@ def test_dcnv3_at_whole_pixels_takes_the_gradient_from_the_right(device, dtype):
     assert grad[0, 0, 0].view(9, 2).tolist() == [[1, 3] if tap in (4, 5, 7, 8) else [0, 0] for tap in range(9)]
 
 
-def test_dcnv3_reaches_whole_pixels_past_float32s_last_odd_integer(device):
-    far = 2**24 + 4
-    input = torch.zeros(1, 1, far + 2, 1, device=device)
-    input[0, 0, far:, 0] = torch.tensor([3.0, 5.0])
-    offset = input.new_tensor([[far, 0], [4, 0]]).view(1, 1, 2, 2)
-    output = accelops.dcnv3(input, offset, input.new_ones(1, 1, 2, 1), kernel_size=1, padding=0, stride=2**24)
-    assert output.flatten().tolist() == [3, 3]
+def test_dcnv3_reaches_both_ends_of_the_widest_map(device):
+    last = 16_000_000 - 1
+    input = torch.zeros(1, 1, last + 1, 1, device=device)
+    input[0, 0, 0], input[0, 0, last] = 3, 5
+    for offsets, expected in ([last, -last], [5, 3]), ([-0.25, 0.5], [2.25, 2.5]), ([last + 1, -last - 1], [0, 0]):
+        offset = input.new_tensor([[x, 0] for x in offsets]).view(1, 1, 2, 2)
+        output = accelops.dcnv3(input, offset, input.new_ones(1, 1, 2, 1), kernel_size=1, padding=0, stride=last)
+        assert output.flatten().tolist() == expected
