@@ -82,13 +82,13 @@ struct Taps {
 
   template <class U>
   ACCELOPS_INLINE void place(Index tap, const Cells<T>& ys, const Cells<T>& xs, const Map<U>& map) const {
-    using Wide = Vec<Index, kLanes<T>>;
-    if (__builtin_expect(map.small, true)) {
+    if (sizeof(T) == 4 && __builtin_expect(map.small, true)) {
       const IntVec<T> distance = ys.first * Int<T>(map.row_stride) + xs.first * Int<T>(map.pixel_stride);
-      store(cells + tap, __builtin_convertvector(distance, Wide));
+      store_zipped(cells + tap, distance, IntVec<T>{});  // which widens it
     } else {
-      const Wide y = __builtin_convertvector(ys.first, Wide), x = __builtin_convertvector(xs.first, Wide);
-      store(cells + tap, y * map.row_stride + x * map.pixel_stride);
+      const IntVec<T> y = ys.first, x = xs.first;
+      unroll<kLanes<T>>([&](int i)
+                            ACCELOPS_LAMBDA { cells[tap + i] = y[i] * map.row_stride + x[i] * map.pixel_stride; });
     }
   }
 
@@ -114,9 +114,9 @@ struct Corners {
   // Calls body(corner, its channels) for a tap.
   template <bool Guarded, class U, class F>
   ACCELOPS_INLINE void each(const Taps<U>& taps, Index tap, Index channel, F body) const {
-    const Index cell = taps.cells[tap] + channel;
+    const Index cell = opaque(taps.cells[tap] + channel);
     unroll<4>([&](int corner) ACCELOPS_LAMBDA {
-      if (!Guarded || taps.reads[tap] >> corner & 1) body(corner, opaque(at[corner] + cell));
+      if (!Guarded || taps.reads[tap] >> corner & 1) body(corner, at[corner] + cell);
     });
   }
 
@@ -145,7 +145,7 @@ struct Channels {
   template <bool Guarded>
   static ACCELOPS_INLINE void gather(const Map<const T>& map, Index channel, const Taps<T>& taps, Range range,
                                      T* output) {
-    constexpr int kChains = Count > 1 ? 2 : 4;  // of sums, which hide the latency of a multiply-add
+    constexpr int kChains = Count > 2 ? 2 : 4;  // of sums, which hide the latency of a multiply-add
     V sums[kChains][Count] = {};
     const Corners<const T> corners(map, channel);
     const T* weights = taps.weights + range.begin;
@@ -215,13 +215,12 @@ struct TapGradients {
 // The gradients of a vector of taps, from their corners' `dots`.
 template <class T>
 ACCELOPS_INLINE TapGradients<T> tap_gradients(const T* dots, const Cells<T>& ys, const Cells<T>& xs, Vec<T> mask) {
-  Vec<T> rows[2], slopes[2], mixed[4];
-  unroll<4>([&](int i) ACCELOPS_LAMBDA { mixed[i] = load(dots + i * kLanes<T>); });
-  const Vec<T> lefts[2] = {shuffle<Unzip<0>>(mixed[0], mixed[1]), shuffle<Unzip<0>>(mixed[2], mixed[3])};
-  const Vec<T> rights[2] = {shuffle<Unzip<1>>(mixed[0], mixed[1]), shuffle<Unzip<1>>(mixed[2], mixed[3])};
-  unroll<2>([&](auto j) ACCELOPS_LAMBDA {
-    const Vec<T> left = keep(ys.read[j] & xs.read[0], shuffle<Unzip<j>>(lefts[0], lefts[1]));
-    const Vec<T> right = keep(ys.read[j] & xs.read[1], shuffle<Unzip<j>>(rights[0], rights[1]));
+  constexpr int kN = kLanes<T>;
+  const auto low = unzip(load(dots), load(dots + kN)), high = unzip(load(dots + 2 * kN), load(dots + 3 * kN));
+  const auto lefts = unzip(low[0], high[0]), rights = unzip(low[1], high[1]);
+  Vec<T> rows[2], slopes[2];
+  unroll<2>([&](int j) ACCELOPS_LAMBDA {
+    const Vec<T> left = keep(ys.read[j] & xs.read[0], lefts[j]), right = keep(ys.read[j] & xs.read[1], rights[j]);
     rows[j] = xs.weight[0] * left + xs.weight[1] * right;
     slopes[j] = xs.slope[0] * left + xs.slope[1] * right;
   });

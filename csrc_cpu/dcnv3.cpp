@@ -95,8 +95,7 @@ struct GradTaps {
     const T scale = T(problem.scale), *sums = dots;
     block.locate(rows, [&](Index tap, const Cells<T>& ys, const Cells<T>& xs) ACCELOPS_LAMBDA {
       const auto grads = bilinear::tap_gradients<T>(sums + 4 * tap, ys, xs, load(masks + tap) * scale);
-      store(offsets + 2 * tap, shuffle<Zip<0>>(grads.x, grads.y));
-      store(offsets + 2 * tap + kLanes<T>, shuffle<Zip<1>>(grads.x, grads.y));
+      store_zipped(offsets + 2 * tap, grads.x, grads.y);
       store(masks + tap, grads.mask);
     });
     if (grad_offset) block.write(grad_offset, 2 * problem.taps, offsets);

@@ -159,9 +159,9 @@ class Block {
     const T *columns = columns_, top = problem.y.anchor(row), left = problem.x.anchor(column_);
     const bilinear::Window<T> y_window(rows), x_window(problem.x.whole());
     for (Index tap = 0, end = count; tap < end; tap += kLanes<T>) {
-      const Vec<T> low = load(pairs + 2 * tap), high = load(pairs + 2 * tap + kLanes<T>);
-      const Vec<T> dy = opaque((load(y_steps + tap) + shuffle<Unzip<1>>(low, high)) * scale);
-      const Vec<T> dx = opaque((load(x_steps + tap) + shuffle<Unzip<0>>(low, high)) * scale);
+      const auto xy = unzip(load(pairs + 2 * tap), load(pairs + 2 * tap + kLanes<T>));
+      const Vec<T> dy = opaque((load(y_steps + tap) + xy[1]) * scale);
+      const Vec<T> dx = opaque((load(x_steps + tap) + xy[0]) * scale);
       body(tap, y_window.locate(Vec<T>{} + top, dy), x_window.locate(load(columns + tap) + left, dx));
     }
   }

@@ -1,6 +1,7 @@
 // Vectors of the compiler's own, at the width that this library is built for.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -167,6 +168,24 @@ template <int Run>
 struct Swap {  // a, with neighbouring runs exchanged
   static constexpr int lane(int i, int) { return i ^ Run; }
 };
+
+// The even lanes of a and b, and the odd ones.
+template <class V>
+ACCELOPS_INLINE std::array<V, 2> unzip(V a, V b) {
+#ifdef __AVX2__  // GCC takes four slow full permutations for this
+  if constexpr (std::is_same_v<V, Vec<float, 8>>) {
+    const V low = _mm256_permute2f128_ps(a, b, 0x20), high = _mm256_permute2f128_ps(a, b, 0x31);
+    return {_mm256_shuffle_ps(opaque(low), opaque(high), 0x88), _mm256_shuffle_ps(opaque(low), opaque(high), 0xdd)};
+  }
+#endif
+  return {shuffle<Unzip<0>>(a, b), shuffle<Unzip<1>>(a, b)};
+}
+
+template <class V>
+ACCELOPS_INLINE void store_zipped(void* destination, V even, V odd) {
+  store(destination, shuffle<Zip<0>>(even, odd));
+  store(static_cast<char*>(destination) + sizeof(V), shuffle<Zip<1>>(even, odd));
+}
 
 // Adds neighbouring runs of lanes: a's sums land in the even runs, b's in the odd ones.
 template <int Run, class V>
