@@ -59,16 +59,17 @@ struct Output {
     const Range rows = block.problem.y.whole();
     const Map<const T> map = sample_of<const T>(input, block.n, rows);
     block.read_taps(), block.look_ahead(input, output);
-    gather<false>(map, rows);
-    if (!block.features_finite()) gather<true>(map, rows);
-    block.write(output, block.problem.depth, block.features);
+    T* features = block.target(output, block.problem.depth, block.feature_buffer);
+    gather<false>(map, rows, features);
+    if (!block.finite(features)) gather<true>(map, rows, features);
+    block.write(output, block.problem.depth, features);
   }
 
   template <bool Guarded>
-  ACCELOPS_NOINLINE void gather(const Map<const T> map, Range rows) {
+  ACCELOPS_NOINLINE void gather(const Map<const T> map, Range rows, T* features) {
     block.template weigh<Guarded>(map, rows);
-    block.each_unit([&, taps = block.taps()](auto width, Index channel, Range range, T* sums)
-                        ACCELOPS_LAMBDA { width.template gather<Guarded>(map, channel, taps, range, sums); });
+    block.each_unit(features, [&, taps = block.taps()](auto width, Index channel, Range range, T* sums)
+                                  ACCELOPS_LAMBDA { width.template gather<Guarded>(map, channel, taps, range, sums); });
   }
 };
 
@@ -83,30 +84,31 @@ struct GradTaps {
     const Problem& problem = block.problem;
     const Range rows = problem.y.whole();
     const Map<const T> map = sample_of<const T>(input, block.n, rows);
-    block.read_taps(), block.read(grad_output, problem.depth, block.features);
+    block.read_taps();
     block.locate(rows, [&, taps = block.taps()](Index tap, const Cells<T>& ys, const Cells<T>& xs)
                            ACCELOPS_LAMBDA { taps.place(tap, ys, xs, map); });
     block.look_ahead(input, grad_output);
     block.look_ahead(grad_offset, 2 * problem.taps), block.look_ahead(grad_mask, problem.taps);
-    dot(map);
+    dot(map, block.read(grad_output, problem.depth, block.feature_buffer));
 
-    // Each vector's gradients take the place of its offsets and masks.
-    T *offsets = block.offsets, *masks = block.masks;
-    const T scale = T(problem.scale), *sums = dots;
+    // In the buffers, each vector's gradients take the place of its offsets and masks.
+    T* grad_offsets = block.target(grad_offset, 2 * problem.taps, block.offset_buffer);
+    T* grad_masks = block.target(grad_mask, problem.taps, block.mask_buffer);
+    const T scale = T(problem.scale), *sums = dots, *masks = block.masks;
     block.locate(rows, [&](Index tap, const Cells<T>& ys, const Cells<T>& xs) ACCELOPS_LAMBDA {
       const auto grads = bilinear::tap_gradients<T>(sums + 4 * tap, ys, xs, load(masks + tap) * scale);
-      store_zipped(offsets + 2 * tap, grads.x, grads.y);
-      store(masks + tap, grads.mask);
+      store_zipped(grad_offsets + 2 * tap, grads.x, grads.y);
+      store(grad_masks + tap, grads.mask);
     });
-    if (grad_offset) block.write(grad_offset, 2 * problem.taps, offsets);
-    if (grad_mask) block.write(grad_mask, problem.taps, masks);
+    block.write(grad_offset, 2 * problem.taps, grad_offsets);
+    block.write(grad_mask, problem.taps, grad_masks);
   }
 
-  ACCELOPS_NOINLINE void dot(const Map<const T> map) {
+  ACCELOPS_NOINLINE void dot(const Map<const T> map, const T* features) {
     T* sums = dots;
     std::fill_n(sums, 4 * block.count, 0);
-    block.each_unit([&, taps = block.taps()](auto width, Index channel, Range range, const T* grad)
-                        ACCELOPS_LAMBDA { width.dot(map, channel, taps, range, grad, sums); });
+    block.each_unit(features, [&, taps = block.taps()](auto width, Index channel, Range range, const T* grad)
+                                  ACCELOPS_LAMBDA { width.dot(map, channel, taps, range, grad, sums); });
   }
 };
 
@@ -209,10 +211,10 @@ class GradInput {
       block_.template weigh<true>(map, band);
       const Index count = list_live();
       if (!count) continue;
-      block_.read(grad_output_, problem.depth, block_.features);
+      const T* grad = block_.read(grad_output_, problem.depth, block_.feature_buffer);
       block_.look_ahead(sums_, grad_output_);
-      const bool finite = block_.features_finite() && all_finite(&block_.masks[0], block_.count);
-      finite ? scatter<false>(map, channel, count) : scatter<true>(map, channel, count);
+      const bool finite = block_.finite(grad) && all_finite(block_.masks, block_.count);
+      finite ? scatter<false>(map, channel, grad, count) : scatter<true>(map, channel, grad, count);
     }
     if (sums_.data != grad_input_.data)
       grad_input_.write(owned, static_cast<T*>(sums_.data) + owned.origin, owned.row_stride);
@@ -232,12 +234,12 @@ class GradInput {
   }
 
   template <bool Guarded>
-  ACCELOPS_NOINLINE void scatter(const Map<T> map, Index first_channel, Index count) {
+  ACCELOPS_NOINLINE void scatter(const Map<T> map, Index first_channel, const T* grad, Index count) {
     const bilinear::Taps<T> taps = block_.taps();
     const Index* live = live_;
     const Unit* units = units_;
     bilinear::each_width<T>(block_.problem.depth, [&](auto width, Index channel) ACCELOPS_LAMBDA {
-      const T* features = block_.features + channel;
+      const T* features = grad + channel;
       const bilinear::Corners<T> corners(map, first_channel + channel);
       each_piece({0, count}, ceil_div(count, block_.blocking.pixels), [&](Range run) ACCELOPS_LAMBDA {
         block_.lookahead.step();

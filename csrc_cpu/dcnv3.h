@@ -92,9 +92,9 @@ class Block {
       : problem(problem),
         blocking(blocking),
         capacity(round_up(blocking.pixels * blocking.groups * problem.taps, kLanes<T>)),
-        offsets(2 * capacity),
-        masks(capacity),
-        features(blocking.pixels * blocking.groups * problem.depth),
+        offset_buffer(2 * capacity),
+        mask_buffer(capacity),
+        feature_buffer(blocking.pixels * blocking.groups * problem.depth),
         taps_(capacity),
         steps_(2 * capacity),
         columns_(capacity) {
@@ -125,14 +125,27 @@ class Block {
     return pixels_ > 0;
   }
 
-  // These move the block's part of a tensor that has `per_group` values for each pixel and group.
-  void read(const Tensor& tensor, Index per_group, T* buffer) const {
-    tensor.read(tile(tensor, per_group, row), buffer, blocking.groups * per_group);
+  // These reach the block's part of a tensor that has `per_group` values for each pixel and group: in place if it is
+  // one run of whole vectors of T, or else through the buffer.
+  T* target(const Tensor& tensor, Index per_group, T* buffer) const {
+    const bool run = tensor.strides[3] == 1 && (pixels_ == 1 || tensor.strides[2] == blocking.groups * per_group);
+    if (!tensor || !run || count % kLanes<T> || !tensor.holds<T>()) return buffer;
+    return static_cast<T*>(tensor.data) + tile(tensor, per_group, row).origin;
   }
-  void write(const Tensor& tensor, Index per_group, const T* buffer) const {
-    tensor.write(tile(tensor, per_group, row), buffer, blocking.groups * per_group);
+  const T* read(const Tensor& tensor, Index per_group, T* buffer) const {
+    const T* values = target(tensor, per_group, buffer);
+    if (values == buffer) tensor.read(tile(tensor, per_group, row), buffer, blocking.groups * per_group);
+    return values;
   }
-  void read_taps() { read(problem.offset, 2 * problem.taps, offsets), read(problem.mask, problem.taps, masks); }
+  void write(const Tensor& tensor, Index per_group, const T* target) const {
+    if (!tensor) return;
+    const Tile part = tile(tensor, per_group, row);
+    if (target != tensor.address(part.origin)) tensor.write(part, target, part.columns);
+  }
+  void read_taps() {
+    offsets = read(problem.offset, 2 * problem.taps, offset_buffer),
+    masks = read(problem.mask, problem.taps, mask_buffer);
+  }
 
   // Queues what the block below this one will read: its offsets, masks and features, and the map further down.
   void look_ahead(const Tensor& map, const Tensor& per_output) {
@@ -179,12 +192,12 @@ class Block {
   }
 
   // Calls body(width, the map's channel, the taps, the features) for each pixel, group and run of channels.
-  template <class F>
-  ACCELOPS_INLINE void each_unit(F body) {
+  template <class U, class F>
+  ACCELOPS_INLINE void each_unit(U* features, F body) {
     const Index depth = problem.depth, taps = problem.taps, first = group_ * depth,
                 last = first + blocking.groups * depth;
     bilinear::each_width<T>(depth, [&](auto width, Index channel) ACCELOPS_LAMBDA {
-      T* unit = features + channel;
+      U* unit = features + channel;
       for (Index tap = 0; tap < count;) {
         lookahead.step();
         for (Index at = first + channel; at < last; at += depth, tap += taps, unit += depth) {
@@ -194,12 +207,13 @@ class Block {
     });
   }
 
-  bool features_finite() const { return all_finite(&features[0], pixels_ * blocking.groups * problem.depth); }
+  bool finite(const T* features) const { return all_finite(features, pixels_ * blocking.groups * problem.depth); }
 
   const Problem& problem;
   const Blocking& blocking;
   const Index capacity;
-  Buffer<T> offsets, masks, features;
+  Buffer<T> offset_buffer, mask_buffer, feature_buffer;
+  const T *offsets = nullptr, *masks = nullptr;
   Lookahead lookahead;
   Index n = 0, row = 0, count = 0;  // the block's sample, output row and number of taps
 

@@ -212,12 +212,17 @@ ACCELOPS_INLINE void add_totals(T* totals, const Vec<T, N> (&sums)[4]) {
 
 template <class T>
 ACCELOPS_INLINE bool all_finite(const T* values, Index count) {
+  // x - x is zero, with no bit set, unless x is NaN or infinite.
   IntVec<T> bad{};
+  const auto check = [&](Vec<T> x) ACCELOPS_LAMBDA { bad |= bit_cast<IntVec<T>>(x - x); };
   Index i = 0;
-  for (; i + kLanes<T> <= count; i += kLanes<T>) bad |= load(values + i) * 0 != 0;
-  bool any = false;
-  for (; i < count; ++i) any |= values[i] * 0 != 0;
-  for (int lane = 0; lane < kLanes<T>; ++lane) any |= bad[lane] != 0;
+  for (; i + 4 * kLanes<T> <= count; i += 4 * kLanes<T>) {
+    unroll<4>([&](int k) ACCELOPS_LAMBDA { check(load(values + i + k * kLanes<T>)); });
+  }
+  for (; i + kLanes<T> <= count; i += kLanes<T>) check(load(values + i));
+  for (; i < count; ++i) check(Vec<T>{values[i]});
+  Int<T> any = 0;
+  unroll<kLanes<T>>([&](int lane) ACCELOPS_LAMBDA { any |= bad[lane]; });
   return !any;
 }
 

@@ -44,11 +44,12 @@ ACCELOPS_INLINE void transpose(Vec<T> (&rows)[kLanes<T>]) {
 }
 
 template <class Format, class T>
-void read_as(const char* source, const Tile tile, T* buffer, Index pitch) {
+void read_as(const void* source, const Tile tile, T* buffer, Index pitch) {
   using Stored = typename Format::Stored;
   constexpr int kN = kLanes<T>;
   const auto at = [&](Index row, Index column) {
-    return source + (row * tile.row_stride + column * tile.column_stride) * Index{sizeof(Stored)};
+    return static_cast<const char*>(source) +
+           (row * tile.row_stride + column * tile.column_stride) * Index{sizeof(Stored)};
   };
   const auto vector = [](const char* first) { return Format::widen(load_as<Vec<Stored, kN>>(first)); };
 
@@ -76,10 +77,10 @@ void read_as(const char* source, const Tile tile, T* buffer, Index pitch) {
 }
 
 template <class Format, class T>
-void write_as(char* destination, const Tile tile, const T* buffer, Index pitch) {
+void write_as(void* destination, const Tile tile, const T* buffer, Index pitch) {
   using Stored = typename Format::Stored;
   for (Index row = 0; row < tile.rows; ++row) {
-    Stored* to = reinterpret_cast<Stored*>(destination) + row * tile.row_stride;
+    Stored* to = static_cast<Stored*>(destination) + row * tile.row_stride;
     const T* from = buffer + row * pitch;
     if (tile.column_stride == 1 && tile.columns >= kLanes<T>) {
       cover<kLanes<T>>(tile.columns, [&](Index i) { store(to + i, Format::narrow(load(from + i))); });

@@ -44,8 +44,7 @@ struct Tensor : accelops_tensor {
   void clear(const Tile& tile) const;  // of adjacent columns
   Index element_bytes() const { return dtype == ACCELOPS_FLOAT64 ? 8 : dtype == ACCELOPS_FLOAT32 ? 4 : 2; }
 
- private:
-  char* address(Index element) const { return static_cast<char*>(data) + element * element_bytes(); }
+  void* address(Index element) const { return static_cast<char*>(data) + element * element_bytes(); }
 };
 
 }  // namespace accelops
