@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import _set_fwd_grad_enabled
+from torch.autograd import forward_ad, profiler
 
 from . import _backend
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ._gradients import Rule
 
 _C: Any = torch._C
+_BELOW_AUTOGRAD: int = _C._after_autograd_keyset.raw_repr()
 
 
 @contextmanager
@@ -70,17 +71,39 @@ def vjp(
 
 
 @cache
-def _only_the_device_is_left(raw_keyset: int) -> bool:
-    below = _C.DispatchKeySet.from_raw_repr(raw_keyset) & _C._after_ADInplaceOrView_keyset
-    return below.remove(_C.DispatchKey.BackendSelect).highestPriorityTypeId().name in ("CPU", "CUDA")
+def _only_the_device_is_left(included: int, excluded: int) -> bool:
+    """Whether these dispatch keys lead to the device's kernel, once autograd has nothing to do."""
+    keys = _C.DispatchKeySet.from_raw_repr(included) - _C.DispatchKeySet.from_raw_repr(excluded)
+    for name in "AutogradFunctionality", "ADInplaceOrView", "BackendSelect":
+        keys = keys.remove(getattr(_C.DispatchKey, name))
+    return keys.highestPriorityTypeId().name in ("CPU", "CUDA")
+
+
+def unobserved(tensors: Sequence[Tensor]) -> bool:
+    """Whether no compiler, mode, subclass, transform, profiler or gradient has a part in a call on these tensors.
+
+    The dispatcher then has nothing to add, and passing through it takes as long as all the rest of a tiny call.
+    """
+    if (
+        torch.compiler.is_dynamo_compiling()
+        or _C._has_torch_function(tensors)
+        or forward_ad._current_level >= 0
+        or profiler._is_profiler_enabled
+        or (torch.is_grad_enabled() and _C._any_requires_grad(*tensors))
+    ):
+        return False
+    keys = _C._dispatch_tls_local_include_set().raw_repr()
+    for tensor in tensors:
+        keys |= _C._dispatch_keys(tensor).raw_repr()
+    return _only_the_device_is_left(keys, _C._dispatch_tls_local_exclude_set().raw_repr())
 
 
 def kernel(op: Any, run: Callable[..., Any], arity: int, rule: "Rule") -> Callable[..., Any]:
     """The Autograd kernel of `op`, whose first `arity` arguments are tensors and whose device kernel is `run`."""
 
     def below(keyset: Any, args: Sequence[Any]) -> Any:
-        if _only_the_device_is_left(keyset.raw_repr()):
-            return run(*args)  # a second trip through the dispatcher would add a third to a tiny call
+        if _only_the_device_is_left(keyset.raw_repr() & _BELOW_AUTOGRAD, 0):
+            return run(*args)  # rather than a second trip through the dispatcher
         with _C._AutoDispatchBelowAutograd():
             return op.redispatch(keyset & _C._after_autograd_keyset, *args)
 
@@ -92,7 +115,7 @@ def kernel(op: Any, run: Callable[..., Any], arity: int, rule: "Rule") -> Callab
         # With their tangents, which forward mode over this node's backward needs.
         ctx.save_for_backward(*(tensor if read else None for tensor, read in zip(args, reads, strict=False)))
         # `apply` has turned both modes off, but the transforms below this level still need them.
-        with torch.enable_grad(), _set_fwd_grad_enabled(forward_mode), _C._AutoDispatchBelowAutograd():
+        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(forward_mode), _C._AutoDispatchBelowAutograd():
             return below(keyset, (*primals, *ctx.rest))
 
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -27,14 +27,15 @@ def register(operator: Operator) -> Callable[[Sequence[Tensor], Sequence[Any]], 
         _library.impl(entry.op, kernel, "Autograd", with_keyset=True)
     for device in _AUTOCAST_DEVICES:
         _library.impl(forward.op, partial(_autocast, operator, forward.op, device), _autograd.autocast_key(device))
-    op, names = forward.op, tuple(operand.name for operand in operator.operands)
+    op, execute, names = forward.op, forward.execute, tuple(operand.name for operand in operator.operands)
 
     def call(tensors: Sequence[Tensor], options: Sequence[Any]) -> Tensor:
         # The dispatcher would turn a wrong type into a RuntimeError that names no remedy.
         for name, tensor in zip(names, tensors, strict=True):
             if not isinstance(tensor, Tensor) or tensor.is_nested:
                 raise TypeError(f"{name} is a {type(tensor).__name__}; pass a plain torch.Tensor")
-        output: Tensor = op(*tensors, *operator.parse(options))
+        parsed = operator.parse(options)
+        output: Tensor = execute(tensors, parsed) if _autograd.unobserved(tensors) else op(*tensors, *parsed)
         return output
 
     return call
@@ -60,8 +61,10 @@ class _Entry:
         torch.library.register_vmap(self.op, self.vmap, lib=_library)
 
     def run(self, *args: Any) -> Any:
-        inputs = args[: self.arity]
         arguments = tuple([tuple(arg) if type(arg) is list else arg for arg in args[self.arity :]])
+        return self.execute(args[: self.arity], arguments)
+
+    def execute(self, inputs: Sequence[Tensor], arguments: tuple[Any, ...]) -> Any:
         plan = _cached_plan(self.operator, self.backward, signature(inputs), arguments)
         backend = _backend.for_device(plan.device)
         if plan.dtype not in backend.dtypes:

@@ -59,8 +59,8 @@ class Operator:
     def __repr__(self) -> str:
         return f"<operator {self.name}>"
 
-    def parse(self, values: Sequence[Any]) -> list[Any]:
-        return [kind.parse(name, value) for (name, kind), value in zip(self.kinds, values, strict=True)]
+    def parse(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple([kind.parse(name, value) for (name, kind), value in zip(self.kinds, values, strict=True)])
 
     def reference_results(
         self, grad_output: Tensor, *inputs: Tensor, options: Any, precision: torch.dtype

@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from samples import EACH_DTYPE, leaves, reference, results, sample
+from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import accelops
 
@@ -89,6 +91,31 @@ def test_inference_mode(device, operator):
         frozen = [tensor.clone() for tensor in inputs]
     assert_same(output, call(*inputs))
     assert_same(call(*frozen), output)
+
+
+def test_whatever_watches_a_call_without_gradients_sees_the_operator(operator):
+    """Such a call skips the dispatcher only when nothing could tell."""
+    call, _, inputs = sample(operator, dtype=torch.float32)
+    seen = []
+
+    def note(self, function, types, args=(), kwargs=None):
+        seen.append(str(function))
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs or {})
+
+    for mode, hook in (TorchFunctionMode, "__torch_function__"), (TorchDispatchMode, "__torch_dispatch__"):
+        with type("Watcher", (mode,), {hook: note})():
+            call(*inputs)
+    subclass = type("Watched", (torch.Tensor,), {"__torch_function__": classmethod(note)})
+    call(*inputs[:-1], inputs[-1].as_subclass(subclass))
+    assert seen.count(f"accelops.{operator.name}.default") == 3
+    with torch.profiler.profile() as profile:
+        call(*inputs)
+    assert f"accelops::{operator.name}" in [event.name for event in profile.events()]
+    assert f"accelops::{operator.name}" in str(torch.jit.trace(lambda *x: call(*x), tuple(inputs)).graph)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert call(*inputs).dtype == torch.bfloat16
+    assert_same(call(torch._neg_view(-inputs[0]), *inputs[1:]), call(*inputs))
 
 
 def test_graph_capture(device, operator):
