@@ -4,9 +4,11 @@ import math
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -78,5 +80,14 @@ class Peer(NamedTuple):
 
     name: str
     run: Callable[..., Tensor]
-    compiled: bool = False
     requires: str = "torch"  # the module that must be installed
+
+    @property
+    def compiles(self) -> bool:
+        return self.name.startswith("compiled")
+
+
+def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`torch.compile`, put off until the first call because it imports the compiler."""
+    lazily = cache(lambda: torch.compile(function, dynamic=False, fullgraph=True))
+    return lambda *arguments: lazily()(*arguments)

@@ -24,7 +24,8 @@ def test_a_peer_computes_what_the_row_does(op, row, peer):
     grad_output, *inputs = _inputs.draw(op, case, torch.float64, 0)
     expected = op.reference_results(grad_output, *inputs, options=case.options, precision=torch.float64)
     torch.testing.assert_close(results(row.call, grad_output, inputs), expected)
-    torch.testing.assert_close(results(lambda *x: peer.run(*x, case.options), grad_output, inputs), expected)
+    with torch.compiler.set_stance("force_eager"):
+        torch.testing.assert_close(results(lambda *x: peer.run(*x, case.options), grad_output, inputs), expected)
 
 
 def test_peak_memory_counts_temporaries_and_results():

@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     jobs = list(itertools.product(_selection.dtypes(args.dtype or ["float32"]), layouts, rows))
     report = _report.begin("bench", targets, args.seed, args.json)
 
-    _measure.keep_freed_memory()
+    _measure.prepare()
     limits = report["limits"] = _measure.machine_limits(device)
     print(f"limits: {limits['bytes_per_second'] / 1e9:.0f} GB/s, {limits['operations_per_second'] / 1e9:.0f} GFLOP/s")
     report["results"], report["scaling"] = [], []
@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
             jobs, lambda job: f"{job[2][1].case.name} {job[0]} {job[1]}"
         ):
             bench = _Bench(operator, row._replace(case=replace(row.case, layout=layout)), dtype, device, args.seed)
-            peers = [p for p in operator.peers if find_spec(p.requires) and not (p.compiled and args.no_compile)]
+            peers = [p for p in operator.peers if find_spec(p.requires) and not (p.compiles and args.no_compile)]
             report["results"] += bench.compare(peers, limits)
             report["scaling"] += bench.scale() if args.scaling else []
         report["overhead"] = [_overhead(operator, device) for operator in dict(rows)]
@@ -76,14 +76,13 @@ class _Bench:
     def compare(self, peers: Sequence[Peer], limits: dict[str, float]) -> list[Record]:
         case = self.row.case
         tensors = self.tensors(case)
-        if any(peer.compiled for peer in peers):
+        if any(peer.compiles for peer in peers):
             torch.compiler.reset()  # past its limit of recompilations, torch.compile would run the peer eagerly
-        functions = [_bind(peer, case.options) for peer in peers]
         records = []
         for index, name in enumerate(_PASSES):
             ours = _work(self.row.call, tensors, name)
-            entries: list[Record] = [{"name": f"compiled {p.name}" if p.compiled else p.name} for p in peers]
-            works = [_work(function, tensors, name) for function in functions]
+            entries: list[Record] = [{"name": peer.name} for peer in peers]
+            works = [_work(peer.run, tensors, name, case.options) for peer in peers]
             running = [(entry, work) for entry, work in zip(entries, works, strict=True) if _runs(work, entry)]
             seconds, *others = _measure.seconds([ours, *(work for _, work in running)], self.device)
             for (entry, work), time in zip(running, others, strict=True):
@@ -120,17 +119,12 @@ class _Bench:
         return records
 
 
-def _bind(peer: Peer, options: Any) -> Callable[..., Tensor]:
-    function = torch.compile(peer.run, dynamic=False, fullgraph=True) if peer.compiled else peer.run
-    return lambda *inputs: function(*inputs, options)
-
-
-def _work(function: Callable[..., Tensor], tensors: Sequence[Tensor], name: str) -> Work:
+def _work(function: Callable[..., Tensor], tensors: Sequence[Tensor], name: str, *options: Any) -> Work:
     grad_output, *inputs = tensors
     if name == "forward":
-        return lambda: function(*inputs)
+        return lambda: function(*inputs, *options)
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-    return lambda: torch.autograd.grad(function(*leaves), leaves, grad_output)
+    return lambda: torch.autograd.grad(function(*leaves, *options), leaves, grad_output)
 
 
 def _runs(work: Work, entry: Record) -> bool:

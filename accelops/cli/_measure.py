@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -15,11 +16,12 @@ _TURN_SECONDS = 0.04
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
-def keep_freed_memory() -> None:
-    """Page faults on large, fresh outputs swing a CPU timing eightfold, for us and the peers alike."""
+def prepare() -> None:
+    """Keep freed memory: page faults on large, fresh outputs swing a CPU timing eightfold, on both sides."""
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler behind `peak_bytes` logs each start and stop
 
 
 def _once(work: Work, device: torch.device) -> float:

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._arguments import MAX_OPTION, IntOrPair, Margin, Pair, Size, pair, parse_options, window_output
-from .._cases import Array, Case, Extent, Peer, Random, Row, both_tiers
+from .._cases import Array, Case, Extent, Peer, Random, Row, both_tiers, compiled
 from .._dispatch import register
 from .._operator import Operand, Operator, Shape, Terms
 
@@ -165,6 +165,18 @@ def _shifted_products(input1: Tensor, input2: Tensor, options: Options) -> Tenso
     return torch.unflatten(torch.stack(planes, 1), 1, options.patch_size)
 
 
+@compiled
+def _row_of_products(input1: Tensor, band: Tensor, lefts: list[int]) -> Tensor:
+    return torch.stack([(input1 * band[..., x : x + input1.shape[3]]).sum(1) for x in lefts], 1)
+
+
+def _compiled_products(input1: Tensor, input2: Tensor, options: Options) -> Tensor:
+    """A graph for one row of displacements runs faster than one for all, and compiles in seconds, not minutes."""
+    ys, xs = options.shifts(0), options.shifts(1)
+    padded, lefts = F.pad(input2, (-xs[0], xs[-1], -ys[0], ys[-1])), [dx - xs[0] for dx in xs]
+    return torch.stack([_row_of_products(input1, padded.narrow(2, dy - ys[0], input1.shape[2]), lefts) for dy in ys], 1)
+
+
 def _sampler(input1: Tensor, input2: Tensor, options: Options) -> Tensor:
     sample = import_module("spatial_correlation_sampler").spatial_correlation_sample
     output: Tensor = sample(input1.contiguous(), input2.contiguous(), **options._asdict())
@@ -192,7 +204,7 @@ OPERATOR = Operator(
     tiny=_row("tiny", (1, 4, 8, 8), 1),
     peers=[
         Peer("shifted products", _shifted_products),
-        Peer("shifted products", _shifted_products, compiled=True),
+        Peer("compiled shifted products", _compiled_products),
         Peer("spatial-correlation-sampler", _sampler, requires="spatial_correlation_sampler"),
     ],
     operations=_operations,

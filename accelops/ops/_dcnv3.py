@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import _sampling
 from .._arguments import Count, Flag, IntOrPair, Margin, Pair, Real, Size, parse_options, window_output
-from .._cases import Array, Case, Extent, Peer, Random, Row, both_tiers
+from .._cases import Array, Case, Extent, Peer, Random, Row, both_tiers, compiled
 from .._dispatch import register
 from .._operator import Operand, Operator, Shape, Terms
 
@@ -312,8 +312,8 @@ OPERATOR = Operator(
     tiny=_row("tiny", (1, 4, 8, 8), 1),
     peers=[
         Peer("grid_sample", _grid_sample),
-        Peer("grid_sample", _grid_sample, compiled=True),
-        Peer("gather", _gather, compiled=True),
+        Peer("compiled grid_sample", compiled(_grid_sample)),
+        Peer("compiled gather", compiled(_gather)),
     ],
     operations=_operations,
 )
