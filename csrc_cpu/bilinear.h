@@ -111,12 +111,14 @@ struct Corners {
                   ACCELOPS_LAMBDA { at[i] = opaque(map.data + channel + i / 2 * map.down + i % 2 * map.right); });
   }
 
-  // Calls body(corner, its channels) for a tap.
+  // Calls body(corner, pixel) for a tap, where pixel(i) is the address of the corner's i'th channel. Each is formed
+  // anew, inside the load that uses it.
   template <bool Guarded, class U, class F>
   ACCELOPS_INLINE void each(const Taps<U>& taps, Index tap, Index channel, F body) const {
-    const Index cell = opaque(taps.cells[tap] + channel);
+    Index cell = taps.cells[tap] + channel;
     unroll<4>([&](int corner) ACCELOPS_LAMBDA {
-      if (!Guarded || taps.reads[tap] >> corner & 1) body(corner, at[corner] + cell);
+      if (Guarded && !(taps.reads[tap] >> corner & 1)) return;
+      body(corner, [&](int i) ACCELOPS_LAMBDA { return cell = opaque(cell), at[corner] + cell + i; });
     });
   }
 
@@ -150,10 +152,10 @@ struct Channels {
     const Corners<const T> corners(map, channel);
     const T* weights = taps.weights + range.begin;
     for (Index tap = range.begin; tap < range.end; ++tap, weights = opaque(weights + 1)) {
-      corners.template each<Guarded>(taps, tap, 0, [&](int corner, const T* pixel) ACCELOPS_LAMBDA {
+      corners.template each<Guarded>(taps, tap, 0, [&](int corner, auto pixel) ACCELOPS_LAMBDA {
         const T weight = weights[corner * taps.pitch];
         unroll<Count>([&](int v)
-                          ACCELOPS_LAMBDA { sums[corner % kChains][v] += weight * load_as<V>(pixel + v * Lanes); });
+                          ACCELOPS_LAMBDA { sums[corner % kChains][v] += weight * load_as<V>(pixel(v * Lanes)); });
       });
     }
     unroll<Count>([&](int v) ACCELOPS_LAMBDA {
@@ -171,9 +173,9 @@ struct Channels {
     const Corners<const T> corners(map, channel);
     for (Index tap = range.begin; tap < range.end; ++tap) {
       V sums[4];
-      corners.template each<false>(taps, tap, 0, [&](int corner, const T* pixel) ACCELOPS_LAMBDA {
+      corners.template each<false>(taps, tap, 0, [&](int corner, auto pixel) ACCELOPS_LAMBDA {
         unroll<Count>([&](int v) ACCELOPS_LAMBDA {
-          const V product = grads[v] * load_as<V>(pixel + v * Lanes);
+          const V product = grads[v] * load_as<V>(pixel(v * Lanes));
           sums[corner] = v ? sums[corner] + product : product;
         });
       });
@@ -188,10 +190,10 @@ struct Channels {
     V grads[Count];
     unroll<Count>([&](int v) ACCELOPS_LAMBDA { grads[v] = opaque(load_as<V>(grad + v * Lanes)); });
     const T* weights = opaque(taps.weights + tap);
-    corners.template each<Guarded>(taps, tap, channel, [&](int corner, T* pixel) ACCELOPS_LAMBDA {
+    corners.template each<Guarded>(taps, tap, channel, [&](int corner, auto pixel) ACCELOPS_LAMBDA {
       const T weight = weights[corner * taps.pitch];
-      unroll<Count>(
-          [&](int v) ACCELOPS_LAMBDA { store(pixel + v * Lanes, load_as<V>(pixel + v * Lanes) + weight * grads[v]); });
+      unroll<Count>([&](int v)
+                        ACCELOPS_LAMBDA { store(pixel(v * Lanes), load_as<V>(pixel(v * Lanes)) + weight * grads[v]); });
     });
   }
 };
