@@ -1,9 +1,20 @@
 """Fast, verified replacements for the CUDA-only extensions of research models."""
 
-from . import nn
+from . import conv2d_gradfix, nn
 from ._backend import backend, use_backend
 from .ops._correlation import correlation
 from .ops._dcnv3 import dcnv3
+from .ops._depthwise_conv2d import depthwise_conv2d
+from .ops._dynamic_conv1d import dynamic_conv1d
 
 __version__ = "0.1.0"
-__all__ = ["backend", "correlation", "dcnv3", "nn", "use_backend"]
+__all__ = [
+    "backend",
+    "conv2d_gradfix",
+    "correlation",
+    "dcnv3",
+    "depthwise_conv2d",
+    "dynamic_conv1d",
+    "nn",
+    "use_backend",
+]

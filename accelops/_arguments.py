@@ -3,6 +3,7 @@
 import numbers
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
 import torch
@@ -25,12 +26,17 @@ class Kind(NamedTuple):
     parse: Callable[[str, Any], Any]
 
 
+def check_tensor(name: str, value: Any) -> None:
+    if not isinstance(value, torch.Tensor) or value.is_nested:
+        raise TypeError(f"{name} is a {type(value).__name__}; pass a plain torch.Tensor")
+
+
 def count(name: str, value: Any, least: int = 1, most: int = MAX_OPTION) -> int:
     if isinstance(value, bool) or not isinstance(value, _INTEGERS):
         raise TypeError(f"{name} is {value!r}, a {type(value).__name__}; pass an int")
     if not least <= value <= most:
         raise ValueError(f"{name} is {value}; pass a value from {least} to {most}")
-    return operator.index(value)
+    return value if type(value) is int or isinstance(value, torch.SymInt) else operator.index(value)  # type: ignore[return-value]
 
 
 def pair(name: str, value: Any, least: int = 1, most: int = MAX_OPTION) -> Pair:
@@ -68,6 +74,7 @@ def flag(name: str, value: Any) -> bool:
 Size = Annotated[Pair, Kind("int[2]", pair)]
 Margin = Annotated[Pair, Kind("int[2]", margin)]
 Count = Annotated[int, Kind("int", count)]
+Steps = Annotated[int, Kind("SymInt", partial(count, least=0))]  # one compiled graph serves every value
 Real = Annotated[float, Kind("float", real)]
 Flag = Annotated[bool, Kind("bool", flag)]
 

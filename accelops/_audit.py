@@ -34,11 +34,12 @@ def audit() -> Iterator[Audit]:
         current.reset(token)
 
 
-def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+def empty(shape: Sequence[int], dtype: torch.dtype, layout: torch.memory_format, device: torch.device) -> Tensor:
     """An output for a kernel to fill. Under audit it starts as NaN, between two fences."""
     record = current.get()
     if record is None:
-        return torch.empty(*shape, dtype=dtype, device=device)
+        return torch.empty(*shape, dtype=dtype, device=device, memory_format=layout)
     memory = torch.full((math.prod(shape) + 2 * _FENCE,), _SENTINEL, dtype=dtype, device=device)
     record.fences += memory[:_FENCE], memory[-_FENCE:]
-    return memory[_FENCE:-_FENCE].fill_(math.nan).view(shape).detach()
+    strides = torch.empty(shape, device="meta", memory_format=layout).stride()
+    return memory[_FENCE:-_FENCE].fill_(math.nan).as_strided(shape, strides).detach()

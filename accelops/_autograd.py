@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from ._gradients import Rule
 
 _C: Any = torch._C
-_BELOW_AUTOGRAD: int = _C._after_autograd_keyset.raw_repr()
+_NOTHING = nullcontext()
 
 
 @contextmanager
@@ -52,10 +52,16 @@ def without_autocast(device: str) -> Iterator[None]:
         yield
 
 
-def split(tensors: Sequence[Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor | None]]:
+def split(tensors: Sequence[Tensor | None]) -> tuple[Sequence[Any], Sequence[Tensor | None]]:
     """The primals and the tangents. forward_ad's record of the level is stale in compiled graphs; it is always 0."""
-    primals, tangents = zip(*[torch._unpack_dual(tensor, 0) for tensor in tensors], strict=True)
+    primals, tangents = zip(*[(None, None) if t is None else torch._unpack_dual(t, 0) for t in tensors], strict=True)
     return primals, tangents
+
+
+def tracing() -> bool:
+    """Whether this call goes into a graph that will run later."""
+    kinds = _C._TorchDispatchModeKey
+    return any(_C._get_dispatch_mode(kind) is not None for kind in (kinds.FAKE, kinds.PROXY))
 
 
 def vjp(
@@ -79,8 +85,8 @@ def _only_the_device_is_left(included: int, excluded: int) -> bool:
     return keys.highestPriorityTypeId().name in ("CPU", "CUDA")
 
 
-def unobserved(tensors: Sequence[Tensor]) -> bool:
-    """Whether no compiler, mode, subclass, transform, profiler or gradient has a part in a call on these tensors.
+def unobserved(tensors: Sequence[Any], by_autograd_too: bool = False) -> bool:
+    """Whether no compiler, mode, subclass, transform, profiler or tangent has a part in a call on these tensors.
 
     The dispatcher then has nothing to add, and passing through it takes as long as all the rest of a tiny call.
     """
@@ -89,50 +95,56 @@ def unobserved(tensors: Sequence[Tensor]) -> bool:
         or _C._has_torch_function(tensors)
         or forward_ad._current_level >= 0
         or profiler._is_profiler_enabled
-        or (torch.is_grad_enabled() and _C._any_requires_grad(*tensors))
+        or (by_autograd_too and torch.is_grad_enabled() and _C._any_requires_grad(*tensors))
     ):
         return False
     keys = _C._dispatch_tls_local_include_set().raw_repr()
     for tensor in tensors:
-        keys |= _C._dispatch_keys(tensor).raw_repr()
+        if isinstance(tensor, Tensor):
+            keys |= _C._dispatch_keys(tensor).raw_repr()
+        elif tensor is not None:
+            return False
     return _only_the_device_is_left(keys, _C._dispatch_tls_local_exclude_set().raw_repr())
 
 
-def kernel(op: Any, run: Callable[..., Any], arity: int, rule: "Rule") -> Callable[..., Any]:
-    """The Autograd kernel of `op`, whose first `arity` arguments are tensors and whose device kernel is `run`."""
+def kernels(
+    op: Any, run: Callable[..., Any], arity: int, rule: "Rule"
+) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """The Autograd kernel of `op`, and a function that calls `op` by the shortest way.
+
+    The first `arity` arguments of `op` are tensors, and `run` is its device kernel.
+    """
 
     def below(keyset: Any, args: Sequence[Any]) -> Any:
-        if _only_the_device_is_left(keyset.raw_repr() & _BELOW_AUTOGRAD, 0):
-            return run(*args)  # rather than a second trip through the dispatcher
         with _C._AutoDispatchBelowAutograd():
+            if _only_the_device_is_left(keyset.raw_repr(), 0):
+                return run(*args)  # rather than a second trip through the dispatcher
             return op.redispatch(keyset & _C._after_autograd_keyset, *args)
 
-    def forward(ctx: Any, keyset: Any, forward_mode: bool, args: Sequence[Any], *primals: Tensor) -> Any:
+    def forward(ctx: Any, keyset: Any, forward_mode: bool, args: Sequence[Any], *primals: Tensor | None) -> Any:
         ctx.rest, ctx.backend = args[arity:], _backend.override.get()
-        ctx.specs = [(tensor.shape, tensor.dtype) for tensor in primals]
+        ctx.specs = [None if tensor is None else (tensor.shape, tensor.dtype) for tensor in primals]
         ctx.set_materialize_grads(False)
-        reads = rule.reads([tensor.requires_grad for tensor in primals])
+        reads = rule.reads([tensor is not None and tensor.requires_grad for tensor in primals])
         # With their tangents, which forward mode over this node's backward needs.
-        ctx.save_for_backward(*(tensor if read else None for tensor, read in zip(args, reads, strict=False)))
+        ctx.save_for_backward(*[tensor if read else None for tensor, read in zip(args, reads, strict=False)])
+        if keyset is None:
+            return run(*args)
         # `apply` has turned both modes off, but the transforms below this level still need them.
-        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(forward_mode), _C._AutoDispatchBelowAutograd():
+        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(forward_mode):
             return below(keyset, (*primals, *ctx.rest))
 
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        like = next((grad for grad in grads if grad is not None), None)
-        if like is None:
+        given = [grad for grad in grads if grad is not None]
+        if not given:
             return (None,) * (3 + arity)
         tensors = [
-            like.new_zeros((), dtype=dtype).expand(shape) if saved is None else saved
-            for saved, (shape, dtype) in zip(ctx.saved_tensors, ctx.specs, strict=True)
+            given[0].new_zeros((), dtype=spec[1]).expand(spec[0]) if saved is None and spec else saved
+            for saved, spec in zip(ctx.saved_tensors, ctx.specs, strict=True)
         ]
-        backend = _backend.override.get() or ctx.backend
-        device = like.device.type
+        backend, device = _backend.override.get() or ctx.backend, given[0].device.type
         autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-        with (
-            _backend.using(backend) if backend else nullcontext(),
-            without_autocast(device) if autocast else nullcontext(),
-        ):
+        with _backend.using(backend) if backend else _NOTHING, without_autocast(device) if autocast else _NOTHING:
             return None, None, None, *rule.vjp(grads, tensors, ctx.rest, ctx.needs_input_grad[3:])
 
     name = op.name().removeprefix("accelops::").title().replace("_", "")
@@ -153,11 +165,19 @@ def kernel(op: Any, run: Callable[..., Any], arity: int, rule: "Rule") -> Callab
             return _attach(outputs, tangents[0])
         return tuple(map(_attach, outputs, tangents))
 
-    return autograd
+    def call(*args: Any) -> Any:
+        tensors = args[:arity]
+        if not unobserved(tensors):
+            return op(*args)
+        if torch.is_grad_enabled() and _C._any_requires_grad(*tensors):
+            return node.apply(None, False, args, *tensors)
+        return run(*args)
+
+    return autograd, call
 
 
-def _has_tangent(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and torch._unpack_dual(tensor, 0)[1] is not None
+def _has_tangent(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.layout is torch.strided and torch._unpack_dual(tensor, 0)[1] is not None
 
 
 def _attach(output: Tensor, tangent: Tensor | None) -> Tensor:

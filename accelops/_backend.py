@@ -30,8 +30,8 @@ class Backend(Protocol):
     def describe(self, device: torch.device) -> dict[str, str | None]:
         """`device_name`, `driver`, `library`, `library_sha256` and `isa`, as far as they apply."""
 
-    def run(self, plan: "Plan", inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor | None], str]:
-        """The contiguous, fresh tensors of `plan.outputs`, and the name of the kernel that computed them."""
+    def run(self, plan: "Plan", inputs: Sequence[Tensor | None]) -> tuple[Sequence[Tensor | None], str]:
+        """The dense, fresh tensors of `plan.outputs`, and the name of the kernel that computed them."""
 
 
 class BackendUnavailable(RuntimeError):
@@ -85,17 +85,20 @@ def serves(candidate: Backend, device: torch.device) -> bool:
     return candidate.any_device or candidate.device.type == device.type
 
 
-def for_device(device: torch.device) -> Backend:
+def serving(device: torch.device) -> Backend | None:
     """The backend of a call. CPU tensors work beside any accelerator, and data never moves."""
     asked, kind = _asked_for(), device.type
-    if asked is not None and serves(asked, device):
-        return asked
-    if kind == "cpu":
-        return find("cpu")
     if asked is None and kind in _BY_DEVICE:
         return _BY_DEVICE[kind]
+    if asked is not None and serves(asked, device):
+        return asked
+    return find("cpu") if kind == "cpu" else None
+
+
+def unserved(device: torch.device) -> BackendUnavailable:
+    asked = _asked_for()
     culprit = f"backend {asked.name!r} does not serve" if asked else "no available backend serves"
-    raise BackendUnavailable(
+    return BackendUnavailable(
         f"{culprit} tensors on {device}; move them to the CPU, or run the slow `reference` backend on that device "
         "with ACCELOPS_BACKEND=reference. `accelops doctor` lists the backends"
     )

@@ -73,6 +73,7 @@ class Row(NamedTuple):
 
     case: Case
     call: Callable[..., Tensor]
+    family: str = ""  # the rows that share a mean speed-up, if not all of the operator's
 
 
 class Peer(NamedTuple):

@@ -1,42 +1,42 @@
 """From an operator's declaration to `torch.ops.accelops.<name>` and `<name>_backward`."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import _audit, _autograd, _backend, _gradients
+from ._arguments import check_tensor
 from ._operator import Operator
-from ._plan import make_plan, signature
+from ._plan import Output, make_plan, plan_for, signature
 
 OPERATORS: dict[str, Operator] = {}
 _library = torch.library.Library("accelops", "DEF")
-_cached_plan = lru_cache(maxsize=1024)(make_plan)
-_AUTOCAST_DEVICES = {"cpu", "cuda"} | {backend.device.type for backend in _backend.AVAILABLE.values()}
+_AUTOCAST_DEVICES = {"cpu", "cuda", "mps", "xpu"} | {backend.device.type for backend in _backend.AVAILABLE.values()}
 
 
-def register(operator: Operator) -> Callable[[Sequence[Tensor], Sequence[Any]], Tensor]:
+def register(operator: Operator) -> Callable[[Sequence[Tensor | None], Sequence[Any]], Tensor]:
     """Define the operator's two dispatcher entries, and return `call(tensors, options)` for its public function."""
     OPERATORS[operator.name] = operator
     forward, backward = _Entry(operator, backward=False), _Entry(operator, backward=True)
-    rules = _gradients.rules(operator, forward.op, backward.op)
+    rules = _gradients.rules(operator, lambda *args: forward.call(*args), lambda *args: backward.call(*args))
     for entry, rule in zip((forward, backward), rules, strict=True):
-        kernel = _autograd.kernel(entry.op, entry.run, entry.arity, rule)
+        kernel, entry.call = _autograd.kernels(entry.op, entry.run, entry.arity, rule)
         _library.impl(entry.op, kernel, "Autograd", with_keyset=True)
     for device in _AUTOCAST_DEVICES:
         _library.impl(forward.op, partial(_autocast, operator, forward.op, device), _autograd.autocast_key(device))
-    op, execute, names = forward.op, forward.execute, tuple(operand.name for operand in operator.operands)
+    op, run, operands = forward.call, forward.run, tuple((each.name, each.optional) for each in operator.operands)
 
-    def call(tensors: Sequence[Tensor], options: Sequence[Any]) -> Tensor:
+    def call(tensors: Sequence[Tensor | None], options: Sequence[Any]) -> Any:
+        if _autograd.unobserved(tensors, by_autograd_too=True):
+            return run(*tensors, *options)
         # The dispatcher would turn a wrong type into a RuntimeError that names no remedy.
-        for name, tensor in zip(names, tensors, strict=True):
-            if not isinstance(tensor, Tensor) or tensor.is_nested:
-                raise TypeError(f"{name} is a {type(tensor).__name__}; pass a plain torch.Tensor")
-        parsed = operator.parse(options)
-        output: Tensor = execute(tensors, parsed) if _autograd.unobserved(tensors) else op(*tensors, *parsed)
-        return output
+        for (name, optional), tensor in zip(operands, tensors, strict=True):
+            if tensor is not None or not optional:
+                check_tensor(name, tensor)
+        return op(*tensors, *operator.parse(options))
 
     return call
 
@@ -44,16 +44,21 @@ def register(operator: Operator) -> Callable[[Sequence[Tensor], Sequence[Any]], 
 class _Entry:
     """One dispatcher operator, with its kernels for real, fake and batched tensors."""
 
+    call: Callable[..., Any]  # as `op`, but quicker
+
     def __init__(self, operator: Operator, backward: bool) -> None:
         self.operator, self.backward = operator, backward
-        inputs = [operand.name for operand in operator.operands]
-        self.arity = len(inputs) + backward
+        count = len(operator.operands)
+        self.arity = count + backward
         name, returns = operator.name, "Tensor"
-        arguments = [f"Tensor {name}" for name in inputs] + [f"{kind.schema} {name}" for name, kind in operator.kinds]
+        arguments = [f"Tensor{'?' * operand.optional} {operand.name}" for operand in operator.operands]
+        arguments += [f"{kind.schema} {name}" for name, kind in operator.kinds]
+        tags = [torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout]
         if backward:
-            name, returns = f"{name}_backward", f"({', '.join(['Tensor'] * len(inputs))})"
-            arguments = ["Tensor grad_output", *arguments, f"bool[{len(inputs)}] needs"]
-        tags = torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout
+            name, returns = f"{name}_backward", f"({', '.join(['Tensor'] * count)})"
+            arguments = ["Tensor grad_output", *arguments, f"bool[{count}] needs"]
+            if operator.wanted and hasattr(torch.Tag, "cudagraph_unsafe"):  # a replay would not ask again
+                tags.append(torch.Tag.cudagraph_unsafe)
         _library.define(f"{name}({', '.join(arguments)}) -> {returns}", tags=tags)
         self.op = getattr(torch.ops.accelops, name).default
         _library.impl(name, self.run, "CompositeExplicitAutograd")
@@ -61,46 +66,68 @@ class _Entry:
         torch.library.register_vmap(self.op, self.vmap, lib=_library)
 
     def run(self, *args: Any) -> Any:
-        arguments = tuple([tuple(arg) if type(arg) is list else arg for arg in args[self.arity :]])
-        return self.execute(args[: self.arity], arguments)
-
-    def execute(self, inputs: Sequence[Tensor], arguments: tuple[Any, ...]) -> Any:
-        plan = _cached_plan(self.operator, self.backward, signature(inputs), arguments)
-        backend = _backend.for_device(plan.device)
-        if plan.dtype not in backend.dtypes:
+        operator, inputs = self.operator, args[: self.arity]
+        plan = plan_for(operator, self.backward, inputs, args[self.arity :])
+        if self.backward and operator.wanted and (needs := operator.wanted(args[-1])) != tuple(args[-1]):
+            # A compiled graph expects every gradient that it was traced with.
+            results = zip(self.run(*args[:-1], needs), plan.outputs, needs, strict=True)
+            return tuple(result if need else _like(args[0], spec).zero_() for result, spec, need in results)
+        composite = operator.composite
+        backend: Any = _backend.serving(plan.device)
+        if not (backend or composite):
+            raise _backend.unserved(plan.device)
+        if backend and plan.dtype not in backend.dtypes:
             served = " or ".join(map(str, backend.dtypes))
             raise TypeError(f"backend {backend.name!r} does not serve {plan.dtype}; convert the inputs to {served}")
-        if plan.empty or not any(plan.outputs):
-            outputs, kernel = [None if out is None else out.zero_() for out in plan.allocate()], "empty"
+        if plan.empty:
+            outputs, kernel = plan.zeros(), "empty"
         else:
-            outputs, kernel = backend.run(plan, inputs)  # type: ignore[assignment]
+            outputs, kernel = composite(plan, inputs, backend) if composite else backend.run(plan, inputs)
         if (record := _audit.current.get()) is not None:
-            record.kernels.append(f"{backend.name}:{kernel}")
-        return self._returns(outputs, inputs[0])
+            record.kernels.append(f"{backend.name if backend else plan.device.type}:{kernel}")
+        if self.backward:
+            return tuple([_like(inputs[0], None) if out is None else out for out in outputs])
+        return outputs[0]
 
     def fake(self, *args: Any) -> Any:
-        outputs = make_plan(self.operator, self.backward, signature(args[: self.arity]), args[self.arity :]).outputs
-        return self._returns([spec and args[0].new_empty(spec[0], dtype=spec[1]) for spec in outputs], args[0])
-
-    def _returns(self, outputs: Sequence[Any], like: Tensor) -> Any:
-        """A schema cannot return None, so a gradient that nobody needs has no elements."""
-        return tuple([like.new_empty(0) if out is None else out for out in outputs]) if self.backward else outputs[0]
+        plan = make_plan(self.operator, self.backward, signature(args[: self.arity]), args[self.arity :])
+        outputs = tuple(_like(args[0], spec) for spec in plan.outputs)
+        return outputs if self.backward else outputs[0]
 
     def vmap(self, info: Any, in_dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
-        """Fold the mapped axis into the batch."""
-        tensors = [
-            tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+        """Fold the mapped axis into each tensor's `fold` axis."""
+        size, operator = info.batch_size, self.operator
+        folds = [operator.operands[0].fold] * self.backward + [operand.fold for operand in operator.operands]
+        stacks = [
+            tensor if tensor is None else tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
             for tensor, dim in zip(args[: self.arity], in_dims, strict=False)
         ]
-        examples = [(shape[1:], *rest) for shape, *rest in signature(tensors)]
-        plan = make_plan(self.operator, self.backward, examples, args[self.arity :])
-        results = self.op(*(tensor.flatten(0, 1) for tensor in tensors), *args[self.arity :])
-        outputs = [
-            result if spec is None else result.unflatten(0, (info.batch_size, spec[0][0]))
-            for result, spec in zip(results if self.backward else [results], plan.outputs, strict=True)
-        ]
-        dims = [None if spec is None else 0 for spec in plan.outputs]
-        return (tuple(outputs), tuple(dims)) if self.backward else (outputs[0], 0)
+        examples = [spec and (spec[0][1:], *spec[1:]) for spec in signature(stacks)]
+        plan = make_plan(operator, self.backward, examples, args[self.arity :])
+        if size:
+            joined = [
+                stack if stack is None else stack.movedim(0, axis).flatten(axis, axis + 1)
+                for stack, axis in zip(stacks, folds, strict=True)
+            ]
+            results = self.op(*joined, *operator.folded(plan.options, size), *args[self.arity + len(plan.options) :])
+            results = results if self.backward else [results]
+        outputs, dims = [], []
+        for index, (spec, axis) in enumerate(zip(plan.outputs, folds[self.backward :], strict=False)):
+            if spec is None:
+                outputs.append(_like(args[0], None))
+            elif size:
+                outputs.append(results[index].unflatten(axis, (size, spec.shape[axis])))
+            else:
+                outputs.append(args[0].new_zeros(*spec.shape[:axis], 0, *spec.shape[axis:], dtype=spec.dtype))
+            dims.append(spec and axis)
+        return (tuple(outputs), tuple(dims)) if self.backward else (outputs[0], dims[0])
+
+
+def _like(tensor: Tensor, spec: Output | None) -> Tensor:
+    """A schema cannot return None, so a gradient that nobody needs has no elements."""
+    if spec is None:
+        return tensor.new_empty(0)
+    return torch.empty(spec.shape, dtype=spec.dtype, device=tensor.device, memory_format=spec.memory_format)
 
 
 def _autocast(operator: Operator, op: Callable[..., Tensor], device: str, *args: Any) -> Tensor:
@@ -108,7 +135,7 @@ def _autocast(operator: Operator, op: Callable[..., Tensor], device: str, *args:
     low = torch.get_autocast_dtype(device)
     cast = list(args)
     for index, (operand, tensor) in enumerate(zip(operator.operands, args, strict=False)):
-        if tensor.is_floating_point() and tensor.dtype not in (low, torch.float64):
+        if tensor is not None and tensor.is_floating_point() and tensor.dtype not in (low, torch.float64):
             cast[index] = tensor.to(torch.float32 if operand.precise else low)
     with _autograd.without_autocast(device):
         return op(*cast)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._autograd import split, vjp
+from ._autograd import split, tracing, vjp
 from ._operator import Operator, sum_dtype
 
 Tensors = Sequence[Tensor]
@@ -36,9 +36,11 @@ class Rule:
         raise NotImplementedError
 
     def gradients(self, grad: Tensor | None, inputs: Maybe, options: Rest, needs: Flags) -> Maybe:
+        if self.operator.wanted and (wanted := self.operator.wanted(needs)) != tuple(needs) and not tracing():
+            needs = wanted
         if grad is None or not any(needs):
             return [None] * len(needs)
-        return _needed(self.backward(grad, *inputs, *options, list(needs)), needs)
+        return _needed(self.backward(grad, *inputs, *options, tuple(needs)), needs)
 
 
 class _Forward(Rule):
@@ -47,10 +49,10 @@ class _Forward(Rule):
 
 
 class _BilinearForward(_Forward):
-    """`f(a, b)`, linear in each. Every derivative of `f` or of its two gradients is again one of those three."""
+    """`f(a, b) + bias`, linear in each. Every derivative of `f` or of its two gradients is again one of those three."""
 
     def reads(self, needs: Flags) -> Flags:
-        return needs[::-1]
+        return [needs[1], needs[0], False][: len(needs)]
 
     def jvp(self, duals: Tensors, rest: Rest) -> Maybe:
         return [_product_rule(self, *split(duals), rest)]
@@ -73,7 +75,8 @@ class _BilinearBackward(Rule):
     def _exchanged(self, grad: Tensor, operands: Tensors, changes: Maybe, options: Rest, needs: Flags) -> Maybe:
         """Each operand's gradient, with the other operand replaced by its change."""
         inputs = [old if new is None else new.to(old.dtype) for old, new in zip(operands, changes, strict=True)]
-        needs = [need and other is not None for need, other in zip(needs, changes[::-1], strict=True)]
+        others = [changes[1], changes[0], None]
+        needs = [need and other is not None for need, other in zip(needs, others, strict=False)]
         return self.gradients(grad, inputs, options, needs)
 
 
@@ -113,11 +116,15 @@ def rules(operator: Operator, forward: Callable[..., Tensor], backward: Callable
 
 
 def _product_rule(rule: Rule, operands: Tensors, changes: Maybe, options: Rest) -> Tensor | None:
-    (a, b), (da, db) = operands, changes
-    return _sum(
-        None if da is None else rule.forward(da.to(a.dtype), b, *options),
-        None if db is None else rule.forward(a, db.to(b.dtype), *options),
-    )
+    (a, b, *_), (da, db, *bias) = operands, changes
+    products = [(x, y) for x, y in ((da, b), (a, db)) if x is not None and y is not None]
+    if not products and any(change is not None for change in bias):
+        products = [(torch.zeros_like(a), torch.zeros_like(b))]
+    terms: list[Tensor] = []
+    for x, y in products:
+        added = [None if change is None or terms else change.to(a.dtype) for change in bias]
+        terms.append(rule.forward(x.to(a.dtype), y.to(b.dtype), *added, *options))
+    return _sum(*terms)
 
 
 def _sum(*terms: Tensor | None) -> Tensor | None:

@@ -198,17 +198,6 @@ struct Channels {
   }
 };
 
-// Covers `depth` channels with the widest Channels that fit: body(Channels{}, first channel).
-template <class T, int Lanes = kLanes<T>, int Count = 4, class F>
-ACCELOPS_INLINE void each_width(Index depth, F body, Index channel = 0) {
-  for (; channel + Lanes * Count <= depth; channel += Lanes * Count) body(Channels<T, Lanes, Count>{}, channel);
-  if constexpr (Count > 1) {
-    each_width<T, Lanes, Count / 2>(depth, body, channel);
-  } else if constexpr (Lanes > 1) {
-    each_width<T, Lanes * sizeof(T) == 16 ? 1 : Lanes / 2, 1>(depth, body, channel);
-  }
-}
-
 template <class T>
 struct TapGradients {
   Vec<T> y, x, mask;  // `y` and `x` are by the position

@@ -238,7 +238,7 @@ class GradInput {
     const bilinear::Taps<T> taps = block_.taps();
     const Index* live = live_;
     const Unit* units = units_;
-    bilinear::each_width<T>(block_.problem.depth, [&](auto width, Index channel) ACCELOPS_LAMBDA {
+    each_width<bilinear::Channels, T, 4>(block_.problem.depth, [&](auto width, Index channel) ACCELOPS_LAMBDA {
       const T* features = grad + channel;
       const bilinear::Corners<T> corners(map, first_channel + channel);
       each_piece({0, count}, ceil_div(count, block_.blocking.pixels), [&](Range run) ACCELOPS_LAMBDA {

@@ -196,7 +196,7 @@ class Block {
   ACCELOPS_INLINE void each_unit(U* features, F body) {
     const Index depth = problem.depth, taps = problem.taps, first = group_ * depth,
                 last = first + blocking.groups * depth;
-    bilinear::each_width<T>(depth, [&](auto width, Index channel) ACCELOPS_LAMBDA {
+    each_width<bilinear::Channels, T, 4>(depth, [&](auto width, Index channel) ACCELOPS_LAMBDA {
       U* unit = features + channel;
       for (Index tap = 0; tap < count;) {
         lookahead.step();

@@ -2,6 +2,7 @@
 // rounding to nearest even.
 #pragma once
 
+#include "abi.h"
 #include "simd.h"
 
 namespace accelops {
@@ -75,5 +76,15 @@ struct Float16 {
   }
 #endif
 };
+
+// Calls body(format) for a dtype whose sums are kept in T.
+template <class T, class F>
+ACCELOPS_INLINE void with_format(Index dtype, F body) {
+  if constexpr (sizeof(T) == 4) {
+    if (dtype == ACCELOPS_FLOAT16) return body(Float16{});
+    if (dtype == ACCELOPS_BFLOAT16) return body(BFloat16{});
+  }
+  body(Plain<T>{});
+}
 
 }  // namespace accelops

@@ -15,12 +15,19 @@ constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 struct Range {
   Index begin, end;
   Index size() const { return std::max<Index>(end - begin, 0); }
+  Range within(Range other) const { return {std::max(begin, other.begin), std::min(end, other.end)}; }
+  bool operator==(Range other) const { return begin == other.begin && end == other.end; }
 };
 
 // The index'th of `parts` nearly equal pieces of 0..count.
 inline Range piece(Index count, Index parts, Index index) {
   const auto edge = [&](Index i) { return count / parts * i + std::min(i, count % parts); };
   return {edge(index), edge(index + 1)};
+}
+
+// The size of the fewest nearly equal pieces of 0..whole that are no larger than `most`, or than 1.
+constexpr Index even_size(Index whole, Index most) {
+  return ceil_div(whole, ceil_div(whole, std::max<Index>(most, 1)));
 }
 
 // Takes the fastest-varying coordinate off a flat index.

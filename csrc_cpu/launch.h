@@ -13,13 +13,15 @@ namespace accelops {
 
 constexpr Index kCacheLine = 64;
 
-// A thread's own tile of memory, aligned and zeroed. Anything that grows with the operands is workspace instead.
+struct Uncleared {};
+
+// A thread's own tile of memory, aligned, and zeroed unless it is `Uncleared`. Anything that grows with the operands is
+// workspace instead.
 template <class T>
 class Buffer {
  public:
-  explicit Buffer(Index count) : data_(static_cast<T*>(::operator new(count * sizeof(T), kAlignment))) {
-    std::fill_n(data_, count, T{});
-  }
+  Buffer(Index count, Uncleared) : data_(static_cast<T*>(::operator new(count * sizeof(T), kAlignment))) {}
+  explicit Buffer(Index count) : Buffer(count, {}) { std::fill_n(data_, count, T{}); }
   Buffer(const Buffer&) = delete;
   ~Buffer() { ::operator delete(data_, kAlignment); }
   operator T*() const { return data_; }

@@ -137,6 +137,27 @@ ACCELOPS_INLINE void unroll(F body) {
   unroll(body, std::make_integer_sequence<int, N>{});
 }
 
+// Covers `count` >= Lanes elements with whole vectors; the last one overlaps its neighbour.
+template <int Lanes, class F>
+ACCELOPS_INLINE void cover(Index count, F body) {
+  Index i = 0;
+  for (; i < count - 4 * Lanes; i += 4 * Lanes) unroll<4>([&](int k) ACCELOPS_LAMBDA { body(i + k * Lanes); });
+  for (; i < count - Lanes; i += Lanes) body(i);
+  body(count - Lanes);
+}
+
+// Covers `depth` channels exactly, with runs of up to `Count` vectors and then narrower ones:
+// body(Width<T, lanes, vectors>{}, first channel).
+template <template <class, int, int> class Width, class T, int Count, int Lanes = kLanes<T>, class F>
+ACCELOPS_INLINE void each_width(Index depth, F body, Index channel = 0) {
+  for (; channel + Lanes * Count <= depth; channel += Lanes * Count) body(Width<T, Lanes, Count>{}, channel);
+  if constexpr (Count > 1) {
+    each_width<Width, T, Count / 2, Lanes>(depth, body, channel);
+  } else if constexpr (Lanes > 1) {
+    each_width<Width, T, 1, Lanes * sizeof(T) == 16 ? 1 : Lanes / 2>(depth, body, channel);
+  }
+}
+
 template <class Pattern, class V, int... I>
 ACCELOPS_INLINE V shuffle(V a, V b, std::integer_sequence<int, I...>) {
 #ifdef __clang__
@@ -185,6 +206,39 @@ template <class V>
 ACCELOPS_INLINE void store_zipped(void* destination, V even, V odd) {
   store(destination, shuffle<Zip<0>>(even, odd));
   store(static_cast<char*>(destination) + sizeof(V), shuffle<Zip<1>>(even, odd));
+}
+
+template <class T>
+ACCELOPS_INLINE void transpose(Vec<T> (&rows)[kLanes<T>]) {
+#ifdef __AVX__  // half the operations of the general form
+  if constexpr (std::is_same_v<Vec<T>, Vec<float, 8>>) {
+    Vec<T> pairs[8], fours[8];
+    unroll<4>([&](int i) ACCELOPS_LAMBDA {
+      pairs[2 * i] = _mm256_unpacklo_ps(rows[2 * i], rows[2 * i + 1]);
+      pairs[2 * i + 1] = _mm256_unpackhi_ps(rows[2 * i], rows[2 * i + 1]);
+    });
+    unroll<4>([&](int i) ACCELOPS_LAMBDA {
+      const int first = i / 2 * 4 + i % 2;
+      fours[2 * i] = _mm256_shuffle_ps(pairs[first], pairs[first + 2], 0x44);
+      fours[2 * i + 1] = _mm256_shuffle_ps(pairs[first], pairs[first + 2], 0xee);
+    });
+    unroll<4>([&](int i) ACCELOPS_LAMBDA {
+      rows[i] = _mm256_insertf128_ps(fours[i], _mm256_castps256_ps128(fours[i + 4]), 1);
+      rows[i + 4] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31);
+    });
+    return;
+  }
+#endif
+  unroll<__builtin_ctz(kLanes<T>)>([&](auto round) ACCELOPS_LAMBDA {
+    constexpr int kRun = 1 << round;
+    unroll<kLanes<T>>([&](auto i) ACCELOPS_LAMBDA {
+      if constexpr (!(i & kRun)) {
+        const Vec<T> a = rows[i], b = rows[i + kRun];
+        rows[i] = shuffle<Alternate<kRun>>(a, shuffle<Swap<kRun>>(b, b));
+        rows[i + kRun] = shuffle<Alternate<kRun>>(shuffle<Swap<kRun>>(a, a), b);
+      }
+    });
+  });
 }
 
 // Adds neighbouring runs of lanes: a's sums land in the even runs, b's in the odd ones.

@@ -5,42 +5,10 @@
 namespace accelops {
 namespace {
 
-template <class T, class F>
-ACCELOPS_INLINE void with_format(Index dtype, F body) {
-  if constexpr (sizeof(T) == 4) {
-    if (dtype == ACCELOPS_FLOAT16) return body(Float16{});
-    if (dtype == ACCELOPS_BFLOAT16) return body(BFloat16{});
-  }
-  body(Plain<T>{});
-}
-
-// Covers `count` >= Lanes elements with whole vectors; the last one overlaps its neighbour.
-template <int Lanes, class F>
-ACCELOPS_INLINE void cover(Index count, F body) {
-  Index i = 0;
-  for (; i < count - 4 * Lanes; i += 4 * Lanes) unroll<4>([&](int k) ACCELOPS_LAMBDA { body(i + k * Lanes); });
-  for (; i < count - Lanes; i += Lanes) body(i);
-  body(count - Lanes);
-}
-
 // Rows that follow one another on both sides are one long row.
 ACCELOPS_INLINE Tile merged(Tile tile, Index pitch) {
   if (pitch != tile.columns || tile.row_stride != tile.columns * tile.column_stride) return tile;
   return {tile.origin, 1, 0, tile.rows * tile.columns, tile.column_stride};
-}
-
-template <class T, int Rounds = __builtin_ctz(kLanes<T>)>
-ACCELOPS_INLINE void transpose(Vec<T> (&rows)[kLanes<T>]) {
-  unroll<Rounds>([&](auto round) ACCELOPS_LAMBDA {
-    constexpr int kRun = 1 << round;
-    unroll<kLanes<T>>([&](auto i) ACCELOPS_LAMBDA {
-      if constexpr (!(i & kRun)) {
-        const Vec<T> a = rows[i], b = rows[i + kRun];
-        rows[i] = shuffle<Alternate<kRun>>(a, shuffle<Swap<kRun>>(b, b));
-        rows[i + kRun] = shuffle<Alternate<kRun>>(shuffle<Swap<kRun>>(a, a), b);
-      }
-    });
-  });
 }
 
 template <class Format, class T>

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from samples import Altered, leaves, python, sample
+from samples import Altered, leaves, python, reference, sample
 
 import accelops
 from accelops import _audit, _backend
@@ -73,9 +73,18 @@ def test_an_unknown_name_in_the_environment_fails_every_call(monkeypatch, operat
             work()
 
 
-def test_a_device_without_a_backend_is_an_error_not_a_copy_to_the_host():
-    with pytest.raises(RuntimeError, match="no available backend serves tensors on xla:0; move them"):
-        _backend.for_device(torch.device("xla:0"))
+def test_a_device_without_a_backend_is_an_error_not_a_copy_to_the_host(monkeypatch, operator):
+    monkeypatch.setattr(_backend, "serving", lambda device: None)
+    call, _, inputs = sample(operator)
+    if operator.composite:  # it needs only the device's own library
+        torch.testing.assert_close(call(*inputs), reference(operator)(*inputs))
+    else:
+        with pytest.raises(RuntimeError, match="no available backend serves tensors on cpu; move them"):
+            call(*inputs)
+
+
+def test_no_backend_serves_an_unknown_device():
+    assert _backend.serving(torch.device("xla:0")) is None
 
 
 def test_a_dtype_that_the_backend_lacks_is_an_error(operator):

@@ -14,6 +14,10 @@ MAP = 1, 2, 4, 5
 GOOD = {
     "correlation": {"input1": MAP, "input2": MAP},
     "dcnv3": {"input": (1, 4, 5, 6), "offset": (1, 4, 5, 18), "mask": (1, 4, 5, 9)},
+    "dynamic_conv1d": {"input": (4, 2, 6), "weight": (4, 2, 2, 3), "padding_l": 2},
+    "depthwise_conv2d": {"input": MAP, "weight": (4, 1, 3, 3)},
+    "conv2d": {"input": MAP, "weight": (3, 2, 3, 3)},
+    "conv_transpose2d": {"input": MAP, "weight": (2, 3, 3, 3)},
 }
 ones = torch.ones
 
@@ -54,6 +58,37 @@ BAD = [
     ("dcnv3", {"offset_scale": 1e39}, ValueError, "offset_scale is 1e.39"),
     ("dcnv3", {"offset_scale": ones(())}, TypeError, "offset_scale is tensor.*pass a float"),
     ("dcnv3", {"input": ones(1).expand(1, 1, 16_000_000, 1)}, ValueError, "padded side is at most"),
+    ("dynamic_conv1d", {"input": ones(4, 6)}, ValueError, r"input has shape \(4, 6\); pass \(T, B, C\)"),
+    ("dynamic_conv1d", {"weight": ones(1, 1, 2, 3)}, ValueError, r"weight has shape \(1, 1, 2, 3\); pass \(4, 2, H"),
+    ("dynamic_conv1d", {"weight": ones(4, 2, 4, 3)}, ValueError, "weight has 4 heads; pass a divisor of input's 6"),
+    ("dynamic_conv1d", {"weight": ones(4, 2, 0, 3)}, ValueError, "weight has 0 heads"),
+    ("dynamic_conv1d", {"weight": ones(4, 2, 2, 3).double()}, TypeError, "weight has dtype torch.float64"),
+    ("dynamic_conv1d", {"padding_l": 3}, ValueError, "padding_l is 3; pass less than the weight's 3 taps"),
+    ("dynamic_conv1d", {"padding_l": -1}, ValueError, "padding_l is -1"),
+    ("dynamic_conv1d", {"padding_l": None}, TypeError, "padding_l is None"),
+    ("depthwise_conv2d", {"input": [1.0]}, TypeError, "input is a list"),
+    ("depthwise_conv2d", {"input": ones(4, 5)}, ValueError, r"input has shape \(4, 5\)"),
+    ("depthwise_conv2d", {"input": ones(1, 2, 0, 5), "padding": 2}, ValueError, "only the batch may be empty"),
+    ("depthwise_conv2d", {"input": ones(MAP).to_sparse()}, TypeError, "input is not a strided tensor"),
+    ("depthwise_conv2d", {"weight": ones(3, 1, 3, 3)}, ValueError, r"weight has shape \(3, 1, 3, 3\); pass \(C\*M, 1"),
+    ("depthwise_conv2d", {"weight": ones(2, 2, 3, 3)}, ValueError, r"weight has shape \(2, 2, 3, 3\)"),
+    ("depthwise_conv2d", {"weight": ones(2, 1, 0, 3), "padding": "same"}, ValueError, "no empty axis"),
+    ("depthwise_conv2d", {"weight": None, "padding": "same"}, TypeError, "weight is a NoneType"),
+    ("depthwise_conv2d", {"bias": ones(2)}, ValueError, r"bias has shape \(2,\); pass \(4,\)"),
+    ("depthwise_conv2d", {"bias": ones(4).half()}, TypeError, "bias has dtype torch.float16"),
+    ("depthwise_conv2d", {"bias": 1}, TypeError, "bias is a int"),
+    ("depthwise_conv2d", {"padding": "full"}, ValueError, "padding is 'full'; pass 'same', 'valid'"),
+    ("depthwise_conv2d", {"padding": "same", "stride": 2}, ValueError, "stride is 2; pass 1 with padding='same'"),
+    ("depthwise_conv2d", {"dilation": 2}, ValueError, "no height"),
+    ("depthwise_conv2d", {"padding": 2**24}, ValueError, "the output has shape.*limit"),
+    ("conv2d", {"groups": 2}, ValueError, "groups is 2; pass a divisor of the 2 input and 3 output channels"),
+    ("conv2d", {"weight": ones(3, 1, 3, 3)}, ValueError, r"weight has shape \(3, 1, 3, 3\); pass \(O, 2, kh, kw\)"),
+    ("conv2d", {"stride": 0}, ValueError, "stride is 0"),
+    ("conv2d", {"input": ones(MAP).long()}, TypeError, "input has dtype torch.int64"),
+    ("conv_transpose2d", {"weight": ones(3, 2, 3, 3)}, ValueError, r"weight has shape \(3, 2, 3, 3\); pass \(2, O"),
+    ("conv_transpose2d", {"output_padding": 1}, ValueError, r"output_padding is \(1, 1\); pass less than the stride"),
+    ("conv_transpose2d", {"padding": 3}, ValueError, "crops all 6 pixels"),
+    ("conv_transpose2d", {"padding": "same"}, TypeError, "padding is 'same'"),
 ]
 
 
@@ -62,9 +97,10 @@ def test_bad_input_is_refused_alike_on_every_backend(device, name, changes, erro
     def moved(value):
         return value.to(device) if isinstance(value, torch.Tensor) and not value.is_meta else value
 
-    arguments = {key: ones(shape) for key, shape in GOOD[name].items()} | changes
+    arguments = {key: ones(size) if isinstance(size, tuple) else size for key, size in GOOD[name].items()} | changes
+    function = getattr(accelops.conv2d_gradfix if name.startswith("conv") else accelops, name)
     with _audit.audit() as audit, pytest.raises(error, match=message):
-        getattr(accelops, name)(**{key: moved(value) for key, value in arguments.items()})
+        function(**{key: moved(value) for key, value in arguments.items()})
     assert not audit.kernels
     assert not audit.fences
 
@@ -83,11 +119,12 @@ def test_no_call_through_torch_ops_gets_past_the_checks(device, operator, route)
     _, grad_output, inputs = sample(operator, device)
     options, needs = operator.tiny.case.options, [True] * len(inputs)
     forward, backward = (getattr(torch.ops.accelops, operator.name + suffix) for suffix in ("", "_backward"))
+    first, pairs = options._fields[0], isinstance(options[0], tuple)
     for error, message, *call in [
-        (ValueError, "stride is 0", forward, *inputs, *options._replace(stride=(1, 0))),
-        (ValueError, "stride is", forward, *inputs, *options._replace(stride=(1, 1, 1))),
-        (ValueError, "has shape", forward, inputs[0][:1], *inputs[1:], *options),
-        (ValueError, "has shape", backward, grad_output, inputs[0][:1], *inputs[1:], *options, needs),
+        (ValueError, f"{first} is -1", forward, *inputs, (1, -1) if pairs else -1, *options[1:]),
+        (ValueError, f"{first} is", forward, *inputs, (1, 1, 1) if pairs else 2**30, *options[1:]),
+        (ValueError, "has shape", forward, inputs[0][0], *inputs[1:], *options),
+        (ValueError, "has shape", backward, grad_output, inputs[0][0], *inputs[1:], *options, needs),
         (ValueError, "grad_output has shape", backward, grad_output[:1], *inputs, *options, needs),
         (TypeError, "grad_output has dtype", backward, grad_output.float(), *inputs, *options, needs),
         (ValueError, "needs is", backward, grad_output, *inputs, *options, needs[1:]),
@@ -100,8 +137,16 @@ def test_a_tensor_whose_storage_was_freed_is_refused(operator):
     call, _, inputs = sample(operator)
     freed = inputs[0].clone()
     freed.untyped_storage().resize_(0)
-    with pytest.raises((ValueError, RuntimeError), match="storage"):
+    with pytest.raises((ValueError, RuntimeError), match=r"has no storage|is not allocated"):
         call(freed, *inputs[1:])
+
+
+@pytest.mark.parametrize("twin", [1.0, True, (1, 1.0), [True, 1]], ids=repr)
+def test_a_good_call_does_not_let_its_equal_through(twin):
+    for good in 1, (1, 1), [1, 1]:
+        accelops.correlation(ones(MAP), ones(MAP), stride=good)
+    with pytest.raises(TypeError, match="stride is"):
+        accelops.correlation(ones(MAP), ones(MAP), stride=twin)
 
 
 def test_sizes_may_be_lists_or_numpy_integers():

@@ -11,6 +11,7 @@ from samples import python, results
 from accelops._cases import Extent
 from accelops._dispatch import OPERATORS
 from accelops.cli._measure import peak_bytes
+from accelops.cli._steps import STEPS
 from accelops.testing import _inputs
 
 PEERS = [(op, row, peer) for op in OPERATORS.values() for row in op.rows for peer in op.peers]
@@ -25,7 +26,16 @@ def test_a_peer_computes_what_the_row_does(op, row, peer):
     expected = op.reference_results(grad_output, *inputs, options=case.options, precision=torch.float64)
     torch.testing.assert_close(results(row.call, grad_output, inputs), expected)
     with torch.compiler.set_stance("force_eager"):
-        torch.testing.assert_close(results(lambda *x: peer.run(*x, case.options), grad_output, inputs), expected)
+        torch.testing.assert_close(
+            results(lambda *x: peer.run(*op.filled(x), case.options), grad_output, inputs), expected
+        )
+
+
+@pytest.mark.parametrize("step", [s for s in STEPS if "dense" not in s.name], ids=lambda step: step.name)
+def test_both_sides_of_a_step_compute_the_same(step):
+    ours, peer = step.build(torch.float64, torch.device("cpu"))
+    for _ in range(2):
+        torch.testing.assert_close(ours(), peer())
 
 
 def test_peak_memory_counts_temporaries_and_results():
@@ -46,7 +56,7 @@ def test_the_report_holds_both_sides_of_each_ratio(tmp_path):
     for record, mean in zip(report["results"], report["means"], strict=True):
         peer = record["peers"][0]
         assert peer["ratio"] == pytest.approx(peer["seconds"] / record["seconds"]) == mean["ratio"]
-        assert f"{peer['ratio']:.1f}x" in process.stdout
+        assert f"{peer['ratio']:.2f}x" in process.stdout
     assert report["results"][0]["peak_bytes"] == 4 * 81 * 24 * 28 * 4
     assert [record["memory"] for record in report["scaling"]] == [10, 10]
     assert [record["op"] for record in report["overhead"]] == ["correlation"]

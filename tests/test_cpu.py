@@ -6,11 +6,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from samples import EACH_DTYPE, SMALL_CASES, assert_agrees, results, sample
+from samples import EACH_DTYPE, SMALL_CASES, assert_agrees, named, results, sample
 
 import accelops
 from accelops import _audit, _backend
 from accelops._cases import Extent
+from accelops._dispatch import OPERATORS
 from accelops._plan import DTYPES, make_plan, signature
 from accelops.cli._measure import peak_bytes
 from accelops.testing import _inputs
@@ -44,13 +45,24 @@ class Split(Cpu):
         return outputs, call.message.decode()
 
 
+@pytest.fixture(params=[name for name, operator in OPERATORS.items() if not operator.composite])
+def operator(request):
+    """Those with kernels of their own."""
+    return OPERATORS[request.param]
+
+
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)
 def test_each_instruction_set_passes_the_exact_tier_and_reaches_every_variant(isa):
     kernels = set()
     for operator, case in SMALL_CASES:
         for dtype in DTYPES if case.exact else []:
             kernels.update(assert_agrees(Split(5, isa=isa), operator, case, dtype).kernels)
-    variants = {"correlation": ["sweep", "general"], "dcnv3": ["direct", "staged"]}
+    variants = {
+        "correlation": ["sweep", "general"],
+        "dcnv3": ["direct", "staged"],
+        "dynamic_conv1d": ["tiled"],
+        "depthwise_conv2d": ["direct", "staged"],
+    }
     names = {f"cpu:{op}{way}_{name}" for op in variants for way in ("", "_backward") for name in variants[op]}
     assert kernels == names | {"cpu:empty"}
 
@@ -95,7 +107,9 @@ def test_a_batch_of_one_is_split_for_64_threads_and_gives_the_same_values(operat
         many = Split(64)
         actual, expected = (_results(backend, operator, tensors, case.options) for backend in (many, Split(1)))
         assert all(map(torch.equal, actual, expected)), case.name
-        if operator.operations(case.extent, case.options) > 2e7:  # smaller ones take microseconds on 8 cores
+        if (
+            operator.operations(*operator.filled([t.shape for t in tensors[1:]]), case.options) > 2e7
+        ):  # smaller ones take microseconds on 8 cores
             assert min(many.tasks) >= 48, (case.name, many.tasks)
 
 
@@ -114,8 +128,8 @@ def test_workspace_is_at_most_the_operands_in_float32(operator, dtype):
             continue
         tensors = _inputs.place(operator, _inputs.draw(operator, case, dtype, 0), case.layout, CPU.device)
         for backward in False, True:
-            inputs = tensors[1 - backward :]
-            plan = make_plan(operator, backward, signature(inputs), [*case.options, [True] * (len(tensors) - 1)])
+            inputs = [*tensors[:backward], *operator.filled(tensors[1:])]
+            plan = make_plan(operator, backward, signature(inputs), [*case.options, [True] * len(operator.operands)])
             if not plan.empty:
                 call = CPU.library.launch(plan, [*inputs, *plan.allocate()], 4)
                 assert call.workspace_bytes <= sum(t.numel() for t in tensors[1:]) * plan.precision.itemsize, case.name
@@ -126,9 +140,42 @@ def test_memory_is_linear_in_the_batch_and_the_area(operator):
         each = sample(operator, dtype=torch.bfloat16, extent=Extent(*extent))
         return peak_bytes(lambda: results(*each), CPU.device)
 
-    base = peak(1, 16, 12, 16)
-    assert peak(10, 16, 12, 16) / base == pytest.approx(10, rel=0.02)
-    assert peak(1, 16, 60, 32) / base == pytest.approx(10, rel=0.02)
+    base = peak(1, 16, 24, 32)
+    assert peak(10, 16, 24, 32) / base == pytest.approx(10, rel=0.02)
+    assert peak(1, 16, 120, 64) / base == pytest.approx(10, rel=0.02)
+
+
+@pytest.mark.parametrize("kind", [accelops.nn.DynamicconvLayer, accelops.nn.LightconvLayer])
+def test_memory_is_linear_in_time_up_to_100_000_steps(kind):
+    def peak(steps):
+        layer, x = kind(64, 31, weight_softmax=True, num_heads=4), torch.randn(steps, 1, 64)
+        return peak_bytes(lambda: results(layer, x, [x]), CPU.device) / x.nbytes
+
+    assert peak(100_000) == pytest.approx(peak(10_000), rel=0.01)
+    if kind is accelops.nn.LightconvLayer:  # the output and the input's gradient: no weights per position
+        assert peak(100_000) < 2.01
+
+
+def test_sums_over_a_large_batch_do_not_stall():
+    """In float32, 2**24 plus one is 2**24."""
+    ones = torch.ones(1).expand(5, 1, 2048, 2048)
+    with _backend.using(Split(1)):
+        _, _, weight, bias = results(accelops.depthwise_conv2d, ones, [ones, torch.ones(1, 1, 1, 1), torch.ones(1)])
+        ones = ones.flatten()[:, None, None]
+        call = lambda weight: torch.ops.accelops.dynamic_conv1d(ones, weight, 0, 0, True)  # noqa: E731
+        _, shared = results(call, ones, [torch.ones(1, 1, 1, 1)])
+    assert weight.item() == bias.item() == shared.item() == 5 * 2**22
+
+
+@pytest.mark.parametrize(("name", "backward"), [("few-channels", "onednn"), ("tiny-maps", "staged")])
+def test_onednn_runs_where_it_is_faster_unless_the_user_has_turned_it_off(monkeypatch, name, backward):
+    if CPU.isa not in ("avx2", "avx512"):
+        pytest.skip("measured on x86-64 only")
+    operator = OPERATORS["depthwise_conv2d"]
+    kernels = assert_agrees(CPU, operator, named(operator, name), torch.float32).kernels
+    assert kernels == ["cpu:depthwise_conv2d_onednn", f"cpu:depthwise_conv2d_backward_{backward}"]
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    assert "onednn" not in str(assert_agrees(CPU, operator, named(operator, name), torch.float32).kernels)
 
 
 def test_a_huge_window_costs_no_more_than_the_map():
@@ -156,6 +203,25 @@ def test_correlation_with_more_than_2_to_the_31_outputs():
     assert torch.equal(output[0, 2, 2, :-1, -2], ramp[1:])
     assert torch.equal(output[0, 2, 1, -2], ramp[-1].expand(side))
     assert not output[0, 2, 2, -1].any()
+
+
+@needs_memory
+def test_depthwise_with_a_multiplier_and_more_than_2_to_the_31_outputs():
+    side = 11590
+    ramp = (torch.arange(side) % 61).bfloat16()
+    weight = torch.arange(16).view(16, 1, 1, 1).bfloat16() % 4 + 1
+    output = accelops.depthwise_conv2d(ramp.expand(1, 8, side, side), weight)
+    assert output.numel() > 2**31
+    assert torch.equal(output[0, :, -1], ramp * weight.view(16, 1))
+
+
+@needs_memory
+def test_dynamic_convolution_with_more_than_2_to_the_31_outputs():
+    ramp = (torch.arange(2**14 + 1) % 61).bfloat16()
+    input = ramp[:1024].expand(len(ramp), 128, 1024)
+    output = accelops.dynamic_conv1d(input, ramp[:, None, None, None].expand(-1, 128, 4, 2), padding_l=1)
+    assert output.numel() > 2**31
+    assert torch.equal(output[-1], input[0] * ramp[-1] * 2)
 
 
 @needs_memory

@@ -32,6 +32,8 @@ def test_matches_the_original_implementation(device, path, dtype):
         state = {key[6:]: value for key, value in recorded.items() if key.startswith("state.")}
         function.load_state_dict(state, strict=True)
         assert list(function.state_dict()) == list(state)
+        if "query" in call["inputs"]:
+            function = lambda x, query, layer=function: layer(x, query=query)  # noqa: E731
     elif target == "spatial_correlation_sample":
         function = sampler
     else:
@@ -79,6 +81,25 @@ def test_dcnv3_at_whole_pixels_takes_the_gradient_from_the_right(device, dtype):
     assert output.flatten().tolist() == [12, 21, 16, 27, 45, 33, 24, 39, 28]
     (grad,) = torch.autograd.grad(output[0, 0, 0, 0], offset)
     assert grad[0, 0, 0].view(9, 2).tolist() == [[1, 3] if tap in (4, 5, 7, 8) else [0, 0] for tap in range(9)]
+
+
+@pytest.mark.parametrize(**EACH_DTYPE)
+def test_depthwise_weight_gradient_at_24_channels(device, dtype):
+    input, weight = (torch.ones(shape, dtype=dtype, device=device) for shape in ((1, 24, 8, 8), (24, 1, 3, 3)))
+    accelops.depthwise_conv2d(input, weight.requires_grad_(), stride=2, padding=1).sum().backward()
+    assert weight.grad.tolist() == [[[[9, 12, 12], [12, 16, 16], [12, 16, 16]]]] * 24
+
+
+@pytest.mark.parametrize("light", [False, True], ids=["dynamic", "light"])
+def test_17_taps_with_8_on_the_left(device, light):
+    ramp = torch.arange(20.0, device=device).view(20, 1, 1).expand(20, 2, 4)
+    if light:
+        layer = accelops.nn.LightconvLayer(4, 17, padding_l=8, num_heads=2).to(device)
+        torch.nn.init.ones_(layer.weight)
+        output = layer(ramp)
+    else:
+        output = accelops.dynamic_conv1d(ramp, ramp.new_ones(20, 2, 2, 17), padding_l=8)
+    assert output.flatten(1).tolist() == [[sum(range(max(t - 8, 0), min(t + 9, 20)))] * 8 for t in range(20)]
 
 
 def test_dcnv3_reaches_both_ends_of_the_widest_map(device):

@@ -18,16 +18,17 @@ from accelops._cases import Extent
 from accelops.testing import _inputs
 
 SMALL = 1, 2, 2, 3
+ODD = {"dynamic_conv1d": "decoding-chunk"}
 
 
 def energy(function):
     return lambda *inputs: function(*inputs).sin().sum()
 
 
-@pytest.mark.parametrize("name", ["tiny", "rectangular"])
+@pytest.mark.parametrize("name", ["tiny", "odd"])
 def test_gradcheck_and_gradgradcheck(device, operator, name):
-    case = operator.tiny.case if name == "tiny" else named(operator, name)
-    case = replace(case, extent=Extent(1, 2, 4, 4), large=False)
+    case = operator.tiny.case if name == "tiny" else named(operator, ODD.get(operator.name, "rectangular"))
+    case = replace(case, extent=Extent(1, 2, 4, 5), large=False)
     inputs = leaves(tensor.to(device) for tensor in _inputs.draw(operator, case, torch.float64, 0)[1:])
 
     def call(*inputs):
@@ -60,7 +61,7 @@ def test_only_the_gradients_asked_for_are_computed(device, operator):
             output = call(*variables)
             with _audit.audit() as audit:
                 output.backward(grad_output)
-            assert len(audit.fences) == 2 * sum(needs)
+            assert operator.composite or len(audit.fences) == 2 * sum(needs)
             assert_close([t.grad for t in variables], [g if n else None for g, n in zip(expected, needs, strict=True)])
 
 
@@ -101,7 +102,7 @@ def _dual(f, x):
 
 
 def _stacked(x):
-    return [torch.stack([tensor, tensor.flip(-1), tensor / 2], 2) for tensor in x]
+    return [torch.stack([tensor, tensor.flip(-1), tensor / 2], -1) for tensor in x]
 
 
 TRANSFORMS = {
@@ -121,11 +122,13 @@ TRANSFORMS = {
     "hessian": lambda f, x: hessian(energy(f), _every(x))(*x),
     "jacrev of jacrev": lambda f, x: jacrev(jacrev(energy(f), 1), 0)(*x),
     "vectorized hessian": lambda f, x: torch.autograd.functional.hessian(energy(f), tuple(x), vectorize=True),
-    "vmap": lambda f, x: vmap(f, 2, 1)(*_stacked(x)),
-    "vmap of one input": lambda f, x: vmap(lambda y: f(x[0], y, *x[2:]), 2)(_stacked(x)[1]),
-    "vmap of vmap": lambda f, x: vmap(vmap(f, 2), 2)(*_stacked(_stacked(x))),
-    "vmap of grad": lambda f, x: vmap(grad(energy(f), 1), 2)(*_stacked(x)),
-    "grad of vmap": lambda f, x: grad(energy(vmap(f, 2)), _every(x))(*_stacked(x)),
+    "vmap": lambda f, x: vmap(f, -1, 1)(*_stacked(x)),
+    "vmap of one input": lambda f, x: vmap(lambda y: f(x[0], y, *x[2:]), -1)(_stacked(x)[1]),
+    "vmap of the last input": lambda f, x: vmap(lambda y: f(*x[:-1], y), -1)(_stacked(x)[-1]),
+    "jvp of the last input": lambda f, x: jvp(lambda y: f(*x[:-1], y), (x[-1],), _ones(x[-1:])),
+    "vmap of vmap": lambda f, x: vmap(vmap(f, -1), -1)(*_stacked(_stacked(x))),
+    "vmap of grad": lambda f, x: vmap(grad(energy(f), 1), -1)(*_stacked(x)),
+    "grad of vmap": lambda f, x: grad(energy(vmap(f, -1)), _every(x))(*_stacked(x)),
     "functionalize": lambda f, x: torch.func.functionalize(lambda *y: f(*y).mul_(2))(*x),
 }
 
@@ -134,6 +137,11 @@ TRANSFORMS = {
 def test_transforms_equal_the_references(device, operator, name):
     call, _, inputs = sample(operator, device, extent=SMALL)
     assert_close(TRANSFORMS[name](call, inputs), TRANSFORMS[name](reference(operator), inputs))
+
+
+def test_vmap_over_nothing(operator):
+    call, _, inputs = sample(operator)
+    assert vmap(call)(*(tensor[None][:0] for tensor in inputs)).shape == (0, *call(*inputs).shape)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

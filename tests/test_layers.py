@@ -7,7 +7,7 @@ from samples import results
 from torch.testing import assert_close
 
 import accelops
-from accelops.nn import Correlation, DCNv3
+from accelops.nn import Correlation, DCNv3, DepthwiseConv2d, DynamicconvLayer, LightconvLayer
 
 
 def trained(**options):
@@ -20,6 +20,9 @@ def trained(**options):
 LAYERS = {
     "Correlation": lambda: (Correlation(3, (1, 2), 2, 1, 1, 2), [torch.randn(2, 3, 6, 7) for _ in range(2)]),
     "DCNv3": lambda: (trained(center_feature_scale=True, offset_scale=1.5), [torch.randn(2, 5, 6, 8)]),
+    "DepthwiseConv2d": lambda: (DepthwiseConv2d(3, (2, 3), padding="same", multiplier=2), [torch.randn(2, 3, 6, 7)]),
+    "DynamicconvLayer": lambda: (DynamicconvLayer(8, 5, 1, True, 2, 0, True, True, True), [torch.randn(6, 3, 8)]),
+    "LightconvLayer": lambda: (LightconvLayer(8, 5, None, True, 2, bias=True), [torch.randn(6, 3, 8)]),
 }
 
 
@@ -112,6 +115,16 @@ def test_dcnv3_predicts_offsets_in_float32(monkeypatch, autocast):
         (lambda: DCNv3(act_layer="Mish"), "act_layer is 'Mish'; pass one of 'GELU'"),
         (lambda: DCNv3(norm_layer="GN"), "norm_layer is 'GN'"),
         (lambda: DCNv3()(torch.ones(1, 64, 8, 8)), r"pass \(N, H, W, 64\), channels last"),
+        (lambda: DepthwiseConv2d(0, 3), "channels is 0"),
+        (lambda: DepthwiseConv2d(4, 3, multiplier=0), "multiplier is 0"),
+        (lambda: DepthwiseConv2d(4, 3)(torch.ones(1, 2, 8, 8)), r"pass \(N, 4, H, W\)"),
+        (lambda: DynamicconvLayer(8, 3, num_heads=3), "num_heads is 3; pass a divisor of input_size, 8"),
+        (lambda: DynamicconvLayer(8, 3, padding_l=3), "padding_l is 3; pass a value from 0 to 2"),
+        (lambda: DynamicconvLayer(8, 3, weight_dropout=2), "weight_dropout is 2"),
+        (lambda: DynamicconvLayer(8, 3, query_size=5)(torch.ones(4, 2, 8)), r"query is None; pass \(4, 2, 5\)"),
+        (lambda: DynamicconvLayer(8, 3)(torch.ones(4, 2, 8), query=torch.ones(2, 4, 8)), r"pass \(4, 2, 8\)"),
+        (lambda: LightconvLayer(8, 3)(torch.ones(4, 2, 4)), r"x has shape \(4, 2, 4\); pass \(T, B, 8\)"),
+        (lambda: LightconvLayer(8, 3, 1)(torch.ones(1, 2, 8), {}), "needs a causal layer, with padding_l=2"),
     ],
 )
 def test_a_layer_refuses_what_it_cannot_compute(build, message):

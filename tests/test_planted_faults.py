@@ -1,15 +1,23 @@
 """The suite can fail: each of these backends is wrong in one small way."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 from samples import EACH_DTYPE, Altered, named
 
+from accelops._dispatch import OPERATORS
 from accelops._plan import make_plan, signature
 from accelops.testing._parity import Trial
 
-ORDINARY = {"correlation": "pwc", "dcnv3": "plain"}
+ORDINARY = {
+    "correlation": "pwc",
+    "dcnv3": "plain",
+    "dynamic_conv1d": "causal",
+    "depthwise_conv2d": "plain",
+    "conv2d_gradfix": "depthwise",
+}
 
 
 def with_inputs(run, plan, inputs):
@@ -22,7 +30,8 @@ def dropped_edge_tap(run, plan, inputs):
     first, *others = inputs
     if not plan.backward:
         first = first.clone()
-        pixel = first[0, :, -1, -1] if plan.operator.name == "correlation" else first[0, -1, -1]
+        pixel = first.movedim(1, -1) if plan.operator.operands[0].axes[1] == "C" else first
+        pixel = pixel[(-1,) * (pixel.dim() - 1)]
         pixel[pixel.abs().argmax()] = 0
     return run(plan, [first, *others])
 
@@ -32,16 +41,24 @@ def swapped_x_and_y(run, plan, inputs):
         return run(plan, inputs)
     if plan.operator.name == "correlation":
         return [run(plan, inputs)[0].transpose(1, 2).contiguous()]
-    return run(plan, [inputs[0], inputs[1].unflatten(3, (-1, 2)).flip(4).flatten(3), inputs[2]])
+    first, second, *others = inputs
+    if plan.operator.name == "dcnv3":
+        second = second.unflatten(3, (-1, 2)).flip(4).flatten(3)
+    else:  # time has one axis, which can only be reversed
+        second = second.flip(3) if plan.operator.name == "dynamic_conv1d" else second.mT.contiguous()
+    return run(plan, [first, second, *others])
 
 
 def half_accumulation(run, plan, inputs):
     """The sum is taken in two parts, and the first is rounded to half precision on the way."""
     if plan.backward:
         return run(plan, inputs)
-    *others, last = inputs
-    chosen = torch.rand(last.shape) < 0.5
-    parts = [run(plan, [*others, last * keep])[0] for keep in (chosen, ~chosen)]
+    linear = 2 if plan.operator.name == "dcnv3" else 1  # the weights, and after them any bias
+    chosen = [torch.rand(tensor.shape) < 0.5 for tensor in inputs]
+    parts = [
+        run(plan, [t if i < linear else t * (chosen[i] == keep) for i, t in enumerate(inputs)])[0]
+        for keep in (True, False)
+    ]
     return [parts[0].to(plan.dtype if plan.dtype.itemsize == 2 else torch.float16) + parts[1]]
 
 
@@ -119,6 +136,19 @@ def test_truncation_to_bfloat16_is_caught(operator):
     result = verdict(truncation, operator, torch.bfloat16)
     assert result.status == "mismatch"
     assert result.tensors[0].tolerance_share < 2
+
+
+@pytest.mark.parametrize(**EACH_DTYPE)
+@pytest.mark.parametrize("fault", [dropped_edge_tap, swapped_x_and_y, unwritten_element])
+def test_the_vendors_rule_catches_the_fault(fault, dtype):
+    original = OPERATORS["conv2d_gradfix"].composite
+
+    def composite(plan, inputs, backend):
+        return fault(lambda *args: original(*args, backend)[0], plan, inputs), "vendor_convolution"
+
+    with mock.patch.object(operator := OPERATORS["conv2d_gradfix"], "composite", composite):
+        result, _ = Trial(operator, named(operator, "plain"), dtype, 0).run(Altered("faulty"), torch.device("cpu"))
+    assert (result.rule, result.status) == ("vendor", "mismatch"), result.message
 
 
 @pytest.mark.parametrize(**EACH_DTYPE)

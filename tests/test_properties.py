@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 from samples import assert_agrees
 
 from accelops import _backend
-from accelops._arguments import window_output
 from accelops._plan import DTYPES
-from accelops.ops import _correlation, _dcnv3
+from accelops.ops import _conv2d_gradfix, _correlation, _dcnv3, _depthwise_conv2d, _dynamic_conv1d
 from accelops.testing import _inputs
 from accelops.testing._parity import _results
 
@@ -30,8 +29,8 @@ def windows(most_kernel):
 
 def finish(draw, operator, case):
     try:
-        window_output(*case.extent[2:], case.options)
-    except ValueError:
+        _inputs.draw(operator, case, torch.float64, 0)
+    except ValueError:  # an output with no height or width
         assume(False)
     layout = draw(st.sampled_from(["contiguous", "permuted", "sliced", "expanded"]))
     return operator, replace(case, exact=draw(st.booleans()), mixed=draw(st.booleans()), layout=layout)
@@ -63,7 +62,49 @@ def deformations(draw):
     return finish(draw, _dcnv3.OPERATOR, case)
 
 
-STRATEGIES = {"correlation": correlations(), "dcnv3": deformations()}
+@st.composite
+def sequences(draw):
+    heads, depth = draw(st.integers(1, 5)), draw(st.integers(1, 20) | st.integers(21, 140))
+    taps = draw(st.integers(1, 12) | st.integers(13, 140))
+    sizes = draw(st.integers(1, 20) | st.integers(21, 140)), draw(st.integers(1, 3)), heads * depth, heads
+    assume(math.prod(sizes[:3]) * taps < 2e6)
+    options = {
+        "padding_l": st.integers(0, taps - 1),
+        "history": st.just(0) | st.integers(0, taps),
+        "shared": st.booleans(),
+    }
+    case = _dynamic_conv1d.case("drawn", sizes, taps, **draw(st.fixed_dictionaries(options)))
+    return finish(draw, _dynamic_conv1d.OPERATOR, case)
+
+
+@st.composite
+def depthwise(draw):
+    extent = draw(st.tuples(st.integers(1, 3), st.integers(1, 45), st.integers(1, 20), st.integers(1, 34)))
+    window = draw(windows(3) | windows(11) | st.just({"kernel_size": 3, "padding": 1}))
+    flags = draw(st.fixed_dictionaries({"bias": st.booleans(), "channels_last": st.booleans()}))
+    case = _depthwise_conv2d.case("drawn", extent, multiplier=draw(st.sampled_from([1, 1, 2, 3])), **window, **flags)
+    operator, case = finish(draw, _depthwise_conv2d.OPERATOR, case)
+    return operator, replace(case, layout="permuted") if flags["channels_last"] and draw(st.booleans()) else case
+
+
+@st.composite
+def convolutions(draw):
+    groups, inputs, outputs = (draw(st.integers(1, most)) for most in (4, 3, 3))
+    extent = draw(st.integers(1, 2)), groups * inputs, draw(st.integers(1, 9)), draw(st.integers(1, 9))
+    options = draw(windows(4)) | draw(st.just({}) | st.fixed_dictionaries({"output_padding": pairs(0, 2)}))
+    options |= {"transposed": "output_padding" in options, "groups": groups, "bias": draw(st.booleans())}
+    case = _conv2d_gradfix.case("drawn", extent, groups * outputs, **options)
+    case = replace(case, options=case.options._replace(channels_last=draw(st.booleans())))
+    return finish(draw, _conv2d_gradfix.OPERATOR, case)
+
+
+STRATEGIES = {
+    "correlation": correlations(),
+    "dcnv3": deformations(),
+    "dynamic_conv1d": sequences(),
+    "depthwise_conv2d": depthwise(),
+    "conv2d_gradfix": convolutions(),
+}
 
 
 @pytest.fixture
@@ -94,7 +135,7 @@ def test_a_non_finite_value_shows_in_what_reads_it_and_nowhere_else(tuned, opera
     case = replace(case, exact=False, layout="contiguous")
     tensors = _inputs.draw(operator, case, dtype, seed=0)
     names = ["grad_output", *(operand.name for operand in operator.operands)]
-    which = data.draw(st.sampled_from([index for index, name in enumerate(names) if name != "offset"]))
+    which = data.draw(st.sampled_from([index for index, name in enumerate(names[: len(tensors)]) if name != "offset"]))
     element = data.draw(st.integers(0, tensors[which].numel() - 1))
 
     def run(backend, value):
@@ -106,6 +147,10 @@ def test_a_non_finite_value_shows_in_what_reads_it_and_nowhere_else(tuned, opera
     # It must show wherever a finite change of the value would, and may show only where it does in the definition.
     must = [low != high for low, high in zip(run(reference, 0), run(reference, 1024), strict=True)]
     may = [~tensor.isfinite() for tensor in run(reference, poison)]
+    if operator.composite:  # the device's own library may spread it further
+        may = [torch.ones_like(each) for each in may]
+    elif (operator.name, names[which]) == ("depthwise_conv2d", "weight"):  # times the padding of `grad_output`
+        may[1][:, element // tensors[which][0].numel() * case.extent.channels // len(tensors[which])] = True
     for before, after, reads, might in zip(clean, spoiled, must, may, strict=True):
         assert not after[reads].isfinite().any()
         torch.testing.assert_close(after[~might], before[~might])

@@ -67,12 +67,16 @@ def test_export_with_dynamic_sizes_survives_save_and_load(device, operator, stri
             return call(*inputs)
 
     call, _, inputs = sample(operator, device, torch.float32)
-    sizes = {axis: torch.export.Dim(axis, min=2) for axis in "NHW"}
-    shapes = [{i: sizes[name[0]] for i, name in enumerate(op.axes) if name[0] in sizes} for op in operator.operands]
+    _, _, others = sample(
+        operator, device, torch.float32, (3, 2, 5, 4) if operator.name == "dynamic_conv1d" else (3, 2, 5, 9)
+    )
+    shapes = [
+        {axis: torch.export.Dim.DYNAMIC for axis in range(ours.dim()) if ours.shape[axis] != other.shape[axis]}
+        for ours, other in zip(inputs, others, strict=True)
+    ]
     program = torch.export.export(Model(), (inputs,), dynamic_shapes=(shapes,), strict=strict)
     torch.export.save(program, file := io.BytesIO())
     file.seek(0)
-    _, _, others = sample(operator, device, torch.float32, (3, 2, 5, 9))
     assert_same(torch.export.load(file).module()(others), call(*others))
 
 

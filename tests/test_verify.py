@@ -43,7 +43,7 @@ def test_agreement_prints_progress_and_a_table_and_writes_a_report(command, tmp_
     code, out, err = command(*QUICK, "--seed", 5, "--json", tmp_path / "new" / "report.json")
     assert code == 0
     assert "[1/8] correlation ragged float64" in err
-    assert re.search(r"cpu +cpu +correlation +bfloat16 +1/1 +1/1 +\d\.\de-\d\d +0\.\d{3} +pass", out)
+    assert re.search(r"cpu +cpu +correlation +bfloat16 +1/1 +1/1 +- +\d\.\de-\d\d +0\.\d{3} +pass", out)
     report = json.loads((tmp_path / "new" / "report.json").read_text())
     assert (report["format"], report["version"], report["status"]) == ("accelops-verify", 1, "pass")
     assert report["node"].keys() >= {"host", "torch", "tf32", "threads"}
@@ -96,7 +96,7 @@ def test_a_dtype_that_a_backend_lacks_is_a_visible_skip_unless_asked_for(command
     install(Altered("narrow", dtypes=[torch.float32]))
     code, out, _ = command(*QUICK, "--backend", "narrow")
     assert code == 0
-    assert re.search("float64 +0/1 +0/1 +- +- +SKIP", out)
+    assert re.search("float64 +0/1 +0/1 +- +- +- +SKIP", out)
     code, out, _ = command(*QUICK, "--backend", "narrow", "--dtype", "float64")
     assert code == 2
     assert "no case ran on narrow" in out
@@ -106,7 +106,7 @@ def test_a_dtype_that_a_backend_lacks_is_a_visible_skip_unless_asked_for(command
     ("arguments", "message"),
     [
         (["--backend", "tpu"], "--backend 'tpu' is unknown; choose one of"),
-        (["--op", "corelation"], "--op 'corelation' matches nothing; choose from correlation"),
+        (["--op", "corelation"], "--op 'corelation' matches nothing; choose from"),
         (["--dtype", "fp16"], "--dtype 'fp16' matches nothing; choose from float64"),
         (["--op", "dcnv3", "--case", "pwc"], "--case 'pwc' matches nothing"),
         (["--case", "pwc,typo"], "--case 'typo' matches nothing"),

@@ -19,7 +19,9 @@ from .._operator import Operator
 from ..testing import _inputs
 from ..testing._parity import dtype_name
 from . import _measure, _report, _selection, _terminal
+from ._bench_tables import print_tables
 from ._measure import Work
+from ._steps import STEPS, Step
 
 Record = dict[str, Any]
 _PASSES = "forward", "forward+backward"
@@ -28,7 +30,7 @@ _PASSES = "forward", "forward+backward"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _selection.add_arguments(parser, backends="the selected one", dtypes="float32")
     _selection.add_list(parser, "--row", "row names, with * as a wildcard (default: all)")
-    _selection.add_list(parser, "--layout", "contiguous, permuted (default: contiguous)")
+    _selection.add_list(parser, "--layout", "usual, other: each row's own memory format, or the other (default: usual)")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")
     parser.add_argument("--scaling", action="store_true", help="also time each row at ten times the batch and the area")
 
@@ -39,29 +41,40 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"{len(targets)} backends fit these options; name one with --backend")
     backend, device = targets[0]
     operators = _selection.operators(args)
-    names = _selection.matching("--row", args.row, (row.case.name for op in operators for row in op.rows))
-    rows = [(operator, row) for operator in operators for row in operator.rows if row.case.name in names]
-    layouts = _selection.matching("--layout", args.layout or ["contiguous"], ["contiguous", "permuted"])
-    jobs = list(itertools.product(_selection.dtypes(args.dtype or ["float32"]), layouts, rows))
+    rows = [(operator, row) for operator in operators for row in operator.rows]
+    steps = [step for step in STEPS if step.op in [operator.name for operator in operators]]
+    names = _selection.matching("--row", args.row, [*(row.case.name for _, row in rows), *(s.name for s in steps)])
+    rows, steps = [each for each in rows if each[1].case.name in names], [s for s in steps if s.name in names]
+    layouts = _selection.matching("--layout", args.layout or ["usual"], ["usual", "other"])
+    dtypes = _selection.dtypes(args.dtype or ["float32"])
     report = _report.begin("bench", targets, args.seed, args.json)
 
     _measure.prepare()
+    torch.manual_seed(args.seed % 2**64)
     limits = report["limits"] = _measure.machine_limits(device)
     print(f"limits: {limits['bytes_per_second'] / 1e9:.0f} GB/s, {limits['operations_per_second'] / 1e9:.0f} GFLOP/s")
     report["results"], report["scaling"] = [], []
+    benches = [
+        _Bench(operator, _laid_out(row, layout), dtype, device, args.seed)
+        for dtype, layout, (operator, row) in itertools.product(dtypes, layouts, rows)
+    ]
     with _backend.using(backend):
-        for dtype, layout, (operator, row) in _terminal.progress(
-            jobs, lambda job: f"{job[2][1].case.name} {job[0]} {job[1]}"
-        ):
-            bench = _Bench(operator, row._replace(case=replace(row.case, layout=layout)), dtype, device, args.seed)
-            peers = [p for p in operator.peers if find_spec(p.requires) and not (p.compiles and args.no_compile)]
+        for bench in _terminal.progress(benches, lambda bench: " ".join(bench.key.values())):
+            peers = [p for p in bench.operator.peers if find_spec(p.requires) and not (p.compiles and args.no_compile)]
             report["results"] += bench.compare(peers, limits)
             report["scaling"] += bench.scale() if args.scaling else []
+        jobs = _terminal.progress(list(itertools.product(dtypes, steps)), lambda job: job[1].name)
+        report["steps"] = [_step(step, dtype, device) for dtype, step in jobs]
         report["overhead"] = [_overhead(operator, device) for operator in dict(rows)]
     report["means"] = _means(report["results"])
-    _print(report)
+    print_tables(report)
     _report.save(report, args.json)
     return 0
+
+
+def _laid_out(row: Row, layout: str) -> Row:
+    permuted = (row.case.layout == "permuted") == (layout == "usual")
+    return row._replace(case=replace(row.case, layout="permuted" if permuted else "contiguous"))
 
 
 class _Bench:
@@ -73,16 +86,20 @@ class _Bench:
         drawn = _inputs.draw(self.operator, case, self.dtype, self.seed)
         return _inputs.place(self.operator, drawn, case.layout, self.device)
 
+    def operations(self, tensors: Sequence[Tensor]) -> int:
+        return self.operator.operations(*self.operator.filled([t.shape for t in tensors[1:]]), self.row.case.options)
+
     def compare(self, peers: Sequence[Peer], limits: dict[str, float]) -> list[Record]:
         case = self.row.case
         tensors = self.tensors(case)
+        given = self.operator.filled(tensors[1:])[len(tensors) - 1 :]  # None for a bias that is left out
         if any(peer.compiles for peer in peers):
             torch.compiler.reset()  # past its limit of recompilations, torch.compile would run the peer eagerly
         records = []
         for index, name in enumerate(_PASSES):
             ours = _work(self.row.call, tensors, name)
             entries: list[Record] = [{"name": peer.name} for peer in peers]
-            works = [_work(peer.run, tensors, name, case.options) for peer in peers]
+            works = [_work(peer.run, tensors, name, *given, case.options) for peer in peers]
             running = [(entry, work) for entry, work in zip(entries, works, strict=True) if _runs(work, entry)]
             seconds, *others = _measure.seconds([ours, *(work for _, work in running)], self.device)
             for (entry, work), time in zip(running, others, strict=True):
@@ -95,11 +112,14 @@ class _Bench:
                 ours()
             # Backward reads the operands again, with grad_output, and writes as much as the operands.
             moved = tensors[0].nbytes * (1 + index) + sum(tensor.nbytes for tensor in tensors[1:]) * (1 + 2 * index)
-            operations = self.operator.operations(case.extent, case.options) * (1 + 2 * index)
+            operations = self.operations(tensors) * (1 + 2 * index)
             least = max(moved / limits["bytes_per_second"], operations / limits["operations_per_second"])
             peak = _measure.peak_bytes(ours, self.device)
             figures = {"seconds": seconds, "peak_bytes": peak, "share_of_limit": least / seconds}
-            records.append(self.key | {"pass": name, "kernels": audit.kernels, **figures, "peers": entries})
+            family = self.row.family or self.operator.name
+            records.append(
+                self.key | {"family": family, "pass": name, "kernels": audit.kernels, **figures, "peers": entries}
+            )
         return records
 
     def scale(self) -> list[Record]:
@@ -111,9 +131,10 @@ class _Bench:
         }
         records = []
         for name, grown in larger.items():
-            works = [_work(self.row.call, self.tensors(replace(case, extent=e)), _PASSES[1]) for e in (extent, grown)]
+            sizes = [self.tensors(replace(case, extent=each)) for each in (extent, grown)]
+            works = [_work(self.row.call, tensors, _PASSES[1]) for tensors in sizes]
             times, peaks = _measure.seconds(works, self.device), [_measure.peak_bytes(w, self.device) for w in works]
-            work = [self.operator.operations(e, case.options) for e in (extent, grown)]
+            work = [self.operations(tensors) for tensors in sizes]
             ratios = {"operations": work[1] / work[0], "time": times[1] / times[0], "memory": peaks[1] / peaks[0]}
             records.append(self.key | {"grown": name, **ratios})
         return records
@@ -135,17 +156,23 @@ def _runs(work: Work, entry: Record) -> bool:
     return "error" not in entry
 
 
+def _step(step: Step, dtype: torch.dtype, device: torch.device) -> Record:
+    ours, peer = _measure.seconds(step.build(dtype, device), device)
+    figures = {"seconds": ours, "peer": step.peer, "peer_seconds": peer, "ratio": peer / ours}
+    return {"op": step.op, "row": step.name, "dtype": dtype_name(dtype), **figures}
+
+
 def _overhead(operator: Operator, device: torch.device) -> Record:
     _, *inputs = _Bench(operator, operator.tiny, torch.float32, device, 0).tensors(operator.tiny.case)
-    image = torch.ones(operator.tiny.case.extent, device=device)
-    weight = torch.ones(image.shape[1], image.shape[1], 3, 3, device=device)
+    inputs = [tensor for tensor, operand in zip(inputs, operator.operands, strict=True) if not operand.optional]
+    image, weight = torch.ones(1, 4, 8, 8, device=device), torch.ones(4, 4, 3, 3, device=device)
     ours, conv2d = _measure.seconds([lambda: operator.tiny.call(*inputs), lambda: F.conv2d(image, weight)], device)
     return {"op": operator.name, "seconds": ours, "conv2d_seconds": conv2d, "ratio": ours / conv2d}
 
 
 def _means(results: Sequence[Record]) -> list[Record]:
-    """The geometric mean, over each operator's rows, of the ratio to its eager peer."""
-    keys, ratios = ("op", "dtype", "layout", "pass"), defaultdict(list)
+    """The geometric mean, over each family of rows, of the ratio to its eager peer."""
+    keys, ratios = ("family", "dtype", "layout", "pass"), defaultdict(list)
     for record in results:
         if "ratio" in record["peers"][0]:
             ratios[tuple(record[key] for key in keys)].append(record["peers"][0]["ratio"])
@@ -153,36 +180,3 @@ def _means(results: Sequence[Record]) -> list[Record]:
         dict(zip(keys, key, strict=True)) | {"rows": len(values), "ratio": statistics.geometric_mean(values)}
         for key, values in ratios.items()
     ]
-
-
-def _print(report: Record) -> None:
-    lines = []
-    for record in report["results"]:
-        key = [record[name] for name in ("row", "dtype", "layout", "pass")]
-        for entry in record, *record["peers"]:
-            if "error" in entry:
-                print(f"{entry['name']} cannot run {' '.join(key)}: {entry['error']}")
-                continue
-            cost = f"{entry['seconds'] * 1e3:.2f}", f"{entry['peak_bytes'] / 2**20:.1f}"
-            if entry is record:
-                lines.append([*key, "accelops", *cost, "", f"{record['share_of_limit']:.0%}"])
-            else:
-                lines.append([*[""] * len(key), entry["name"], *cost, f"{entry['ratio']:.1f}x", ""])
-    header: Sequence[str] = "row", "dtype", "layout", "pass", "kernel", "ms", "peak MiB", "our speed-up", "of the limit"
-    _terminal.print_table(header, lines, text_columns=5)
-
-    lines = [
-        [*(m[key] for key in ("op", "dtype", "layout", "pass", "rows")), f"{m['ratio']:.1f}x"] for m in report["means"]
-    ]
-    _terminal.print_table(("operator", "dtype", "layout", "pass", "rows", "mean speed-up over eager"), lines, 4)
-    lines = [
-        [r["op"], f"{r['seconds'] * 1e6:.1f}", f"{r['conv2d_seconds'] * 1e6:.1f}", f"{r['ratio']:.2f}x"]
-        for r in report["overhead"]
-    ]
-    _terminal.print_table(("tiny call", "us", "F.conv2d us", "ours over it"), lines, 1)
-    if report["scaling"]:
-        header = "row", "dtype", "layout", "grown", "operations", "time", "memory"
-        lines = [
-            [*(r[key] for key in header[:4]), *(f"{r[key]:.1f}x" for key in header[4:])] for r in report["scaling"]
-        ]
-        _terminal.print_table(header, lines, 4)

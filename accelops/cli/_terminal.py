@@ -22,7 +22,9 @@ def progress(items: Sequence[T], label: Callable[[T], str]) -> Iterator[T]:
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]], text_columns: int) -> None:
-    """The first `text_columns` are aligned left, and the others right."""
+    """The first `text_columns` are aligned left, and the others right. With no rows there is no table."""
+    if not rows:
+        return
     cells = [[str(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])

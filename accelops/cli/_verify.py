@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import get_args
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from .. import _backend
 from .._backend import Backend
 from .._cases import Case
 from .._operator import Operator
-from ..testing._parity import Result, Trial, dtype_name
+from ..testing._parity import Result, Rule, Trial, dtype_name
 from . import _report, _selection, _terminal
 
 _FAILURES_SHOWN = 20
@@ -118,11 +119,11 @@ def _dump(trial: Trial, result: Result, actual: Sequence[Tensor], directory: Pat
     content = {
         "options": trial.case.options._asdict(),
         "layout": trial.case.layout,
-        "inputs": dict(zip(inputs, trial.inputs, strict=True)),
+        "inputs": dict(zip(inputs, trial.inputs, strict=False)),
         "actual": {name: tensor.clone() for name, tensor in zip(trial.names, actual, strict=False)},
     }
     if actual:
-        for key, column in zip(("expected", "allowed"), zip(*trial.expected, strict=True), strict=True):
+        for key, column in ("expected", trial.expected), ("allowed", trial.allowed(result.rule)):
             content[key] = dict(zip(trial.names, column, strict=True))
     path = directory / f"{result.backend}-{result.op}-{result.dtype}-{result.case}-seed{trial.seed}.pt"
     torch.save(content, path)
@@ -137,17 +138,16 @@ def _print_results(results: Sequence[Result], seed: int) -> None:
     for key in sorted(groups, key=lambda key: key[:3]):
         group = groups[key]
         tiers = [
-            f"{sum(r.status == 'pass' for r in group if r.rule == rule)}/{sum(r.rule == rule for r in group)}"
-            for rule in ("bounded", "exact")
+            f"{sum(held)}/{len(held)}" if (held := [r.status == "pass" for r in group if r.rule == rule]) else "-"
+            for rule in get_args(Rule)
         ]
         error = max((tensor.max_abs_error for r in group for tensor in r.tensors), default=None)
-        share = max((t.tolerance_share for r in group if r.rule == "bounded" for t in r.tensors), default=None)
+        share = max((t.tolerance_share for r in group if r.rule != "exact" for t in r.tensors), default=None)
         status = next(s for s in ("mismatch", "error", "pass", "skip") if any(r.status == s for r in group))
         figures = "-" if error is None else f"{error:.1e}", "-" if share is None else f"{share:.3f}"
         rows.append([*key, *tiers, *figures, status if status == "pass" else status.upper()])
-    if rows:
-        header = "backend", "device", "operator", "dtype", "bounded", "exact", "worst error", "worst share", "result"
-        _terminal.print_table(header, rows, text_columns=4)
+    header = "backend", "device", "operator", "dtype", *get_args(Rule), "worst error", "worst share", "result"
+    _terminal.print_table(header, rows, text_columns=4)
     failures = [result for result in results if _failed(result)]
     for result in failures[:_FAILURES_SHOWN]:
         print(f"\n{result.status.upper()} {result.backend} {result.op} {result.dtype} {result.case}: {result.message}")

@@ -2,8 +2,10 @@
 
 from ._correlation import Correlation
 from ._dcnv3 import DCNv3
+from ._depthwise_conv2d import DepthwiseConv2d
+from ._dynamic_conv1d import DynamicconvLayer, LightconvLayer
 
-__all__ = ["Correlation", "DCNv3"]
+__all__ = ["Correlation", "DCNv3", "DepthwiseConv2d", "DynamicconvLayer", "LightconvLayer"]
 
-# Pickles name a class by its module, and this is the name that stays.
-Correlation.__module__ = DCNv3.__module__ = __name__
+for _name in __all__:  # pickles name a class by its module, and this is the name that stays
+    globals()[_name].__module__ = __name__

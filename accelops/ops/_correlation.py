@@ -1,7 +1,6 @@
 """Correlation: the cost volume of optical-flow and stereo networks."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -14,7 +13,7 @@ from torch import Tensor
 from .._arguments import MAX_OPTION, IntOrPair, Margin, Pair, Size, pair, parse_options, window_output
 from .._cases import Array, Case, Extent, Peer, Random, Row, both_tiers, compiled
 from .._dispatch import register
-from .._operator import Operand, Operator, Shape, Terms
+from .._operator import Operand, Operator, Shape
 
 
 def correlation(
@@ -85,21 +84,6 @@ def reference(input1: Tensor, input2: Tensor, options: Options, precision: torch
     volume = F.pad(torch.stack(planes, 1), (pw, pw, ph, ph))
     window = [volume[..., i * dh :: sh, j * dw :: sw][..., :rows, :columns] for i in range(kh) for j in range(kw)]
     return torch.unflatten(torch.stack(window).sum(0), 1, options.patch_size)
-
-
-def terms(
-    evaluate: Callable[..., list[Tensor]],
-    grad_output: Tensor,
-    input1: Tensor,
-    input2: Tensor,
-    options: Options,
-    precision: torch.dtype,
-) -> list[Terms]:
-    magnitudes = evaluate(grad_output.abs(), input1.abs(), input2.abs())
-    ones = torch.ones_like(input1[:1, :1])
-    per_channel, *gradients = evaluate(torch.ones_like(grad_output[:1]), ones, ones)
-    numbers = per_channel * input1.shape[1], *gradients
-    return list(map(Terms, magnitudes, numbers))
 
 
 def _draw(case: Case, random: Random) -> list[Array]:
@@ -183,12 +167,12 @@ def _sampler(input1: Tensor, input2: Tensor, options: Options) -> Tensor:
     return output
 
 
-def _operations(extent: Extent, options: Options) -> int:
+def _operations(input1: Shape, input2: Shape, options: Options) -> int:
     """Products with padding are not counted: no kernel needs to form them."""
     overlaps = [
-        sum(max(size - abs(shift), 0) for shift in options.shifts(axis)) for axis, size in enumerate(extent[2:])
+        sum(max(size - abs(shift), 0) for shift in options.shifts(axis)) for axis, size in enumerate(input1[2:])
     ]
-    return 2 * extent.batch * extent.channels * math.prod(overlaps)
+    return 2 * input1[0] * input1[1] * math.prod(overlaps)
 
 
 OPERATOR = Operator(
@@ -197,8 +181,6 @@ OPERATOR = Operator(
     options=Options,
     output_shape=output_shape,
     reference=reference,
-    aten_backward=None,
-    terms=terms,
     cases=CASES,
     rows=ROWS,
     tiny=_row("tiny", (1, 4, 8, 8), 1),

@@ -1,5 +1,6 @@
 """DCNv3: InternImage's deformable convolution."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -128,7 +129,6 @@ def aten_backward(
 
 
 def terms(
-    evaluate: Callable[..., list[Tensor]],
     grad_output: Tensor,
     input: Tensor,
     offset: Tensor,
@@ -148,7 +148,7 @@ def _tap_shape(case: Case) -> tuple[int, ...]:
 
 
 def _flat(*arrays: Array) -> list[Array]:
-    return [array.reshape(*array.shape[:3], int(np.prod(array.shape[3:]))) for array in arrays]
+    return [array.reshape(*array.shape[:3], math.prod(array.shape[3:])) for array in arrays]
 
 
 def _draw(case: Case, random: Random, sigma: float = 2.0) -> list[Array]:
@@ -290,9 +290,8 @@ def _gather(input: Tensor, offset: Tensor, mask: Tensor, options: Options) -> Te
     return sum(samples[1:], samples[0]).sum(4).flatten(3).to(input.dtype)
 
 
-def _operations(extent: Extent, options: Options) -> int:
-    rows, columns = window_output(extent.height, extent.width, options)
-    return 2 * 4 * options.tap_count() * extent.batch * rows * columns * extent.channels
+def _operations(input: Shape, offset: Shape, mask: Shape, options: Options) -> int:
+    return 2 * 4 * math.prod(mask) * (input[3] // options.groups)
 
 
 OPERATOR = Operator(

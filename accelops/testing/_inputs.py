@@ -10,17 +10,19 @@ from torch import Tensor
 from .._cases import Case, Layout, Random
 from .._operator import Operator, sum_dtype
 
+_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 def draw(operator: Operator, case: Case, dtype: torch.dtype, seed: int) -> list[Tensor]:
     """Dense CPU tensors, with the same bits on every node."""
     random = Random(seed, f"{operator.name}/{case.name}")
     arrays = case.draw(case, random)
-    shape = operator.output_shape(*(array.shape for array in arrays), case.options)
+    shape = operator.output_shape(*operator.filled([array.shape for array in arrays]), case.options)
     arrays = [random.data(shape, case.exact), *arrays]
     wide = sum_dtype(dtype)
     dtypes = [dtype, *(wide if case.mixed and operand.precise else dtype for operand in operator.operands)]
     # Through float32 on purpose: whether torch rounds a double to half once or twice depends on its version.
-    tensors = [torch.from_numpy(array).to(wide).to(each) for array, each in zip(arrays, dtypes, strict=True)]
+    tensors = [torch.from_numpy(array).to(wide).to(each) for array, each in zip(arrays, dtypes, strict=False)]
     if case.layout == "expanded":
         tensors = [_expanded(tensor, index).contiguous() for index, tensor in enumerate(tensors)]
     return tensors
@@ -28,9 +30,10 @@ def draw(operator: Operator, case: Case, dtype: torch.dtype, seed: int) -> list[
 
 def place(operator: Operator, tensors: Sequence[Tensor], layout: Layout, device: torch.device) -> list[Tensor]:
     """Copies on the device, with the same values and the layout's strides."""
-    orders = [None, *(operand.permuted for operand in operator.operands)]
+    orders = [operand.permuted for operand in operator.operands]
+    orders.insert(0, orders[0] if "channels_last" in operator.options._fields else None)
     placed = []
-    for index, (tensor, order) in enumerate(zip(tensors, orders, strict=True)):
+    for index, (tensor, order) in enumerate(zip(tensors, orders, strict=False)):
         if layout == "permuted" and order:
             copy = torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=device).copy_(tensor)
         elif layout == "sliced":
@@ -45,12 +48,13 @@ def digest(tensors: Sequence[Tensor]) -> str:
     """Names the values, whatever the bits of their NaNs."""
     total = hashlib.sha256()
     for tensor in tensors:
-        total.update(tensor.nan_to_num(0.0, math.inf, -math.inf).flatten().view(torch.uint8).numpy().tobytes())
+        values = tensor.nan_to_num(0.0, math.inf, -math.inf)
+        total.update(values.view(_BITS[tensor.itemsize]).numpy().tobytes())
     return total.hexdigest()[:16]
 
 
 def _expanded(tensor: Tensor, index: int) -> Tensor:
-    return tensor.narrow(index - 1, 0, 1).expand(tensor.shape)
+    return tensor.narrow((index - 1) % tensor.dim(), 0, 1).expand(tensor.shape)
 
 
 def _slice_of_nans(like: Tensor, step: int, device: torch.device) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
@@ -11,9 +11,11 @@ from torch import Tensor
 from .. import _audit, _backend
 from .._backend import Backend
 from .._cases import Case
-from .._operator import Operator, sum_dtype
+from .._operator import Operator, Terms, memory_format, sum_dtype
 from . import _inputs
-from ._tolerance import Deviation, bound, compare
+from ._tolerance import Deviation, bound, compare, vendor_bound
+
+Rule = Literal["bounded", "exact", "vendor"]
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -27,7 +29,7 @@ class Result:
     op: str
     dtype: str
     case: str
-    rule: Literal["bounded", "exact"]
+    rule: Rule
     status: Literal["pass", "mismatch", "error", "skip"] = "pass"
     message: str = ""
     kernels: list[str] = field(default_factory=list)
@@ -51,30 +53,42 @@ class Trial:
 
     @property
     def names(self) -> list[str]:
-        return ["output", *(f"grad_{operand.name}" for operand in self.operator.operands)]
+        return ["output", *(f"grad_{operand.name}" for operand in self.operator.operands)][: len(self.inputs)]
 
     @property
     def expected_from(self) -> str:
         """The reference is slow on large cases. It holds the CPU kernel in float64, which then holds the rest."""
         return "cpu" if self.case.large and self.dtype != torch.float64 else "reference"
 
-    @cached_property
-    def expected(self) -> list[tuple[Tensor, Tensor | None]]:
-        """The output and each gradient, with the error allowed in each element."""
-        operator, options, precision = self.operator, self.case.options, sum_dtype(self.dtype)
-        wide = [tensor.double() for tensor in self.inputs]
-        evaluate: Any = partial(operator.reference_results, options=options, precision=precision)
+    def _evaluate(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        wide, options = [tensor.double() for tensor in tensors], self.case.options
         if self.expected_from == "cpu":
-            evaluate = lambda *tensors: _results(_backend.find("cpu"), operator, tensors, options)  # noqa: E731
-        values = evaluate(*wide)
-        if self.case.exact:
-            return [(value, None) for value in values]
-        terms = operator.terms(evaluate, *wide, options, precision)
-        return [(v, bound(v, t, like.dtype)) for v, t, like in zip(values, terms, self.inputs, strict=True)]
+            return _results(_backend.find("cpu"), self.operator, wide, options)
+        return self.operator.reference_results(*wide, options=options, precision=sum_dtype(self.dtype))
+
+    @cached_property
+    def expected(self) -> list[Tensor]:
+        """The output and each gradient."""
+        return self._evaluate(self.inputs)
+
+    @cached_property
+    def _terms(self) -> Sequence[Terms]:
+        if self.operator.terms:
+            return self.operator.terms(*(t.double() for t in self.inputs), self.case.options, sum_dtype(self.dtype))
+        # A sum of products gives its magnitudes on absolute values, and counts its terms on ones.
+        return list(map(Terms, *(self._evaluate(list(map(f, self.inputs))) for f in (torch.abs, torch.ones_like))))
+
+    def allowed(self, rule: Rule) -> Sequence[Tensor | None]:
+        """The error allowed in each element of `expected`."""
+        if rule == "exact":
+            return [None] * len(self.expected)
+        if rule == "vendor":
+            return [vendor_bound(value, self.dtype) for value in self.expected]
+        return list(map(bound, self.expected, self._terms, (like.dtype for like in self.inputs)))
 
     def run(self, backend: Backend, device: torch.device) -> tuple[Result, list[Tensor]]:
         """The verdict, and the backend's output and gradients on the CPU."""
-        rule: Any = "exact" if self.case.exact else "bounded"
+        rule: Rule = "exact" if self.case.exact else "bounded"
         result = Result(backend.name, str(device), self.operator.name, dtype_name(self.dtype), self.case.name, rule)
         if self.dtype not in backend.dtypes:
             result.status, result.message = "skip", f"{backend.name} does not serve {result.dtype}"
@@ -87,7 +101,11 @@ class Trial:
             result.kernels = audit.kernels
             if any(not kernel.startswith(f"{backend.name}:") for kernel in audit.kernels):
                 raise RuntimeError(f"another backend ran in {backend.name}'s place: {', '.join(audit.kernels)}")
+            if any(":vendor_" in kernel for kernel in audit.kernels):
+                result.rule = "vendor"
             faults = self._judge(actual, result)
+            if not actual[0].is_contiguous(memory_format=memory_format(self.case.options)):
+                faults.append(f"the output has strides {actual[0].stride()}, not {memory_format(self.case.options)}")
             if audit.overran():
                 faults.append("a kernel wrote outside its output")
             if _inputs.digest([tensor.cpu() for tensor in placed]) != result.inputs_sha256:
@@ -101,7 +119,8 @@ class Trial:
 
     def _judge(self, actual: Sequence[Tensor], result: Result) -> list[str]:
         faults = []
-        for name, tensor, like, (value, allowed) in zip(self.names, actual, self.inputs, self.expected, strict=True):
+        columns = self.names, actual, self.inputs, self.expected, self.allowed(result.rule)
+        for name, tensor, like, value, allowed in zip(*columns, strict=True):
             if (tensor.shape, tensor.dtype) != (like.shape, like.dtype):
                 faults.append(f"{name} is {tensor.dtype} {list(tensor.shape)}, not {like.dtype} {list(like.shape)}")
                 continue
@@ -115,5 +134,5 @@ def _results(backend: Backend, operator: Operator, tensors: Sequence[Tensor], op
     """The output and the gradients, by the path that a user's call takes."""
     leaves = [tensor.detach().requires_grad_() for tensor in tensors[1:]]
     with _backend.using(backend), torch.enable_grad():
-        output = getattr(torch.ops.accelops, operator.name)(*leaves, *options)
+        output = getattr(torch.ops.accelops, operator.name)(*operator.filled(leaves), *options)
         return [output.detach(), *torch.autograd.grad(output, leaves, tensors[0])]

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..native._library import REINSTALL, Library
+from . import _onednn
 
 if TYPE_CHECKING:
     from accelops._plan import Plan
@@ -65,7 +66,9 @@ class Cpu:
         model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
         return {"device_name": model[1] if model else platform.machine(), "isa": self.isa, **self.library.describe()}
 
-    def run(self, plan: "Plan", inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor | None], str]:
+    def run(self, plan: "Plan", inputs: Sequence[Tensor | None]) -> tuple[Sequence[Tensor | None], str]:
+        if plan.operator.vendor and self.isa in ("avx2", "avx512") and _onednn.is_faster(plan):
+            return plan.operator.vendor(plan, inputs), f"{plan.kernel}_onednn"
         outputs = plan.allocate()
         call = self.library.launch(plan, [*inputs, *outputs], torch.get_num_threads())
         return outputs, call.message.decode()

@@ -78,8 +78,9 @@ class Library:
 def _prepare(library: Library, plan: "Plan") -> tuple[Any, bytes]:
     """The kernel, and its call without the pointers."""
     call = Call()
-    specs: list[Any] = [(spec.shape, spec.dtype, spec.strides) for spec in plan.inputs]
-    specs += [spec and (*spec, torch.empty(spec[0], device="meta").stride()) for spec in plan.outputs]
+    specs: list[Any] = [spec and (spec.shape, spec.dtype, spec.strides) for spec in plan.inputs]
+    for out in plan.outputs:
+        specs.append(out and (*out[:2], torch.empty(out.shape, device="meta", memory_format=out[2]).stride()))
     for packed, spec in zip(call.tensors, specs, strict=False):
         if spec:
             shape, dtype, strides = spec

@@ -2,7 +2,7 @@
 //
 // A library exports `accelops_<kernel>(accelops_call*)` for each kernel. The tensors are the inputs and then the
 // outputs, and the scalars are the operator's options in order, pairs as (h, w). The caller has checked them all, no
-// input is empty, and outputs are contiguous; one that is not needed has a null pointer.
+// input is empty, and outputs are dense. A tensor that is left out or not needed has a null pointer.
 #pragma once
 
 #include <stdint.h>

@@ -24,13 +24,14 @@ class Reference:
     def describe(self, device: torch.device) -> dict[str, str | None]:
         return {}
 
-    def run(self, plan: "Plan", inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor | None], str]:
+    def run(self, plan: "Plan", inputs: Sequence[Tensor | None]) -> tuple[Sequence[Tensor | None], str]:
         operator, options, precision = plan.operator, plan.options, plan.precision
-        wide = [tensor.detach().to(precision) for tensor in inputs]
+        wide = [tensor.detach().to(precision) for tensor in inputs if tensor is not None]
         with torch.autocast(plan.device.type, enabled=False):
             if plan.backward:
                 results = operator.reference_results(*wide, options=options, precision=precision)[1:]
             else:
-                results = [operator.reference(*wide, options, precision)]
-        outputs = zip(plan.allocate(), results, strict=True)
-        return [None if output is None else output.copy_(result) for output, result in outputs], plan.kernel
+                results = [operator.reference(*operator.filled(wide), options, precision)]
+        outputs = zip(plan.allocate(), results, strict=False)
+        given = [None if output is None else output.copy_(result) for output, result in outputs]
+        return operator.filled(given) if plan.backward else given, plan.kernel

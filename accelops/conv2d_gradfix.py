@@ -1,0 +1,67 @@
+"""Convolutions whose gradients of every order are first-order convolutions. It stands in for StyleGAN's module.
+
+with conv2d_gradfix.no_weight_gradients():
+    (grad,) = torch.autograd.grad(logits.sum(), images, create_graph=True)
+grad.square().sum().backward()
+"""
+
+import contextlib as _contextlib
+from collections.abc import Iterator as _Iterator
+
+import torch as _torch
+
+from ._arguments import IntOrPair as _IntOrPair
+from ._convolution import convolve as _convolve
+from .ops import _conv2d_gradfix
+
+__all__ = ["conv2d", "conv_transpose2d", "enabled", "no_weight_gradients", "weight_gradients_disabled"]
+
+enabled = True  # False gives plain PyTorch
+weight_gradients_disabled = False  # for the whole process, and read when backward runs: autograd has its own threads
+
+
+def conv2d(
+    input: _torch.Tensor,
+    weight: _torch.Tensor,
+    bias: _torch.Tensor | None = None,
+    stride: _IntOrPair = 1,
+    padding: _IntOrPair | str = 0,
+    dilation: _IntOrPair = 1,
+    groups: int = 1,
+) -> _torch.Tensor:
+    """`F.conv2d`."""
+    if not enabled:
+        return _torch.conv2d(input, weight, bias, stride, padding, dilation, groups)
+    return _convolve(_conv2d_gradfix.call, (input, weight, bias), stride, padding, dilation, groups, False, 0)
+
+
+def conv_transpose2d(
+    input: _torch.Tensor,
+    weight: _torch.Tensor,
+    bias: _torch.Tensor | None = None,
+    stride: _IntOrPair = 1,
+    padding: _IntOrPair = 0,
+    output_padding: _IntOrPair = 0,
+    groups: int = 1,
+    dilation: _IntOrPair = 1,
+) -> _torch.Tensor:
+    """`F.conv_transpose2d`."""
+    if not enabled:
+        return _torch.conv_transpose2d(input, weight, bias, stride, padding, output_padding, groups, dilation)
+    if isinstance(padding, str):
+        raise TypeError(f"padding is {padding!r}; pass an int or an (h, w) pair to a transposed convolution")
+    tensors = input, weight, bias
+    return _convolve(_conv2d_gradfix.call, tensors, stride, padding, dilation, groups, True, output_padding)
+
+
+@_contextlib.contextmanager
+def no_weight_gradients(disable: bool = True) -> _Iterator[None]:
+    """A backward pass inside this block skips the weights' gradients. The graph that it creates still reaches them."""
+    global weight_gradients_disabled
+    before = weight_gradients_disabled
+    weight_gradients_disabled = before or bool(disable)
+    try:
+        yield
+    finally:
+        if disable:
+            weight_gradients_disabled = before

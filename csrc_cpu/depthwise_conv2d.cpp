@@ -1,0 +1,267 @@
+// Depthwise convolution's passes, and its entry points.
+//
+// Each pass copies a tile to canvases with channels in the lanes (`canvas.h`) and runs the one stencil of `stencil.h`
+// on them. A task owns a tile of the output, or of the input's gradient. For the weight's and the bias's gradients it
+// owns a group of channels in one part of the batch (`partials.h`), which is all that needs workspace.
+#include "depthwise_conv2d.h"
+
+#include "depthwise_direct.h"
+#include "partials.h"
+
+namespace accelops::depthwise_conv2d {
+
+template <class T>
+class Pass {
+ protected:
+  Pass(const Problem& problem, const Tiling<T>& tiling)
+      : problem_(problem),
+        tiling_(tiling),
+        tile_(tiling.y.pixels, tiling.x.pixels, tiling.depth),
+        source_(problem.y.source_size(tiling.y.pixels, tiling.y.taps),
+                problem.x.source_size(tiling.x.pixels, tiling.x.taps), tiling.depth),
+        taps_(tiling.y.taps, tiling.x.taps, tiling.depth),
+        bias_(1, 1, tiling.depth) {}
+
+  static Index sheets(const Item& item) { return ceil_div(item.channels.size(), kLanes<T>); }
+
+  static Patch of_input(const Item& item, Range ys, Range xs) {
+    return {item.n, item.channels.begin, item.channels.size(), 1, ys, xs};
+  }
+  // The m'th output of each of the item's channels.
+  Patch of_output(const Item& item, Index m, Range ys, Range xs) const {
+    return {item.n, item.channels.begin * problem_.multiplier + m, item.channels.size(), problem_.multiplier, ys, xs};
+  }
+  Patch of_weight(Item item, Index m, Range is = {0, 1}, Range js = {0, 1}) const {
+    return item.n = 0, of_output(item, m, is, js);
+  }
+
+  Patch tile_patch(const Item& item, Index m) const {
+    return problem_.y.transposed ? of_input(item, item.ys, item.xs) : of_output(item, m, item.ys, item.xs);
+  }
+  Patch source_patch(const Item& item, Index m, Range is, Range js) const {
+    const Range ys = problem_.y.source(item.ys, is), xs = problem_.x.source(item.xs, js);
+    return problem_.y.transposed ? of_output(item, m, ys, xs) : of_input(item, ys, xs);
+  }
+
+  // Calls body(rows, columns) for each chunk of the window; there is one, unless it is huge.
+  template <class F>
+  void each_chunk(F body) const {
+    each_piece({0, problem_.y.kernel}, tiling_.y.taps,
+               [&](Range is) { each_piece({0, problem_.x.kernel}, tiling_.x.taps, [&](Range js) { body(is, js); }); });
+  }
+
+  // Queues an item's pixels, to be fetched over this many steps.
+  void look_ahead(const Item& item, Index steps, const Tensor& tile, const Tensor& source) {
+    lookahead_.restart(steps);
+    prefetch(lookahead_, source, source_patch(item, 0, {0, tiling_.y.taps}, {0, tiling_.x.taps}));
+    prefetch(lookahead_, tile, tile_patch(item, 0));
+  }
+
+  const Problem& problem_;
+  const Tiling<T>& tiling_;
+  Canvas<T> tile_, source_, taps_, bias_;  // `bias_` is zero where there is none
+  Lookahead lookahead_;
+};
+
+// The output, or for a transposed problem the input's gradient.
+template <class T>
+class Convolve : Pass<T> {
+ public:
+  Convolve(const Problem& problem, const Tiling<T>& tiling) : Pass<T>(problem, tiling) {}
+
+  void operator()(Index index) {
+    const Problem& problem = this->problem_;
+    const bool transposed = problem.y.transposed;
+    const Tensor &target = problem.target(), &source = problem.source();
+    const Item item = index == next_index_ ? next_ : this->tiling_.item(problem, index);
+    next_ = this->tiling_.item(problem, next_index_ = index + 1);
+    this->look_ahead(next_, stencil::steps_for(item.ys.size(), item.xs.size()) * this->sheets(item), target, source);
+
+    for (Index m = 0; m < problem.multiplier; ++m) {
+      if (problem.bias) this->bias_.read(problem.bias, this->of_weight(item, m));
+      this->each_chunk([&](Range is, Range js) {
+        const Patch window = this->source_patch(item, m, is, js);
+        this->source_.read(source, window);
+        this->taps_.read(problem.weight, this->of_weight(item, m, is, js));
+        convolve(item, window, is, js, !is.begin && !js.begin && !(transposed && m));
+      });
+      if (!transposed || m == problem.multiplier - 1) this->tile_.write(target, this->tile_patch(item, m));
+    }
+  }
+
+ private:
+  void convolve(const Item& item, const Patch& window, Range is, Range js, bool first) {
+    const Problem& problem = this->problem_;
+    const Canvas<T>&tile = this->tile_, &source = this->source_, &taps = this->taps_;
+    for (Index row = 0; row < problem.y.phases(item.ys); ++row) {
+      const Phase y = problem.y.phase(row, item.ys, is, window.ys, tile.pitch, taps.pitch);
+      for (Index column = 0; column < problem.x.phases(item.xs); ++column) {
+        const Phase x = problem.x.phase(column, item.xs, js, window.xs, kLanes<T>, kLanes<T>);
+        for (Index v = 0; v < this->sheets(item); ++v) {
+          stencil::apply<T>({y.line, x.line, source.sheet(v), source.pitch, taps.sheet(v) + y.factors + x.factors,
+                             tile.sheet(v) + y.sums + x.sums, first ? this->bias_.sheet(v) : nullptr,
+                             this->lookahead_});
+        }
+      }
+    }
+  }
+
+  Item next_{};
+  Index next_index_ = -1;
+};
+
+// The gradients of the weight and of the bias.
+template <class T>
+class GradWeight : Pass<T> {
+ public:
+  GradWeight(const Problem& problem, const Tiling<T>& tiling)
+      : Pass<T>(problem, tiling), totals_(this->taps_.size()), bias_totals_(this->bias_.size()) {}
+
+  // For the items of one group of channels that have these ranks.
+  void operator()(Index group, Range ranks, const Tensor& grad_weight, const Tensor& grad_bias) {
+    const Problem& problem = this->problem_;
+    const auto item_at = [&](Index rank) {
+      return this->tiling_.item(problem, this->tiling_.index_of(problem, group, rank));
+    };
+    for (Index m = 0; m < problem.multiplier; ++m) {
+      this->each_chunk([&](Range is, Range js) {
+        const bool with_bias = grad_bias && !is.begin && !js.begin;
+        if (!grad_weight && !with_bias) return;
+        Item item = item_at(ranks.begin);
+        for (Index rank = ranks.begin, pending = 0; rank < ranks.end; ++rank) {
+          const Item next = item_at(rank + 1);
+          this->tile_.read(problem.output, this->tile_patch(item, m));
+          if (with_bias) add_to_bias(item);
+          if (grad_weight) add_to_taps(item, next, is, js);
+          pending += item.ys.size() * item.xs.size();
+          if (pending >= kPendingTerms || rank == ranks.end - 1)
+            flush(this->taps_, totals_), flush(this->bias_, bias_totals_), pending = 0;
+          item = next;
+        }
+        if (grad_weight) write(this->taps_, totals_, grad_weight, this->of_weight(item, m, is, js));
+        if (with_bias) write(this->bias_, bias_totals_, grad_bias, this->of_weight(item, m));
+      });
+    }
+  }
+
+ private:
+  static constexpr Index kPendingTerms = 1024;  // then they go on in double: a batch's pixels can stall a sum in float
+  static constexpr Index kStepTerms = 56;       // between two steps of the lookahead
+
+  void add_to_taps(const Item& item, const Item& next, Range is, Range js) {
+    const Problem& problem = this->problem_;
+    const Canvas<T>&tile = this->tile_, &source = this->source_, &taps = this->taps_;
+    const Patch window = this->source_patch(item, 0, is, js);
+    this->source_.read(problem.input, window);
+    const auto line = [&](const Axis& axis, Range source, Range taps, Range pixels, Index tap_step, Index tile_step) {
+      Line line = axis.line_over(source);
+      line.targets = taps.size(), line.target_step = axis.dilation, line.sum_step = tap_step;
+      line.terms = pixels.size(), line.term_step = axis.stride, line.factor_step = tile_step;
+      return line.first = pixels.begin * axis.stride, line;
+    };
+    const Index height = item.ys.size(), width = item.xs.size(), columns = even_size(width, kStepTerms);
+    const Index rows = is.size() * js.size() >= stencil::kClippedTerms ? 4 : std::max<Index>(kStepTerms / columns, 1);
+    const Index calls = ceil_div(height, rows) * ceil_div(width, columns) * this->sheets(item);
+    this->look_ahead(next, calls * stencil::steps_for(is.size(), js.size()), problem.output, problem.input);
+    for (Index v = 0; v < this->sheets(item); ++v) {
+      each_piece({0, height}, rows, [&](Range ys) {
+        each_piece({0, width}, columns, [&](Range xs) {
+          stencil::apply<T>({line(problem.y, window.ys, is, ys, taps.pitch, tile.pitch),
+                             line(problem.x, window.xs, js, xs, kLanes<T>, kLanes<T>), source.sheet(v), source.pitch,
+                             tile.sheet(v) + ys.begin * tile.pitch + xs.begin * kLanes<T>, taps.sheet(v), nullptr,
+                             this->lookahead_});
+        });
+      });
+    }
+  }
+
+  void add_to_bias(const Item& item) {
+    for (Index v = 0; v < this->sheets(item); ++v) {
+      Vec<T> total{};
+      for (Index y = 0; y < item.ys.size(); ++y) {
+        const T *pixel = this->tile_.sheet(v) + y * this->tile_.pitch, *end = pixel + item.xs.size() * kLanes<T>;
+        Vec<T> sums[4] = {};
+        for (; end - pixel >= 4 * kLanes<T>; pixel += 4 * kLanes<T>) {
+          unroll<4>([&](int i) ACCELOPS_LAMBDA { sums[i] += load(pixel + i * kLanes<T>); });
+        }
+        for (; pixel < end; pixel += kLanes<T>) sums[0] += load(pixel);
+        total += (sums[0] + sums[1]) + (sums[2] + sums[3]);
+      }
+      store(this->bias_.sheet(v), load(this->bias_.sheet(v)) + total);
+    }
+  }
+
+  static void flush(const Canvas<T>& canvas, double* totals) {
+    T* sums = canvas.sheet(0);
+    for (Index i = 0, size = canvas.size(); i < size; ++i) totals[i] += std::exchange(sums[i], 0);
+  }
+
+  // This leaves the canvas and the totals at zero.
+  static void write(const Canvas<T>& canvas, double* totals, const Tensor& gradient, const Patch& patch) {
+    for (Index i = 0; i < canvas.size(); ++i) canvas.sheet(0)[i] = T(std::exchange(totals[i], 0));
+    canvas.write(gradient, patch);
+    std::fill_n(canvas.sheet(0), canvas.size(), 0);
+  }
+  Buffer<double> totals_, bias_totals_;
+};
+
+// Whether it ran in place.
+template <class T>
+bool convolve(Launch& launch, const Problem& problem) {
+  if (Direct<T>::serves(problem)) {
+    launch.parallel_runs(problem.batch * problem.y.length(), [&] { return Direct<T>(problem); });
+    return true;
+  }
+  const Tiling<T> tiling(problem, launch);
+  launch.parallel_runs(tiling.items(problem), [&] { return Convolve<T>(problem, tiling); });
+  return false;
+}
+
+// False if it needs workspace.
+template <class T>
+bool grad_weight(Launch& launch, const Problem& problem, const Tensor& grad_weight, const Tensor& grad_bias) {
+  const Tiling<T> tiling(problem, launch);
+  const Index groups = tiling.groups(problem), ranks = tiling.items(problem) / groups;
+  const Index outputs = problem.output.shape[1], taps = problem.y.kernel * problem.x.kernel;
+  const Index room = problem.batch * problem.y.size * problem.x.size / (problem.multiplier * (taps + 1));
+  const Index parts = parts_for(launch, groups, ranks, room);
+  const Partials<T> weights(launch, grad_weight, outputs * taps, parts);
+  const Partials<T> biases(launch, grad_bias, outputs, parts, weights.bytes());
+  if (!launch.has_workspace(weights.bytes() + biases.bytes())) return false;
+  launch.parallel(groups * parts, [&] {
+    return [&, worker = GradWeight<T>(problem, tiling)](Index task) mutable {
+      const Index part = task / groups;
+      worker(task % groups, piece(ranks, parts, part), weights.part(part), biases.part(part));
+    };
+  });
+  weights.add_up(), biases.add_up();
+  return true;
+}
+
+ACCELOPS_EXPORT int accelops_depthwise_conv2d(accelops_call* call) {
+  enum { kInput, kWeight, kBias, kOutput };
+  return run(call, [&](Launch& launch, auto zero) {
+    const Problem problem(*call, kInput, kOutput);
+    launch.expect_work(problem.multiply_adds());
+    return convolve<decltype(zero)>(launch, problem) ? "depthwise_conv2d_direct" : "depthwise_conv2d_staged";
+  });
+}
+
+ACCELOPS_EXPORT int accelops_depthwise_conv2d_backward(accelops_call* call) {
+  enum { kGradOutput, kInput, kWeight, kBias, kGradInput, kGradWeight, kGradBias };
+  return run(call, [&](Launch& launch, auto zero) -> const char* {
+    using T = decltype(zero);
+    Problem problem(*call, kInput, kGradOutput);
+    launch.expect_work(problem.multiply_adds());
+    const Tensor weight = as_map({*call, kGradWeight}), bias = as_map({*call, kGradBias});
+    if ((weight || bias) && !grad_weight<T>(launch, problem, weight, bias)) return nullptr;
+    if (call->data[kGradInput]) {
+      problem.input = {*call, kGradInput}, problem.bias.data = nullptr;
+      problem.y.transposed = problem.x.transposed = true;
+      if (convolve<T>(launch, problem)) return "depthwise_conv2d_backward_direct";
+    }
+    return "depthwise_conv2d_backward_staged";
+  });
+}
+
+}  // namespace accelops::depthwise_conv2d
