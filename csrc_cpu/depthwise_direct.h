@@ -40,6 +40,7 @@ class Direct {
     const Index top = peel(row, y.length()), n = row;
     const Phase down = y.phase(0, {top, top + 1}, {0, y.kernel}, y.source_map(), 0, x.kernel * pitch_);
     const Range is = down.line.live(0, 1), pixels{0, x.length()};
+    if (y.stride > 1) look_ahead(n, top);  // without a stride, the hardware keeps up
     for (Index index = 0; index < x.phases(pixels); ++index) {
       const Phase across = x.phase(index, pixels, {0, x.kernel}, x.source_map(), target.strides[3], pitch_);
       const Line& line = across.line;
@@ -85,9 +86,22 @@ class Direct {
     Index source_step, sum_step;  // to the next pixel
   };
 
+  // Queues the next row of the target, and the rows of the source that it is first to read.
+  void look_ahead(Index n, Index top) {
+    const Axis &y = problem_.y, &x = problem_.x;
+    lookahead_.restart(ceil_div(x.length(), 3) * ceil_div(problem_.channels, 4 * kLanes<T>));
+    const auto add = [&](const Tensor& map, Range rows) {
+      const Tile tile{map.at(n, 0, rows.begin), rows.size(), map.strides[2], map.shape[3] * problem_.channels, 1};
+      if (rows.size() && map.strides[3] == problem_.channels) lookahead_.add_abreast(map, tile);
+    };
+    const Range now = y.source({top, top + 1}, {0, y.kernel}), next = y.source({top + 1, top + 2}, {0, y.kernel});
+    add(problem_.source(), {std::max(now.end, next.begin), next.end});
+    add(problem_.target(), {top + 1, top + 2});
+  }
+
   // `blocks` times `Pixels` pixels, whose number it returns.
   template <int Pixels>
-  ACCELOPS_NOINLINE Index convolve(Window window, Index blocks) const {
+  ACCELOPS_NOINLINE Index convolve(Window window, Index blocks) {
     constexpr int kN = kLanes<T>;
     const Index channels = problem_.channels;
     for (Index block = 0; block < blocks; ++block) {
@@ -105,7 +119,8 @@ class Direct {
   }
 
   template <int Pixels, int Count>
-  ACCELOPS_INLINE void sum(const Window& window, Index channel) const {
+  ACCELOPS_INLINE void sum(const Window& window, Index channel) {
+    lookahead_.step();
     Vec<T> sums[Pixels][Count] = {};
     const auto each = [&](auto body)
                           ACCELOPS_LAMBDA { unroll<Count>([&](int v) ACCELOPS_LAMBDA { body(v, v * kLanes<T>); }); };
@@ -131,6 +146,7 @@ class Direct {
   const Problem& problem_;
   const Index pitch_;
   Buffer<T> weights_, bias_;  // tap by tap
+  Lookahead lookahead_;
 };
 
 }  // namespace accelops::depthwise_conv2d

@@ -9,6 +9,7 @@ from accelops_backends.cpu import Cpu
 from accelops_backends.native import _build
 
 SANITIZE = "-O1", "-g1", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"
+SANITIZE += ("--param=asan-instrumentation-with-call-threshold=0",)  # the same checks, as calls: it compiles sooner
 SCRIPT = """
 import sys, pathlib, torch
 from samples import SMALL_CASES, assert_agrees
