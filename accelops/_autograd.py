@@ -7,7 +7,8 @@ built-in operator's does: it handles its own level's tangents and reverse node, 
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cache
+from functools import reduce
+from operator import or_
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -76,13 +77,18 @@ def vjp(
         return torch.autograd.grad(function(*aliases), aliases, grads, create_graph=create_graph, allow_unused=True)
 
 
-@cache
+def _bits(*keys: str) -> int:
+    return reduce(or_, (_C.DispatchKeySet(getattr(_C.DispatchKey, key)).raw_repr() for key in keys), 0)
+
+
+_DEVICES = _bits("CPU"), _bits("CUDA")
+_DEVICE_BITS = _bits("CPU", "CUDA") & ~_bits("Dense")  # which excluding a key never takes away
+_IDLE = _bits("AutogradCPU", "ADInplaceOrView", "BackendSelect") & ~_DEVICE_BITS
+
+
 def _only_the_device_is_left(included: int, excluded: int) -> bool:
     """Whether these dispatch keys lead to the device's kernel, once autograd has nothing to do."""
-    keys = _C.DispatchKeySet.from_raw_repr(included) - _C.DispatchKeySet.from_raw_repr(excluded)
-    for name in "AutogradFunctionality", "ADInplaceOrView", "BackendSelect":
-        keys = keys.remove(getattr(_C.DispatchKey, name))
-    return keys.highestPriorityTypeId().name in ("CPU", "CUDA")
+    return included & ~(_IDLE | excluded & ~_DEVICE_BITS) in _DEVICES
 
 
 def unobserved(tensors: Sequence[Any], by_autograd_too: bool = False) -> bool:
@@ -95,12 +101,13 @@ def unobserved(tensors: Sequence[Any], by_autograd_too: bool = False) -> bool:
         or _C._has_torch_function(tensors)
         or forward_ad._current_level >= 0
         or profiler._is_profiler_enabled
-        or (by_autograd_too and torch.is_grad_enabled() and _C._any_requires_grad(*tensors))
     ):
         return False
     keys = _C._dispatch_tls_local_include_set().raw_repr()
     for tensor in tensors:
         if isinstance(tensor, Tensor):
+            if by_autograd_too and tensor.requires_grad and torch.is_grad_enabled():
+                return False
             keys |= _C._dispatch_keys(tensor).raw_repr()
         elif tensor is not None:
             return False
@@ -151,7 +158,7 @@ def kernels(
     node: Any = type(name, (_Function,), {"forward": staticmethod(forward), "backward": staticmethod(backward)})
 
     def record(keyset: Any, args: Sequence[Any], primals: Sequence[Tensor]) -> Any:
-        if _C._any_requires_grad(*primals) and torch.is_grad_enabled():
+        if _needs_a_node(primals):
             with _recording():
                 return node.apply(keyset, _C._is_fwd_grad_enabled(), args, *primals)
         return below(keyset, (*primals, *args[arity:]))
@@ -169,11 +176,15 @@ def kernels(
         tensors = args[:arity]
         if not unobserved(tensors):
             return op(*args)
-        if torch.is_grad_enabled() and _C._any_requires_grad(*tensors):
+        if _needs_a_node(tensors):
             return node.apply(None, False, args, *tensors)
         return run(*args)
 
     return autograd, call
+
+
+def _needs_a_node(tensors: Sequence[Tensor | None]) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
 def _has_tangent(tensor: Tensor | None) -> bool:

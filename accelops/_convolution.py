@@ -32,8 +32,8 @@ def convolve(call: Any, tensors: Sequence[Any], stride: Any, padding: Any, dilat
         return convolve(call, (input[None], weight, bias), stride, padding, dilation, *rest).squeeze(0)
     if not type(stride) is type(padding) is type(dilation) is int:
         stride, padding, dilation = _single(stride), _single(padding), _single(dilation)
-    by_weight = isinstance(weight, Tensor) and _is_channels_last(weight) and weight.shape[1] > 1
-    channels_last = by_weight or _is_channels_last(input)
+    by_weight = isinstance(weight, Tensor) and weight.dim() == 4 and weight.shape[1] > 1 and _is_channels_last(weight)
+    channels_last = True if by_weight else _is_channels_last(input)
     if isinstance(padding, str):
         input, padding = _named_padding(input, weight, stride, padding, dilation)
     output: Tensor = call((input, weight, bias), (stride, padding, dilation, channels_last, *rest))
@@ -47,7 +47,9 @@ def _single(size: Any) -> Any:
 def _is_channels_last(input: Tensor) -> bool:
     """By the order of the strides, so that a slice or a crop keeps its format."""
     strides = input.stride() if input.layout is torch.strided else ()
-    return bool(len(strides) == 4 and 0 < strides[1] < strides[2] and (strides[1] <= strides[3] or input.shape[3] == 1))
+    if len(strides) == 4 and 0 < strides[1] < strides[2] and (strides[1] <= strides[3] or input.shape[3] == 1):  # noqa: SIM103
+        return True  # only a branch turns a comparison of symbolic sizes into a plain bool
+    return False
 
 
 def _named_padding(input: Tensor, weight: Tensor, stride: Any, name: str, dilation: Any) -> tuple[Tensor, Pair]:

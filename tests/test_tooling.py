@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import accelops
+from accelops import _autograd
 
 
 def assert_same(actual, expected):
@@ -120,6 +121,13 @@ def test_whatever_watches_a_call_without_gradients_sees_the_operator(operator):
     with torch.autocast("cpu", torch.bfloat16):
         assert call(*inputs).dtype == torch.bfloat16
     assert_same(call(torch._neg_view(-inputs[0]), *inputs[1:]), call(*inputs))
+
+
+def test_a_call_that_nothing_watches_skips_the_dispatcher(operator):
+    _, _, inputs = sample(operator)
+    for mode in torch.enable_grad, torch.no_grad, torch.inference_mode:
+        with mode():
+            assert _autograd.unobserved([tensor.clone() for tensor in inputs])
 
 
 def test_graph_capture(device, operator):

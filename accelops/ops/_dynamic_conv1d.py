@@ -55,7 +55,8 @@ def output_shape(input: Shape, weight: Shape, options: Options) -> Shape:
 
 def reference(input: Tensor, weight: Tensor, options: Options, precision: torch.dtype) -> Tensor:
     steps, (_, _, heads, taps) = input.shape[0] - options.history, weight.shape
-    padded = F.pad(input, (0, 0, 0, 0, options.padding_l, taps - 1 - options.padding_l))
+    zeros = input.new_zeros(taps - 1, *input.shape[1:])
+    padded = torch.cat([zeros[: options.padding_l], input, zeros[options.padding_l :]])
     padded = torch.unflatten(padded, 2, (heads, input.shape[2] // heads))
     terms = (tap[..., None] * padded.narrow(0, options.history + k, steps) for k, tap in enumerate(weight.unbind(3)))
     return sum(terms, next(terms)).flatten(2)

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._operator import Terms
 
 _UNIT = {torch.bfloat16: 2.0**-8, torch.float16: 2.0**-11, torch.float32: 2.0**-24, torch.float64: 2.0**-52}
-_VENDOR = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 1e-4, torch.float64: 1e-10}
+_VENDOR = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 3e-5, torch.float64: 1e-12}
 
 
 def vendor_bound(expected: Tensor, dtype: torch.dtype) -> Tensor:
