@@ -3,9 +3,13 @@
 // Each pass copies a tile to canvases with channels in the lanes (`canvas.h`) and runs the one stencil of `stencil.h`
 // on them. A task owns a tile of the output, or of the input's gradient. For the weight's and the bias's gradients it
 // owns a group of channels in one part of the batch (`partials.h`), which is all that needs workspace.
+// Small windows have two quicker variants, in `depthwise_direct.h` and `depthwise_rows.h`.
 #include "depthwise_conv2d.h"
 
+#include <optional>
+
 #include "depthwise_direct.h"
+#include "depthwise_rows.h"
 #include "partials.h"
 
 namespace accelops::depthwise_conv2d {
@@ -205,23 +209,36 @@ class GradWeight : Pass<T> {
   Buffer<double> totals_, bias_totals_;
 };
 
-// Whether it ran in place.
+enum Variant { kStaged, kDirect, kRows };
+
+// Calls body(make_worker) with the worker for this stride.
+template <class T, class F>
+void with_rows(const Problem& problem, const Bands<T>& bands, F body) {
+  if (problem.y.stride == 1) return body([&] { return Rows<T, 1>(problem, bands); });
+  body([&] { return Rows<T, 2>(problem, bands); });
+}
+
 template <class T>
-bool convolve(Launch& launch, const Problem& problem) {
+Variant convolve(Launch& launch, const Problem& problem) {
+  if (Bands<T>::serve(problem)) {
+    const Bands<T> bands(problem, launch);
+    with_rows(problem, bands,
+              [&](auto make) { launch.parallel_runs(problem.batch * problem.channels * bands.count, make); });
+    return kRows;
+  }
   if (Direct<T>::serves(problem)) {
     launch.parallel_runs(problem.batch * problem.y.length(), [&] { return Direct<T>(problem); });
-    return true;
+    return kDirect;
   }
   const Tiling<T> tiling(problem, launch);
   launch.parallel_runs(tiling.items(problem), [&] { return Convolve<T>(problem, tiling); });
-  return false;
+  return kStaged;
 }
 
-// False if it needs workspace.
-template <class T>
-bool grad_weight(Launch& launch, const Problem& problem, const Tensor& grad_weight, const Tensor& grad_bias) {
-  const Tiling<T> tiling(problem, launch);
-  const Index groups = tiling.groups(problem), ranks = tiling.items(problem) / groups;
+// Sums the `ranks` items of each of the `groups` of channels. False if it needs workspace.
+template <class T, class MakeWorker>
+bool sum_parts(Launch& launch, const Problem& problem, Index groups, Index ranks, const Tensor& grad_weight,
+               const Tensor& grad_bias, MakeWorker make_worker) {
   const Index outputs = problem.output.shape[1], taps = problem.y.kernel * problem.x.kernel;
   const Index room = problem.batch * problem.y.size * problem.x.size / (problem.multiplier * (taps + 1));
   const Index parts = parts_for(launch, groups, ranks, room);
@@ -229,7 +246,7 @@ bool grad_weight(Launch& launch, const Problem& problem, const Tensor& grad_weig
   const Partials<T> biases(launch, grad_bias, outputs, parts, weights.bytes());
   if (!launch.has_workspace(weights.bytes() + biases.bytes())) return false;
   launch.parallel(groups * parts, [&] {
-    return [&, worker = GradWeight<T>(problem, tiling)](Index task) mutable {
+    return [&, worker = make_worker()](Index task) mutable {
       const Index part = task / groups;
       worker(task % groups, piece(ranks, parts, part), weights.part(part), biases.part(part));
     };
@@ -238,29 +255,50 @@ bool grad_weight(Launch& launch, const Problem& problem, const Tensor& grad_weig
   return true;
 }
 
+template <class T>
+std::optional<Variant> grad_weight(Launch& launch, const Problem& problem, const Tensor& weight, const Tensor& bias) {
+  std::optional<Variant> variant;
+  if (Bands<T>::serve(problem)) {
+    const Bands<T> bands(problem, launch);
+    with_rows(problem, bands, [&](auto make) {
+      if (sum_parts<T>(launch, problem, problem.channels, problem.batch * bands.count, weight, bias, make))
+        variant = kRows;
+    });
+    return variant;
+  }
+  const Tiling<T> tiling(problem, launch);
+  const Index groups = tiling.groups(problem);
+  const auto make = [&] { return GradWeight<T>(problem, tiling); };
+  if (sum_parts<T>(launch, problem, groups, tiling.items(problem) / groups, weight, bias, make)) variant = kStaged;
+  return variant;
+}
+
 ACCELOPS_EXPORT int accelops_depthwise_conv2d(accelops_call* call) {
   enum { kInput, kWeight, kBias, kOutput };
+  static const char* names[] = {"depthwise_conv2d_staged", "depthwise_conv2d_direct", "depthwise_conv2d_rows"};
   return run(call, [&](Launch& launch, auto zero) {
     const Problem problem(*call, kInput, kOutput);
     launch.expect_work(problem.multiply_adds());
-    return convolve<decltype(zero)>(launch, problem) ? "depthwise_conv2d_direct" : "depthwise_conv2d_staged";
+    return names[convolve<decltype(zero)>(launch, problem)];
   });
 }
 
+// It is named after its last pass.
 ACCELOPS_EXPORT int accelops_depthwise_conv2d_backward(accelops_call* call) {
   enum { kGradOutput, kInput, kWeight, kBias, kGradInput, kGradWeight, kGradBias };
+  static const char* names[] = {"depthwise_conv2d_backward_staged", "depthwise_conv2d_backward_direct",
+                                "depthwise_conv2d_backward_rows"};
   return run(call, [&](Launch& launch, auto zero) -> const char* {
     using T = decltype(zero);
     Problem problem(*call, kInput, kGradOutput);
     launch.expect_work(problem.multiply_adds());
     const Tensor weight = as_map({*call, kGradWeight}), bias = as_map({*call, kGradBias});
-    if ((weight || bias) && !grad_weight<T>(launch, problem, weight, bias)) return nullptr;
-    if (call->data[kGradInput]) {
-      problem.input = {*call, kGradInput}, problem.bias.data = nullptr;
-      problem.y.transposed = problem.x.transposed = true;
-      if (convolve<T>(launch, problem)) return "depthwise_conv2d_backward_direct";
-    }
-    return "depthwise_conv2d_backward_staged";
+    if (!weight) problem.input.strides[3] = problem.output.strides[3];  // unread, so it has no say in the variant
+    const std::optional<Variant> variant = weight || bias ? grad_weight<T>(launch, problem, weight, bias) : kStaged;
+    if (!variant || !call->data[kGradInput]) return variant ? names[*variant] : nullptr;
+    problem.input = {*call, kGradInput}, problem.bias.data = nullptr;
+    problem.y.transposed = problem.x.transposed = true;
+    return names[convolve<T>(launch, problem)];
   });
 }
 

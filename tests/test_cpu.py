@@ -61,7 +61,7 @@ def test_each_instruction_set_passes_the_exact_tier_and_reaches_every_variant(is
         "correlation": ["sweep", "general"],
         "dcnv3": ["direct", "staged"],
         "dynamic_conv1d": ["tiled"],
-        "depthwise_conv2d": ["direct", "staged"],
+        "depthwise_conv2d": ["direct", "rows", "staged"],
     }
     names = {f"cpu:{op}{way}_{name}" for op in variants for way in ("", "_backward") for name in variants[op]}
     assert kernels == names | {"cpu:empty"}

@@ -81,6 +81,9 @@ def sequences(draw):
 def depthwise(draw):
     extent = draw(st.tuples(st.integers(1, 3), st.integers(1, 45), st.integers(1, 20), st.integers(1, 34)))
     window = draw(windows(3) | windows(11) | st.just({"kernel_size": 3, "padding": 1}))
+    if draw(st.booleans()):  # wide maps under a 3x3 window have a kernel of their own
+        extent = extent[0], extent[1] % 4 + 1, extent[2], 3 * extent[3] + draw(st.integers(20, 22))
+        window = draw(st.fixed_dictionaries({"stride": st.integers(1, 2), "padding": pairs(0, 1)}))
     flags = draw(st.fixed_dictionaries({"bias": st.booleans(), "channels_last": st.booleans()}))
     case = _depthwise_conv2d.case("drawn", extent, multiplier=draw(st.sampled_from([1, 1, 2, 3])), **window, **flags)
     operator, case = finish(draw, _depthwise_conv2d.OPERATOR, case)

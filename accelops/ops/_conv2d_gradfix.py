@@ -3,6 +3,7 @@
 It has no kernel of its own. Depthwise shapes go to the backend's, and all others to the device's library.
 """
 
+import ctypes
 import math
 import sys
 from collections.abc import Sequence
@@ -103,7 +104,8 @@ def _vanishes(grad_output: Tensor, input: Tensor, weight: Tensor) -> bool:
     The second derivative of a piecewise linear activation is a tensor of zeros, which a gradient penalty then sends
     back through every layer: a third of its convolutions. Only on the CPU can one look without a synchronisation.
     """
-    if not grad_output.is_cpu or grad_output[0, 0].any():
+    first = grad_output.is_cpu and grad_output.data_ptr()  # one element settles most calls, without a trip into ATen
+    if not first or any(ctypes.string_at(first, grad_output.itemsize - 1)) or grad_output[0, 0].any():
         return False
     return not any(grad_output.aminmax()) and all(math.isfinite(tensor.sum()) for tensor in (input, weight))
 

@@ -95,7 +95,7 @@ ROWS = [
 
 CASES = [
     *both_tiers(
-        case("plain", (2, 19, 9, 21), padding=1),
+        case("plain", (2, 19, 9, 17), padding=1),
         case("strided", (2, 24, 8, 8), stride=2, padding=1, bias=False),
         case("small-maps", (9, 17, 5, 3), padding=1),
         case("one-pixel", (3, 5, 1, 1), padding=1),
@@ -107,6 +107,11 @@ CASES = [
         case("large-kernel", (1, 9, 15, 31), (11, 15), padding=(5, 7)),
         case("kernel-over-the-map", (1, 5, 2, 3), 9, padding=4),
         case("far-taps", (1, 2, 5, 6), dilation=(150, 170), padding=(150, 170)),
+        case("wide-unpadded", (2, 3, 9, 43), bias=False),
+        case("wide-strided", (2, 2, 45, 83), stride=2, padding=1),
+        case("wide-strided-even", (1, 3, 8, 64), stride=2, padding=(0, 1)),
+        case("wide-strided-unpadded", (1, 3, 7, 60), stride=2, padding=(1, 0)),
+        case("wide-dilated", (1, 3, 5, 301), dilation=2, padding=1),
         case("wide", (1, 3, 4, 301), padding=1),
         case("tall", (1, 8, 150, 29), stride=(2, 1), padding=1),
         case("empty-batch", (0, 4, 5, 6)),
