@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import _convolution
+from .. import _convolution, _vendor
 from .._arguments import Count, Flag, IntOrPair, Margin, Pair, Size, pair, parse_options
 from .._backend import Backend
 from .._cases import Array, Case, Extent, Layout, Peer, Random, Row, both_tiers
@@ -89,12 +89,12 @@ def _composite(plan: Plan, inputs: Sequence[Any], backend: Backend | None) -> tu
     if plan.backward and _vanishes(*inputs[:3]):
         return plan.zeros(), "zeros"
     if backend is None or options.groups == 1 or inputs[plan.backward + 1].shape[1] != 1:
-        return _vendor(plan, inputs)
+        return _dense(plan, inputs)
     if not options.transposed:
         needs = [spec is not None for spec in plan.outputs] if plan.backward else None
         return _depthwise(backend, options, inputs, needs)
     if any(extra >= stride for extra, stride in zip(options.output_padding, options.stride, strict=True)):
-        return _vendor(plan, inputs)  # no convolution has this for its input's gradient
+        return _dense(plan, inputs)  # no convolution has this for its input's gradient
     return _transposed_depthwise(plan, inputs, backend)
 
 
@@ -104,15 +104,15 @@ def _vanishes(grad_output: Tensor, input: Tensor, weight: Tensor) -> bool:
     The second derivative of a piecewise linear activation is a tensor of zeros, which a gradient penalty then sends
     back through every layer: a third of its convolutions. Only on the CPU can one look without a synchronisation.
     """
-    first = grad_output.is_cpu and grad_output.data_ptr()  # one element settles most calls, without a trip into ATen
+    first = grad_output.is_cpu and grad_output.data_ptr()  # its low bytes settle most calls, without a trip into ATen
     if not first or any(ctypes.string_at(first, grad_output.itemsize - 1)) or grad_output[0, 0].any():
         return False
     return not any(grad_output.aminmax()) and all(math.isfinite(tensor.sum()) for tensor in (input, weight))
 
 
-def _vendor(plan: Plan, inputs: Sequence[Any]) -> tuple[Sequence[Tensor | None], str]:
+def _dense(plan: Plan, inputs: Sequence[Any]) -> tuple[Sequence[Tensor | None], str]:
     kernel = "vendor_convolution_backward" if plan.backward else "vendor_convolution"
-    return _convolution.vendor(plan, inputs, *plan.options[4:]), kernel
+    return _vendor.convolution(plan, inputs, *plan.options[4:]), kernel
 
 
 def _depthwise(

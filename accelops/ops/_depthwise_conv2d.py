@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import _convolution
+from .. import _convolution, _vendor
 from .._arguments import Flag, IntOrPair, Margin, Pair, Size, pair, parse_options
 from .._cases import Array, Case, Extent, Layout, Peer, Random, Row, both_tiers, compiled
 from .._dispatch import register
@@ -163,6 +163,6 @@ OPERATOR = Operator(
     tiny=_row("tiny", (1, 4, 8, 8), 3, 1, 1),
     peers=[Peer("F.conv2d", _conv2d), Peer("compiled F.conv2d", compiled(_conv2d))],
     operations=_operations,
-    vendor=lambda plan, inputs: _convolution.vendor(plan, inputs, inputs[plan.backward].shape[1]),
+    vendor=lambda plan, inputs: _vendor.convolution(plan, inputs, inputs[plan.backward].shape[1]),
 )
 _call = register(OPERATOR)
