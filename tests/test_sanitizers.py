@@ -26,7 +26,7 @@ print(len(cases), "cases agree")
 """
 
 
-@pytest.mark.parametrize("vector_bytes", [32, 64])
+@pytest.mark.parametrize("vector_bytes", [32, pytest.param(64, marks=pytest.mark.slow)])
 def test_no_kernel_strays_or_overflows(vector_bytes):
     instructions = _build.AVX2 if "avx2" in Cpu().runnable else ()
     flags = f"-DACCELOPS_VECTOR_BYTES={vector_bytes}", *instructions, *SANITIZE
