@@ -125,6 +125,8 @@ def test_no_call_through_torch_ops_gets_past_the_checks(device, operator, route)
         (ValueError, f"{first} is", forward, *inputs, (1, 1, 1) if pairs else 2**30, *options[1:]),
         (ValueError, "has shape", forward, inputs[0][0], *inputs[1:], *options),
         (ValueError, "has shape", backward, grad_output, inputs[0][0], *inputs[1:], *options, needs),
+        (ValueError, "has shape", forward, inputs[0], inputs[1][:1], *inputs[2:], *options),
+        (ValueError, "has shape", backward, grad_output, inputs[0], inputs[1][:1], *inputs[2:], *options, needs),
         (ValueError, "grad_output has shape", backward, grad_output[:1], *inputs, *options, needs),
         (TypeError, "grad_output has dtype", backward, grad_output.float(), *inputs, *options, needs),
         (ValueError, "needs is", backward, grad_output, *inputs, *options, needs[1:]),
