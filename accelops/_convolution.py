@@ -53,9 +53,8 @@ def _named_padding(input: Tensor, weight: Tensor, stride: Any, name: str, dilati
     check_tensor("weight", weight)
     if name not in ("same", "valid"):
         raise ValueError(f"padding is {name!r}; pass 'same', 'valid', an int or an (h, w) pair")
-    if (
-        name == "valid" or input.dim() != 4 or weight.dim() != 4 or 0 in weight.shape
-    ):  # the checks refuse the last three
+    refused = input.dim() != 4 or weight.dim() != 4 or 0 in weight.shape  # by the operator's own checks
+    if name == "valid" or refused:
         return input, (0, 0)
     if pair("stride", stride) != (1, 1):
         raise ValueError(f"stride is {stride}; pass 1 with padding='same', or give the padding in pixels")
