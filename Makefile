@@ -1,7 +1,7 @@
 # Each target first sets up .venv, with the libraries built from this checkout.
 PYTHON ?= python3
 BIN := .venv/bin
-NATIVE := $(wildcard csrc_*/*.cpp csrc_*/*.h backends/native/*.h)
+NATIVE := $(wildcard csrc_*/*.cpp csrc_*/*.cu csrc_*/*.h csrc_*/*/*.h backends/native/*.h)
 
 .PHONY: verify test bench lint format clean
 
@@ -26,13 +26,13 @@ format: .venv/tools
 	$(BIN)/clang-format -i $(NATIVE)
 
 clean:
-	rm -rf .venv build *.egg-info backends/*/*.so
+	rm -rf .venv build *.egg-info backends/*/libaccelops_*
 
 .venv/tools: ci/requirements.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r ci/requirements.txt
 	touch $@
 
-.venv/installed: .venv/tools pyproject.toml setup.py backends/native/_build.py $(NATIVE)
+.venv/installed: .venv/tools pyproject.toml setup.py $(wildcard backends/native/*.py) $(NATIVE)
 	$(BIN)/pip install --quiet --editable .
 	touch $@

@@ -1,6 +1,6 @@
 """Builds the native libraries. They know nothing of torch or Python, so one wheel serves every version of both."""
 
-import runpy
+import sys
 from pathlib import Path
 
 from setuptools import Distribution, setup
@@ -8,6 +8,7 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
+sys.path.insert(0, str(ROOT))
 
 
 class NativeDistribution(Distribution):
@@ -17,12 +18,10 @@ class NativeDistribution(Distribution):
 
 class BuildNative(build_ext):
     def run(self) -> None:
-        builder = runpy.run_path(str(ROOT / "backends/native/_build.py"))
+        from backends.native._install import install
+
         in_place = self.inplace or self.editable_mode
-        destination = ROOT / "backends/cpu" if in_place else Path(self.build_lib, "accelops_backends/cpu")
-        self.mkpath(str(destination))
-        for library in builder["build"](builder["cpu_targets"](ROOT), ROOT / "build/native"):
-            self.copy_file(str(library), str(destination))
+        install(ROOT / "backends" if in_place else Path(self.build_lib, "accelops_backends"), ROOT / "build/native")
 
 
 class AnyPythonWheel(bdist_wheel):

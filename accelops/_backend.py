@@ -38,11 +38,13 @@ class BackendUnavailable(RuntimeError):
     pass
 
 
-def _discover() -> tuple[dict[str, Backend], dict[str, str]]:
-    available, reasons = {}, {}
+def _discover() -> tuple[dict[str, Backend], dict[str, str], dict[str, str]]:
+    """The backends that can run, each other one's reason, and the type of device that each is for."""
+    available, reasons, kinds = {}, {}, {}
     for entry in sorted(entry_points(group="accelops.backends"), key=lambda entry: entry.name):
         try:
             candidate = entry.load()()
+            kinds[entry.name] = candidate.device.type
             reason = candidate.probe()
         except Exception as error:  # one vendor's broken install must not take the others with it
             reason = f"{entry.value} raised {type(error).__name__}: {error}"
@@ -50,10 +52,10 @@ def _discover() -> tuple[dict[str, Backend], dict[str, str]]:
             available[entry.name] = candidate
         else:
             reasons[entry.name] = reason
-    return available, reasons
+    return available, reasons, kinds
 
 
-AVAILABLE, UNAVAILABLE = _discover()
+AVAILABLE, UNAVAILABLE, _KINDS = _discover()
 _BY_DEVICE = {each.device.type: each for each in reversed(AVAILABLE.values()) if each.automatic}
 REQUESTED = os.environ.get("ACCELOPS_BACKEND", "").strip() or None
 override: ContextVar[Backend | None] = ContextVar("accelops_backend", default=None)
@@ -98,10 +100,16 @@ def serving(device: torch.device) -> Backend | None:
 def unserved(device: torch.device) -> BackendUnavailable:
     asked = _asked_for()
     culprit = f"backend {asked.name!r} does not serve" if asked else "no available backend serves"
+    reasons = [f"\n{name}: {reason}" for name, reason in UNAVAILABLE.items() if _KINDS.get(name) == device.type]
     return BackendUnavailable(
         f"{culprit} tensors on {device}; move them to the CPU, or run the slow `reference` backend on that device "
-        "with ACCELOPS_BACKEND=reference. `accelops doctor` lists the backends"
+        f"with ACCELOPS_BACKEND=reference. `accelops doctor` lists the backends{''.join(reasons)}"
     )
+
+
+def unasked() -> list[Backend]:
+    """The backends that are checked without being named. An emulator takes minutes, and says nothing of this node."""
+    return [each for each in AVAILABLE.values() if each.automatic or each.execution == "hardware"]
 
 
 @contextmanager

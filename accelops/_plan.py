@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -64,6 +65,13 @@ class Plan:
     @property
     def precision(self) -> torch.dtype:
         return sum_dtype(self.dtype)
+
+    @cached_property
+    def reads(self) -> tuple[bool, ...]:
+        """Whether the results depend on each input's values. Of a bilinear pair, each serves the other's gradient."""
+        if not self.backward or self.operator.aten_backward:
+            return (True,) * len(self.inputs)
+        return (True, self.outputs[1] is not None, self.outputs[0] is not None, False)[: len(self.inputs)]
 
     def allocate(self) -> list[Tensor | None]:
         return [None if spec is None else _audit.empty(*spec, self.device) for spec in self.outputs]

@@ -30,10 +30,10 @@ print(len(cases), "cases agree")
 def test_no_kernel_strays_or_overflows(vector_bytes):
     instructions = _build.AVX2 if "avx2" in Cpu().runnable else ()
     flags = f"-DACCELOPS_VECTOR_BYTES={vector_bytes}", *instructions, *SANITIZE
-    target = _build.cpu_target(ROOT, "baseline", flags)
+    target = _build.cpu_target("baseline", flags)
     (library,) = _build.build([target], ROOT / f"build/sanitized{vector_bytes}")
     runtimes = [
-        subprocess.check_output([target.compiler[0], f"-print-file-name={name}"], text=True).strip()
+        subprocess.check_output([target.linker[0], f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
     environment = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0", "OMP_WAIT_POLICY": "passive"}

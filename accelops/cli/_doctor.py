@@ -22,6 +22,9 @@ def run(args: argparse.Namespace) -> int:
     except (ValueError, RuntimeError) as error:
         print(f"selected: none, because {error}")
     for backend in _backend.AVAILABLE.values():
+        if backend not in _backend.unasked() and backend is not selected:  # describing it would build it
+            print(f"\n{backend.name}: {_standing(backend, selected)}")
+            continue
         try:
             facts = _report.describe(backend, backend.device)
         except RuntimeError as error:

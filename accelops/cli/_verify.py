@@ -24,7 +24,7 @@ _FAILURES_SHOWN = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    _selection.add_arguments(parser, backends="all present", dtypes="all")
+    _selection.add_arguments(parser, backends="all present but the emulators", dtypes="all")
     _selection.add_list(parser, "--case", "case names, with * as a wildcard (default: all but the model-sized ones)")
     parser.add_argument("--full", action="store_true", help="add the model-sized cases")
     parser.add_argument("--dump", type=Path, metavar="DIR", help="save each failing case's tensors here")
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     started = time.monotonic()
-    targets = _selection.targets(args, list(_backend.AVAILABLE.values()))
+    targets = _selection.targets(args, _backend.unasked())
     jobs = _jobs(args)
     if args.dump:
         _report.writable_directory("--dump", args.dump)

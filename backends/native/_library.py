@@ -14,7 +14,7 @@ from torch import Tensor
 if TYPE_CHECKING:
     from accelops._plan import Plan
 
-ABI_VERSION = 1
+ABI_VERSION = 2
 REINSTALL = "reinstall accelops with a C++17 compiler on the PATH"
 _DTYPES = torch.float64, torch.float32, torch.float16, torch.bfloat16
 _NEEDS_WORKSPACE = 1
@@ -28,11 +28,14 @@ class Call(ctypes.Structure):
     _fields_ = (
         ("data", c_void_p * 8),
         ("stream", c_void_p),
+        ("device", c_int64),
+        ("deterministic", c_int64),
         ("threads", c_int64),
         ("workspace", c_void_p),
         ("workspace_bytes", c_int64),
         ("message", c_char_p),
         ("tasks", c_int64),
+        ("passes", c_int64),
         ("tensors", _Tensor * 8),
         ("integers", c_int64 * 16),
         ("reals", c_double * 2),
@@ -40,21 +43,26 @@ class Call(ctypes.Structure):
 
 
 class Library:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, remedy: str = REINSTALL) -> None:
+        self.path, self.remedy = path, remedy
         try:
             self.symbols = ctypes.CDLL(str(path))
             version = self.symbols.accelops_abi_version()
         except (OSError, AttributeError) as error:
-            raise RuntimeError(f"cannot load {path} ({error}); {REINSTALL}") from error
+            raise RuntimeError(f"cannot load {path} ({error}); {remedy}") from error
         if version != ABI_VERSION:
-            raise RuntimeError(f"{path} has ABI version {version}, not {ABI_VERSION}; {REINSTALL}")
+            raise RuntimeError(f"{path} has ABI version {version}, not {ABI_VERSION}; {remedy}")
 
     def describe(self) -> dict[str, str | None]:
         return {"library": str(self.path), "library_sha256": hashlib.sha256(self.path.read_bytes()).hexdigest()}
 
-    def launch(self, plan: "Plan", tensors: Sequence[Tensor | None], threads: int) -> Call:
-        """Run the plan's kernel on its inputs and outputs."""
+    def workspace(self, size: int, device: torch.device) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=device)
+
+    def launch(
+        self, plan: "Plan", tensors: Sequence[Tensor | None], threads: int = 0, stream: int | None = None
+    ) -> Call:
+        """Run the plan's kernel on its inputs and outputs: with `threads` on a CPU, or in a `stream` on a GPU."""
         function, template = _prepare(self, plan)
         call = Call.from_buffer_copy(template)
         pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
@@ -64,9 +72,11 @@ class Library:
             )
         call.data[: len(pointers)] = pointers
         call.threads = threads
+        if stream is not None:
+            call.stream, call.deterministic = stream, torch.are_deterministic_algorithms_enabled()
         status = function(ctypes.byref(call))
         if status == _NEEDS_WORKSPACE:
-            workspace = torch.empty(call.workspace_bytes, dtype=torch.uint8, device=plan.device)
+            workspace = self.workspace(call.workspace_bytes, plan.device)
             call.workspace = workspace.data_ptr()
             status = function(ctypes.byref(call))
         if status:
@@ -77,7 +87,7 @@ class Library:
 @lru_cache(maxsize=1024)
 def _prepare(library: Library, plan: "Plan") -> tuple[Any, bytes]:
     """The kernel, and its call without the pointers."""
-    call = Call()
+    call = Call(device=plan.device.index or 0)
     specs: list[Any] = [spec and (spec.shape, spec.dtype, spec.strides) for spec in plan.inputs]
     for out in plan.outputs:
         specs.append(out and (*out[:2], torch.empty(out.shape, device="meta", memory_format=out[2]).stride()))
@@ -91,4 +101,4 @@ def _prepare(library: Library, plan: "Plan") -> tuple[Any, bytes]:
     try:
         return getattr(library.symbols, f"accelops_{plan.kernel}"), bytes(call)
     except AttributeError:
-        raise RuntimeError(f"{library.path} has no kernel {plan.kernel}; {REINSTALL}") from None
+        raise RuntimeError(f"{library.path} has no kernel {plan.kernel}; {library.remedy}") from None

@@ -3,11 +3,14 @@
 // A library exports `accelops_<kernel>(accelops_call*)` for each kernel. The tensors are the inputs and then the
 // outputs, and the scalars are the operator's options in order, pairs as (h, w). The caller has checked them all, no
 // input is empty, and outputs are dense. A tensor that is left out or not needed has a null pointer.
+//
+// A GPU's library ignores the strides: it takes contiguous tensors on 16-byte boundaries. It never allocates or
+// synchronises, and leaves `device` current.
 #pragma once
 
 #include <stdint.h>
 
-#define ACCELOPS_ABI_VERSION 1
+#define ACCELOPS_ABI_VERSION 2
 #define ACCELOPS_EXPORT extern "C" __attribute__((visibility("default")))
 
 enum { ACCELOPS_MAX_TENSORS = 8, ACCELOPS_MAX_RANK = 6, ACCELOPS_MAX_INTEGERS = 16, ACCELOPS_MAX_REALS = 2 };
@@ -29,11 +32,14 @@ struct accelops_tensor {
 struct accelops_call {
   void* data[ACCELOPS_MAX_TENSORS];
   void* stream;
-  int64_t threads;
+  int64_t device;
+  int64_t deterministic;  // whether a GPU must give the same bits on every run
+  int64_t threads;        // of a CPU
   void* workspace;
   int64_t workspace_bytes;
   const char* message;  // out: the variant that ran, or why it failed; in static storage
   int64_t tasks;        // out: the fewest pieces that any parallel phase was split into
+  int64_t passes;       // out: the most pieces that any block of a GPU took in turn
   struct accelops_tensor tensors[ACCELOPS_MAX_TENSORS];
   int64_t integers[ACCELOPS_MAX_INTEGERS];
   double reals[ACCELOPS_MAX_REALS];

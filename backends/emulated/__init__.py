@@ -1,0 +1,79 @@
+"""The GPU kernels and their launch code, unchanged, on CPU tensors. They show that a result is right, never how fast."""
+
+import os
+import platform
+import shlex
+import shutil
+import threading
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ..native._gpu import Gpu
+from ..native._library import Call, Library
+
+if TYPE_CHECKING:
+    from accelops._plan import Plan
+
+_DEVICE = threading.RLock()  # an emulator runs one launch at a time
+
+
+class _Poisoning(Library):
+    """Outputs and workspace start as NaN, so that what a kernel leaves unwritten shows."""
+
+    def workspace(self, size: int, device: torch.device) -> Tensor:
+        return super().workspace(size, device).fill_(255)
+
+    def launch(self, plan: "Plan", tensors: Sequence[Tensor | None], *arguments: Any, **named: Any) -> Call:
+        for output in tensors[len(plan.inputs) :]:
+            if output is not None:
+                output.fill_(torch.nan)
+        return super().launch(plan, tensors, *arguments, **named)
+
+
+class _Emulated(Gpu):
+    name: str
+    warp: int
+    headers: str  # the vendor's own, among the sources
+    device = torch.device("cpu")
+    automatic = False
+    execution = "emulated"
+
+    def __init__(self, library: Path | None = None) -> None:
+        self._path, self._library = library, None
+
+    def probe(self) -> str | None:
+        if platform.machine() not in ("x86_64", "aarch64"):
+            return f"the emulator runs on x86-64 and aarch64, not on {platform.machine()}"
+        compiler = shlex.split(os.environ.get("CXX") or "c++")[0]
+        return None if shutil.which(compiler) else f"it is built on first use, and {compiler} is missing; set CXX"
+
+    def library(self, device: torch.device) -> Library:
+        with _DEVICE:
+            if self._library is None:
+                from ._cache import cached, target  # ninja is slow to import
+
+                path = self._path or cached(target(self.name, self.warp, self.headers))
+                self._library = _Poisoning(path, "delete it, and it will be built again")
+            return self._library
+
+    def current(self, device: torch.device) -> AbstractContextManager[object]:
+        return _DEVICE
+
+    def stream(self, device: torch.device) -> int:
+        return 0
+
+    def describe(self, device: torch.device) -> dict[str, str | None]:
+        return {"device_name": f"no GPU: warps of {self.warp} fibers", **self.library(device).describe()}
+
+
+class CudaEmulated(_Emulated):
+    name, warp, headers = "cuda-emulated", 32, "csrc_cuda/nvidia"
+
+
+class RocmEmulated(_Emulated):
+    name, warp, headers = "rocm-emulated", 64, "csrc_hip"

@@ -1,0 +1,36 @@
+"""Which libraries `setup.py` builds, and where they go."""
+
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from . import _hipcc, _nvcc
+from ._build import Target, build, cpu_targets, listed
+
+_VENDORS = {"cuda": _nvcc, "rocm": _hipcc}
+
+
+def install(package: Path, directory: Path) -> None:
+    """Build the CPU's libraries, and those that ACCELOPS_BUILD names or else those of this machine's GPUs."""
+    asked = list(dict.fromkeys(name.lower() for name in listed("ACCELOPS_BUILD")))
+    if unknown := [name for name in asked if name not in ("cpu", *_VENDORS)]:
+        raise RuntimeError(f"ACCELOPS_BUILD names {unknown[0]!r}; list any of cpu, {', '.join(_VENDORS)}")
+    # A missing toolkit fails here, before the first compile.
+    builds = {"cpu": cpu_targets()} | {name: [_VENDORS[name].target()] for name in asked if name != "cpu"}
+    for name, targets in builds.items():
+        _deliver(targets, directory / name, package / name)
+    for name, vendor in _VENDORS.items():
+        if not asked and vendor.present():
+            try:
+                _deliver([vendor.target()], directory / name, package / name)
+            except RuntimeError as error:  # the CPU's kernels are still of use, and a GPU call will name the remedy
+                print(f"warning: accelops has no {name} library, because {error}", file=sys.stderr)
+
+
+def _deliver(targets: Sequence[Target], directory: Path, destination: Path) -> None:
+    destination.mkdir(parents=True, exist_ok=True)
+    for library in build(targets, directory):
+        for file in filter(Path.exists, [library, library.with_suffix(".json")]):
+            (destination / file.name).unlink(missing_ok=True)  # a running process may have it mapped
+            shutil.copy(file, destination)

@@ -1,0 +1,62 @@
+"""The kernels of `csrc_cuda`, hipified by `csrc_hip`, on AMD's GPUs."""
+
+import ctypes
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from ..native import _kfd
+from ..native._hardware import Hardware
+from ..native._library import Library
+
+_FILTERS = "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
+
+
+class Rocm(Hardware):
+    name = "rocm"
+
+    def __init__(self, directory: Path = Path(__file__).parent) -> None:
+        super().__init__(directory)
+
+    def absence(self) -> str | None:
+        if not torch.version.hip:
+            return f"torch {torch.__version__} is not a ROCm build"
+        if not (_kfd.architectures() and os.access("/dev/kfd", os.R_OK | os.W_OK)):
+            return "this process may use no AMD GPU; if the node has one, get access to /dev/kfd"
+        variable = next((name for name in _FILTERS if name in os.environ), "")
+        return f"{variable} hides every GPU" if os.environ.get(variable) in ("", "-1") else None
+
+    def architecture(self, device: torch.device) -> str:
+        return str(torch.cuda.get_device_properties(device).gcnArchName)
+
+    def misfit(self, runtime: str, architectures: Sequence[str], device: torch.device) -> str | None:
+        """HIP may end the process over either of these, so it is not asked."""
+        if runtime.partition(".")[0] != _major():
+            return f"it was built with ROCm {runtime}, and torch runs on {torch.version.hip}"
+        features = set(self.architecture(device).split(":"))  # as in gfx90a:sramecc+:xnack-
+        if any(features.issuperset(name.split(":")) for name in architectures):
+            return None
+        return f"it has code for {', '.join(architectures)} only"
+
+    def remedy(self, device: torch.device | None) -> str:
+        listed = f" PYTORCH_ROCM_ARCH={self.architecture(device).partition(':')[0]}" if device else ""
+        return f"reinstall accelops with ACCELOPS_BUILD=rocm{listed}, and ROCM_PATH at an install of ROCm {_major()}"
+
+    def open(self, path: Path, remedy: str) -> Library:
+        """The library names no runtime, so it binds to the one that is made global here: a second would not know
+        torch's streams."""
+        loaded = set(re.findall(r"/.*/libamdhip64[^/\n]*$", Path("/proc/self/maps").read_text(), re.MULTILINE))
+        if len(loaded) != 1:
+            raise RuntimeError(f"this process has {len(loaded)} HIP runtimes, not just torch's: {sorted(loaded)}")
+        ctypes.CDLL(loaded.pop(), os.RTLD_NOLOAD | os.RTLD_GLOBAL)
+        return Library(path, remedy)
+
+    def driver(self, version: int) -> str:
+        return f"HIP {version // 10_000_000}.{version // 100_000 % 100}"
+
+
+def _major() -> str:
+    return str(torch.version.hip).partition(".")[0]

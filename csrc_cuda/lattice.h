@@ -1,0 +1,138 @@
+// Tiles of NCHW maps, for kernels in which a thread owns a span of neighbouring pixels.
+//
+// Pixels that are a dilation apart form a lattice, on which that dilation is one. So each of a map's lattices, its
+// phases, is tiled as a map of its own, and the kernels know no dilation.
+#pragma once
+
+#include "launch.h"
+
+namespace accelops {
+
+constexpr Index kMostSide = 1 << 30;  // of a tiled map, so that a position with its padding is an int
+
+struct Point {
+  int y, x;
+};
+
+// The planes of one tensor, and how a kernel walks them.
+template <class S>
+struct Lattice {
+  Scalars<S> tensor;
+  int height, width;
+  Point step;
+  bool aligned;  // every span that the kernel touches is one aligned access
+
+  // `left` is the column of any one span.
+  Lattice(Scalars<S> tensor, Index height, Index width, Point step, Index left = 0)
+      : tensor(tensor),
+        height(int(height)),
+        width(int(width)),
+        step(step),
+        aligned(step.x == 1 && width % kSpan<S> == 0 && left % kSpan<S> == 0) {}
+
+  ANYWHERE Index area() const { return Index(height) * width; }
+  DEVICE Index at(Index plane, Point pixel) const { return plane * area() + Index(pixel.y) * width + pixel.x; }
+  DEVICE Point moved(Point pixel, int rows, int columns) const {
+    return {pixel.y + rows * step.y, pixel.x + columns * step.x};
+  }
+
+  // Calls body(vectors) with the widest access that the spans allow.
+  template <class Body>
+  DEVICE void accessed(Body body) const {
+    aligned ? tensor.template typed<kSpan<S>>(body) : tensor.template typed<1>(body);
+  }
+
+  // The span that starts `skew` pixels after an aligned one, with zeros outside the map. `skew` is a constant.
+  template <class V>
+  DEVICE Span<S> read(V vectors, Index plane, Point pixel, int skew, bool wanted) const {
+    constexpr int kWidth = V::kWidth, kParts = kSpan<S> / kWidth;
+    const int odd = skew % kWidth;
+    const Point first = moved(pixel, 0, skew - odd);
+    const Index origin = at(plane, first);
+    typename V::Bits parts[kParts + 1];
+    UNROLLED(part, kParts + 1) {
+      const int distance = part * kWidth * step.x;
+      const bool inside = wanted && (part < kParts || odd) && within(first.x + distance, width);
+      parts[part] = vectors.load_if(inside, origin + distance);
+    }
+    Span<S> span;
+    UNROLLED(i, kSpan<S>) span[i] = parts[(odd + i) / kWidth][(odd + i) % kWidth];
+    return span;
+  }
+
+  // Stores the part of a span that lies inside the map.
+  template <class V>
+  DEVICE void write(V vectors, Index plane, Point pixel, const Span<S>& span) const {
+    UNROLLED(part, kSpan<S> / V::kWidth) {
+      const Point first = moved(pixel, 0, part * V::kWidth);
+      typename V::Values values;
+      UNROLLED(i, V::kWidth) values[i] = span[part * V::kWidth + i];
+      if (first.y < height && first.x < width) vectors.store(at(plane, first), values);
+    }
+  }
+};
+
+// Planes of a lattice in shared memory, one after another.
+template <class S>
+struct Tile {
+  int planes, pitch;
+  SmallCount rows, accesses;  // in a row
+
+  Tile(const Lattice<S>& source, int planes, int rows, int pitch)
+      : planes(planes), pitch(pitch), rows(rows), accesses(source.aligned ? pitch / kSpan<S> : pitch) {}
+
+  ANYWHERE int area() const { return rows * pitch; }
+  ANYWHERE int size() const { return planes * area(); }
+
+  // Fills the tile from `count` planes that are `spacing` apart, and with zeros elsewhere. A thread works out one place
+  // and then loads it from `Batch` planes at once; `planes` is a multiple of that.
+  template <int Batch>
+  DEVICE void stage(S* tile, const Lattice<S>& source, Index plane, Index spacing, Index count, Point corner,
+                    int thread = threadIdx.x) const {
+    const int present = int(lesser(count, planes));
+    const Index distance = spacing * source.area();
+    source.accessed([&](auto vectors) {
+      using V = decltype(vectors);
+#pragma unroll 1
+      for (int item = thread; item < planes / Batch * rows * accesses; item += blockDim.x) {
+        int batch = item;
+        const int column = accesses.peel(batch) * V::kWidth, row = rows.peel(batch), first = batch * Batch;
+        const Point pixel = source.moved(corner, row, column);
+        const int loads = within(pixel.y, source.height) && within(pixel.x, source.width) ? present - first : 0;
+        const Index origin = source.at(plane + first * spacing, pixel);
+        typename V::Bits bits[Batch];
+        UNROLLED(i, Batch) bits[i] = vectors.load_if(i < loads, origin + i * distance);
+        UNROLLED(i, Batch) store_tile(tile + (first + i) * area() + row * pitch + column, V::widen(bits[i]));
+      }
+    });
+  }
+};
+
+// All tiles of all phases of a map.
+struct Tiling {
+  Point step, size;
+  Count phases_y, phases_x, tiles_y, tiles_x;
+
+  template <class S>
+  Tiling(const Lattice<S>& map, int rows, int columns)
+      : step(map.step),
+        size{rows, columns},
+        phases_y(lesser(step.y, map.height)),
+        phases_x(lesser(step.x, map.width)),
+        tiles_y(ceil_div(map.height, Index(rows) * step.y)),
+        tiles_x(ceil_div(map.width, Index(columns) * step.x)) {}
+
+  Index count() const { return phases_y * phases_x * tiles_y * tiles_x; }
+
+  // Takes a tile off a flat index, and gives its first pixel. Phases come first, since they share cache lines.
+  DEVICE Point peel(Index& task) const {
+    Point corner;
+    corner.x = int(phases_x.peel(task));
+    corner.x += int(tiles_x.peel(task)) * size.x * step.x;
+    corner.y = int(phases_y.peel(task));
+    corner.y += int(tiles_y.peel(task)) * size.y * step.y;
+    return corner;
+  }
+};
+
+}  // namespace accelops

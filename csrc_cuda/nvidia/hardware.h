@@ -1,0 +1,20 @@
+// The sizes that suit NVIDIA's GPUs. `csrc_hip` has a header of the same name.
+#pragma once
+
+namespace accelops::hardware {
+
+constexpr int kWarp = 32;  // for device code only: one AMD library serves two widths
+
+// The most that a block gets without opting in. Four such blocks share an H100's multiprocessor.
+constexpr int kTileBytes = 48 * 1024;
+constexpr int kStripBytes = 32 * 1024;  // strips wait on memory, so more blocks should take turns
+
+constexpr int kVolumeRows = 4;       // of correlation's forward tile: a warp then has one row of displacements
+constexpr int kVolumeChannels = 16;  // staged between two barriers
+constexpr int kGatherChannels = 8;   // that a thread of correlation's backward pass sums
+
+constexpr int kVectorAtomicsFrom = 9;  // the compute capability that adds four floats at once
+
+}  // namespace accelops::hardware
+
+#define ACCELOPS_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads, blocks)

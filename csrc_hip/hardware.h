@@ -1,0 +1,29 @@
+// The sizes that suit AMD's GPUs, in place of `csrc_cuda/nvidia/hardware.h`.
+#pragma once
+
+namespace accelops::hardware {
+
+// For device code only: one library serves CDNA and RDNA.
+#if defined(__GFX10__) || defined(__GFX11__) || defined(__GFX12__)
+constexpr int kWarp = 32;
+#else
+constexpr int kWarp = 64;
+#endif
+#if defined(__HIP_DEVICE_COMPILE__) && defined(__AMDGCN_WAVEFRONT_SIZE) && __clang_major__ < 20
+static_assert(kWarp == __AMDGCN_WAVEFRONT_SIZE, "this architecture's wavefront is not known here");
+#endif
+
+// A compute unit has 64 KB of LDS, and needs two blocks so that one can stage while the other sums.
+constexpr int kTileBytes = 32 * 1024;
+constexpr int kStripBytes = 16 * 1024;
+
+constexpr int kVolumeRows = 8;
+constexpr int kVolumeChannels = 8;
+constexpr int kGatherChannels = 4;
+
+constexpr int kVectorAtomicsFrom = 0;  // never
+
+}  // namespace accelops::hardware
+
+// HIP's second bound counts wavefronts on one SIMD, not blocks. LDS sets the occupancy here before registers do.
+#define ACCELOPS_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads)

@@ -1,0 +1,48 @@
+// Half types, shuffles and atomics, in place of `csrc_cuda/nvidia/intrinsics.h`.
+//
+// It uses only what HIP 5 to 7 all have: their headers for half types and their `_sync` shuffles differ.
+#pragma once
+
+#include <cuda_runtime.h>
+
+namespace accelops {
+
+__device__ __forceinline__ float from_float16(unsigned short bits) { return float(__builtin_bit_cast(_Float16, bits)); }
+
+__device__ __forceinline__ unsigned to_float16s(float low, float high) {
+  const auto round = [](float value) -> unsigned { return __builtin_bit_cast(unsigned short, _Float16(value)); };
+  return round(low) | round(high) << 16;
+}
+
+// No instruction rounds to bfloat16 before gfx950.
+__device__ __forceinline__ unsigned to_bfloat16s(float low, float high) {
+  const auto round = [](float value) -> unsigned {
+    const unsigned bits = __float_as_uint(value);
+    return value == value ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fc0;
+  };
+  return round(low) | round(high) << 16;
+}
+
+template <class T>
+__device__ __forceinline__ T read_only(const T* address) {
+  return *address;
+}
+
+template <class T>
+__device__ __forceinline__ T shuffle(T value, int lane, int width) {
+  return __shfl(value, lane, width);
+}
+
+template <class T>
+__device__ __forceinline__ T shuffle_xor(T value, int bits) {
+  return __shfl_xor(value, bits);
+}
+
+// The build's -munsafe-fp-atomics makes this one instruction on CDNA, which is safe on the memory that torch allocates.
+template <class T, int N>
+__device__ __forceinline__ void add_atomically(T* address, const T (&values)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) atomicAdd(address + i, values[i]);
+}
+
+}  // namespace accelops
