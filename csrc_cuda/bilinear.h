@@ -21,10 +21,11 @@ struct Neighbours {
   // At anchor + t. The weights come from t alone, since adding the anchor would round it.
   static DEVICE Neighbours locate(int anchor, S t, int side) {
     constexpr S kFar = 1 << 24;  // outside any map, as NaN is
-    if (!(t > -kFar && t < kFar)) return {};
+    const bool near = fabs(t) < kFar;
+    t = near ? t : 0;
     const S cell = floor(t);
     const int first = anchor + int(cell);
-    const bool counts = first < side && first >= (t == cell ? 0 : -1);
+    const bool counts = near && first < side && first >= (t == cell ? 0 : -1);
     return {first, counts ? int(first >= 0) | int(first + 1 < side) << 1 : 0, {(cell + 1) - t, t - cell}};
   }
 };
@@ -44,27 +45,36 @@ struct Map {
   Count groups;
   Index depth, pixel_stride, row_stride;
 
-  DEVICE Index corner(int index) const { return index / 2 * row_stride + index % 2 * pixel_stride; }
+  template <class Slot>
+  DEVICE Index origin(const Slot& slot) const {
+    return slot.sample * height * row_stride + slot.group * depth;
+  }
 };
 
-// A tap's first corner in the map, and in the low bits the corners that it reads.
+// A tap's first corner, from its slot's channels at the sample's first pixel, and in the low bits the corners it reads.
 struct Cell {
   long long packed;
 
-  template <class Slot, class S>
-  static DEVICE Cell of(const Map& map, const Slot& slot, const Tap<S>& tap) {
-    const Index row = slot.sample * map.height + tap.y.first;
-    return {(row * map.row_stride + tap.x.first * map.pixel_stride + slot.group * map.depth) * 16 + tap.corners()};
+  template <class S>
+  static DEVICE Cell of(const Map& map, const Tap<S>& tap) {
+    return {(Index(tap.y.first) * map.width + tap.x.first) * (map.pixel_stride * 16) + tap.corners()};
   }
 
-  DEVICE Index origin() const { return packed >> 4; }
   DEVICE bool reads(int corner) const { return int(packed) >> corner & 1; }
 
-  template <class V>
-  DEVICE Array<typename V::Bits, 4> load(const V& input, const Map& map, Index channel) const {
-    Array<typename V::Bits, 4> pixels;
-    UNROLLED(c, 4) pixels[c] = input.load_if(reads(c), origin() + channel + map.corner(c));
-    return pixels;
+  template <class Cursor>
+  DEVICE Array<Cursor, 4> corners(Cursor origin, const Map& map) const {
+    const Cursor upper = origin + (packed >> 4), lower = upper + map.row_stride;
+    return {upper, upper + map.pixel_stride, lower, lower + map.pixel_stride};
+  }
+
+  // Calls body(corner, its channels), with all four loads under way first. One that is not read gives zeros.
+  template <class V, class Body>
+  DEVICE void each_corner(const V& origin, const Map& map, Body body) const {
+    const auto places = corners(origin, map);
+    typename V::Bits pixels[4];
+    UNROLLED(c, 4) pixels[c] = places[c].load_if(reads(c));
+    UNROLLED(c, 4) body(c, pixels[c]);
   }
 };
 
@@ -80,11 +90,10 @@ struct BySlot {
 
   BySlot(const Sites& sites, int width) : sites(sites), lanes(lanes_for(sites.map, width)) {}
   static int lanes_for(const Map& map, int width) { return power_of_two(map.depth / width, kNarrowestWarp); }
-  Index tasks() const { return ceil_div(sites.places(), kThreads / lanes); }
 
   DEVICE int lane() const { return threadIdx.x & (lanes - 1); }
   DEVICE Slot slot_of(Index task) const {
-    return sites.slot_at(task * lanes.quotient(kThreads) + lanes.quotient(threadIdx.x));
+    return sites.slot_at(task * lanes.quotient(blockDim.x) + lanes.quotient(threadIdx.x));
   }
   DEVICE Tap<S> own_tap(const Slot& slot, int first) const {
     return slot.live && first + lane() < sites.taps ? sites.tap(slot, first + lane()) : Tap<S>{};
@@ -96,7 +105,7 @@ struct BySlot {
 #pragma unroll 1
     for (int first = 0; first < sites.taps; first += lanes) {
       const Tap<S> tap = own_tap(slot, first);
-      const Cell own = Cell::of(sites.map, slot, tap);
+      const Cell own = Cell::of(sites.map, tap);
       Array<S, 4> own_weights;
       UNROLLED(c, 4) own_weights[c] = own.reads(c) ? tap.weight(c / 2, c % 2) : 0;
 #pragma unroll 1
@@ -120,13 +129,14 @@ struct Sample : BySlot<Sites> {
     for (Index first = 0; first < map.depth; first += this->lanes * V::kWidth) {
       const Index channel = first + this->lane() * V::kWidth;
       const bool live = slot.live && channel < map.depth;
+      const V origin = input + (map.origin(slot) + channel);
       typename V::Values sums{};
       this->each_tap(slot, live, [&](Cell cell, const auto& weights) {
-        const auto pixels = cell.load(input, map, channel);
-        UNROLLED(c, 4)
-          UNROLLED(i, V::kWidth) add_product(sums[i], weights[c], pixels[c][i]);
+        cell.each_corner(origin, map, [&](int c, const auto& pixel) {
+          UNROLLED(i, V::kWidth) add_product(sums[i], weights[c], pixel[i]);
+        });
       });
-      if (live) output.store(slot.index * map.depth + channel, sums);
+      if (live) (output + (slot.index * map.depth + channel)).store(sums);
     }
   }
 };
@@ -145,12 +155,14 @@ struct Scatter : BySlot<Sites> {
     for (Index first = 0; first < map.depth; first += this->lanes * V::kWidth) {
       const Index channel = first + this->lane() * V::kWidth;
       const bool live = slot.live && channel < map.depth;
-      const auto grads = V::widen(grad.load_if(live, slot.index * map.depth + channel));
+      const auto grads = V::widen((grad + (slot.index * map.depth + channel)).load_if(live));
+      S* const origin = sums + map.origin(slot) + channel;
       this->each_tap(slot, live, [&](Cell cell, const auto& weights) {
+        const auto places = cell.corners(origin, map);
         UNROLLED(c, 4) {
           S terms[V::kWidth];
           UNROLLED(i, V::kWidth) terms[i] = weights[c] * grads[i];
-          if (cell.reads(c)) add_atomically(sums + cell.origin() + channel + map.corner(c), terms);
+          if (cell.reads(c)) add_atomically(places[c], terms);
         }
       });
     }
@@ -162,6 +174,7 @@ template <class Sites, class V>
 struct TapGradients : BySlot<Sites> {
   using S = typename V::Sum;
   using Dots = Array<S, 4>;
+  static constexpr int kThreads = 256, kBlocks = 2;  // it holds too much for 64 registers
   V grad, input;
 
   DEVICE void operator()(Index task) const {
@@ -169,20 +182,21 @@ struct TapGradients : BySlot<Sites> {
     const int lanes = this->lanes, lane = this->lane();
     const auto slot = this->slot_of(task);
     const Index depth = slot.live ? sites.map.depth : 0, channel = lane * V::kWidth;
-    const auto grads = V::widen(grad.load_if(channel < depth, slot.index * depth + channel));
+    const V own_grad = grad + (slot.index * depth + channel), origin = input + (sites.map.origin(slot) + channel);
+    const auto grads = V::widen(own_grad.load_if(channel < depth));
 #pragma unroll 1
     for (int first = 0; first < sites.taps; first += lanes) {
       const Tap<S> tap = this->own_tap(slot, first);
-      const Cell own = Cell::of(sites.map, slot, tap);
+      const Cell own = Cell::of(sites.map, tap);
       Dots own_dots{};
 #pragma unroll 1
       for (int turn = 0; turn < lesser(lanes, sites.taps - first); ++turn) {
         const Cell cell{shuffle(own.packed, turn, lanes)};
         Dots dots{};
-        if (channel < depth) add_dots(dots, cell, channel, grads);
+        if (channel < depth) add_dots(dots, cell, origin, grads);
 #pragma unroll 1
-        for (Index next = channel + lanes * V::kWidth; next < depth; next += lanes * V::kWidth) {
-          add_dots(dots, cell, next, V::widen(grad.load(slot.index * depth + next)));
+        for (Index next = lanes * V::kWidth; channel + next < depth; next += lanes * V::kWidth) {
+          add_dots(dots, cell, origin + next, V::widen((own_grad + next).load()));
         }
         sum_lanes(dots, lanes);
         if (turn == lane) own_dots = dots;
@@ -191,10 +205,10 @@ struct TapGradients : BySlot<Sites> {
     }
   }
 
-  DEVICE void add_dots(Dots& dots, Cell cell, Index channel, const typename V::Values& grads) const {
-    const auto pixels = cell.load(input, this->sites.map, channel);
-    UNROLLED(c, 4)
-      UNROLLED(i, V::kWidth) add_product(dots[c], grads[i], pixels[c][i]);
+  DEVICE void add_dots(Dots& dots, Cell cell, const V& origin, const typename V::Values& grads) const {
+    cell.each_corner(origin, this->sites.map, [&](int c, const auto& pixel) {
+      UNROLLED(i, V::kWidth) add_product(dots[c], grads[i], pixel[i]);
+    });
   }
 
   DEVICE void finish(const typename Sites::Slot& slot, int index, const Tap<S>& tap, Dots dots) const {
@@ -221,10 +235,10 @@ struct Narrow : PerThread {
     const Vectors<float, kWidth> source{const_cast<float*>(sums)};
     typename V::Values values;
     UNROLLED(part, V::kWidth / kWidth) {
-      const auto bits = source.load(item * V::kWidth + part * kWidth);
+      const auto bits = (source + (item * V::kWidth + part * kWidth)).load();
       UNROLLED(i, kWidth) values[part * kWidth + i] = bits[i];
     }
-    result.store(item * V::kWidth, values);
+    (result + item * V::kWidth).store(values);
   }
 };
 

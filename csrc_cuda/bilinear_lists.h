@@ -91,13 +91,13 @@ struct GatherLists : PerThread {
       for (Index link = lists.head(map, sample, y - j, x - i, group); link != Lists::kEnd; link = lists.next[link]) {
         Index index = link;
         const int position = int(taps.peel(index));
-        const auto grads = grad.load(index * map.depth + channel);
+        const auto grads = (grad + (index * map.depth + channel)).load();
         const auto tap = sites.tap(sites.slot(index), position);
         const auto weight = j ? (i ? tap.weight(1, 1) : tap.weight(1, 0)) : (i ? tap.weight(0, 1) : tap.weight(0, 0));
         UNROLLED(k, V::kWidth) add_product(sums[k], weight, grads[k]);
       }
     }
-    result.store(item * V::kWidth, sums);
+    (result + item * V::kWidth).store(sums);
   }
 };
 

@@ -5,8 +5,6 @@
 
 #include "tensor.h"
 
-extern __shared__ uint4 shared_memory[];
-
 namespace accelops {
 
 // Tiles hold S, whatever the dtype, and are read 16 bytes at a time: a span.
@@ -18,7 +16,7 @@ using Span = Array<S, kSpan<S>>;
 
 template <class S>
 DEVICE S* shared() {
-  return reinterpret_cast<S*>(shared_memory);
+  return static_cast<S*>(shared_start());
 }
 
 template <int N, class S>
@@ -33,11 +31,14 @@ DEVICE Array<S, N> load_tile(const S* tile) {
 
 template <class S, int N>
 DEVICE void store_tile(S* tile, const Array<S, N>& values) {
-  constexpr int kWidth = lesser(N, kSpan<S>);
-  UNROLLED(span, N / kWidth) {
-    Array<S, kWidth> part;
-    UNROLLED(i, kWidth) part[i] = values[span * kWidth + i];
-    Vectors<S, kWidth>{tile}.store(span * kWidth, part);
+  if constexpr (N == 1) {
+    *tile = values[0];
+  } else {
+    UNROLLED(span, N / kSpan<S>) {
+      Span<S> part;
+      UNROLLED(i, kSpan<S>) part[i] = values[span * kSpan<S> + i];
+      write_shared(reinterpret_cast<uint4*>(tile) + span, Vectors<S>::join(Vectors<S>::narrow(part)));
+    }
   }
 }
 

@@ -27,9 +27,9 @@ bool tiles_fit(const Geometry& g) {
 Point strides(const Geometry& g) { return {int(g.y.stride), int(g.x.stride)}; }
 
 template <class S>
-Patch patch_of(const Geometry& g, bool mirrored) {
+Patch patch_of(const Geometry& g, bool mirrored, int most_band) {
   const auto lowest = [&](const Axis& a) { return -int(mirrored ? a.patch - 1 - a.centre() : a.centre()); };
-  return Patch::make<S>({int(g.y.patch), int(g.x.patch)}, {lowest(g.y), lowest(g.x)});
+  return Patch::make<S>({int(g.y.patch), int(g.x.patch)}, {lowest(g.y), lowest(g.x)}, most_band);
 }
 
 template <class S>
@@ -53,7 +53,7 @@ const char* forward(Launch& launch) {
     return "correlation_general";
   }
   using Kernel = TiledVolume<S>;
-  const Patch patch = patch_of<S>(g, false);
+  const Patch patch = patch_of<S>(g, false, kSteps);
   const auto input1 = features(g, tensor(kInput1)), input2 = features(g, tensor(kInput2), patch.left());
   const auto output = volume(g, tensor(kOutput));
   const Tile<S> tile1(input1, Kernel::kChannels, Kernel::kRows, kColumns<S>);
@@ -77,14 +77,15 @@ void gather(Launch& launch, const Geometry& g) {
   }
   if (g.y.stride > 1 || g.x.stride > 1) launch.clear(kResult);  // the pixels between the lattices
   using Kernel = TiledGather<S, Second>;
-  const Patch patch = patch_of<S>(g, Second);
+  const Patch patch = patch_of<S>(g, Second, Kernel::kMostBand);
   const auto grad = volume(g, tensor(kGrad), Second ? patch.left() : 0);
   const auto other = features(g, tensor(kOther), patch.left()), result = features(g, tensor(kResult));
+  const Tile<S> weights(grad, kSteps, Kernel::kRows, Kernel::kWeightPitch);
   const Tile<S> tile(other, Kernel::kChannels, Kernel::kRows + patch.band - 1, kPitch<S>);
   const Tiling tiling(grad, Kernel::kRows, kColumns<S>);
   const Index chunks = ceil_div(g.channels, Kernel::kChannels);
-  launch.blocks(Kernel{grad, other, result, tile, tiling, patch, strides(g), chunks, g.channels},
-                g.batch * tiling.count() * chunks, tile.size() * sizeof(S));
+  launch.blocks(Kernel{grad, other, result, weights, tile, tiling, patch, strides(g), chunks, g.channels},
+                g.batch * tiling.count() * chunks, (tile.size() + weights.size()) * sizeof(S));
 }
 
 template <class S>

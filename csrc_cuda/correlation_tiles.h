@@ -26,9 +26,9 @@ struct Patch {
   int band;      // rows of displacements that share a tile
 
   template <class S>
-  static Patch make(Point size, Point lowest) {
+  static Patch make(Point size, Point lowest, int most_band) {
     const int lead = (lowest.x % kSpan<S> + kSpan<S>) % kSpan<S>;
-    return {size, lowest, size.x + lead <= kSteps ? lead : 0, even_size(size.y, kSteps)};
+    return {size, lowest, size.x + lead <= kSteps ? lead : 0, even_size(size.y, most_band)};
   }
 
   // A shift at which a tile starts. Steps of nine leave some tile unaligned.
@@ -72,11 +72,7 @@ struct TiledVolume {
     }
     if (first_p + p >= patch.size.y) return;
     const Index plane = (sample * patch.size.y + first_p + p) * patch.size.x + q;
-    output.accessed([&](auto vectors) {
-      UNROLLED(k, kSteps) {
-        if (within(q + k, patch.size.x)) output.write(vectors, plane + k, output.moved(corner, row, column), sums[k]);
-      }
-    });
+    output.write(plane, output.moved(corner, row, column), output.area(), -q, patch.size.x - q, sums);
   }
 
   DEVICE void add_chunk(Sums& sums, const S* first, const S* second) const {
@@ -97,12 +93,13 @@ struct TiledVolume {
 template <class S, bool Second>
 struct TiledGather {
   static constexpr int kRows = 8, kOwn = hardware::kGatherChannels, kChannels = 2 * kOwn;
-  static constexpr int kThreads = kSpans * kRows * 2, kBlocks = 4, kBatch = 8;
+  static constexpr int kThreads = kSpans * kRows * 2, kBlocks = 3, kBatch = 8;
+  static constexpr int kWeightPitch = Second ? kPitch<S> : kColumns<S>, kWeights = kSteps * kRows * kWeightPitch;
+  static constexpr int kMostBand = (hardware::kTileBytes / sizeof(S) - kWeights) / (kChannels * kPitch<S>)-kRows + 1;
   using Sums = Array<Span<S>, kOwn>;
-  using Weights = Array<Span<S>, kSteps>;
 
   Lattice<S> grad, other, result;
-  Tile<S> tile;
+  Tile<S> weight_tile, tile;
   Tiling tiling;  // of `grad`
   Patch patch;
   Point stride;
@@ -115,50 +112,46 @@ struct TiledGather {
     const Index sample = task, plane = sample * channels + channel;
     const int column = threadIdx.x % kSpans * kSpan<S>, row = threadIdx.x / kSpans % kRows;
     const int own = threadIdx.x / (kSpans * kRows) * kOwn;
-    const Point pixel = grad.moved(corner, row, column);
 
+    S* const weights = shared<S>() + tile.size();
     Sums sums{};
-    for (int first_p = 0; first_p < patch.size.y; first_p += patch.band) {
-      for (int q = -patch.lead; q < patch.size.x; q += kSteps) {
-        const Point shift{patch.lowest.y + first_p, patch.lowest.x + q};
-        if (first_p || q > 0) __syncthreads();  // the last tile has been read
-        const Point corner_other = other.moved(corner_in, shift.y, shift.x);
-        tile.template stage<kBatch>(shared<S>(), other, plane, 1, channels - channel, corner_other);
-        __syncthreads();
-#pragma unroll 1
-        for (int p = 0; p < lesser(patch.band, patch.size.y - first_p); ++p) {
-          const Point shifted = grad.moved(pixel, shift.y + p, shift.x);
-          if (pixel.y >= grad.height || !within(shifted.y, grad.height)) continue;
-          const Weights weights = read_weights(sample, first_p + p, q, Second ? shifted : pixel);
-          add_row(sums, weights, q, shared<S>() + own * tile.area() + (row + p) * kPitch<S> + column);
+    for (int q = -patch.lead; q < patch.size.x; q += kSteps) {
+      for (int p = 0, in_band = 0; p < patch.size.y; ++p, in_band = in_band + 1 < patch.band ? in_band + 1 : 0) {
+        const Point shift{patch.lowest.y + p, patch.lowest.x + q}, shifted = grad.moved(corner, shift.y, shift.x);
+        __syncthreads();  // the last row's tiles have been read
+        if (in_band == 0) {
+          const Point start = other.moved(corner_in, shift.y, shift.x);
+          tile.template stage<kBatch>(shared<S>(), other, plane, 1, channels - channel, start);
         }
+        if (shifted.y >= grad.height || grad.moved(shifted, kRows - 1, 0).y < 0) continue;
+        stage_weights(weights, sample, p, greater(q, 0), Second ? shifted : corner);
+        __syncthreads();
+        add_row(sums, q, weights + (lesser(q, 0) * kRows + row) * kWeightPitch + column,
+                shared<S>() + own * tile.area() + (row + in_band) * kPitch<S> + column);
       }
     }
-    result.accessed([&](auto vectors) {
-      UNROLLED(c, kOwn) {
-        if (channel + own + c >= channels) continue;
-        result.write(vectors, plane + own + c, result.moved(corner_in, row, column), sums[c]);
-      }
-    });
+    result.write(plane + own, result.moved(corner_in, row, column), result.area(), 0,
+                 at_most(channels - channel - own, kOwn), sums);
   }
 
-  DEVICE Weights read_weights(Index sample, int p, int q, Point pixel) const {
+  DEVICE void stage_weights(S* weights, Index sample, int p, int q, Point corner) const {
     const Index planes = Index(patch.size.y) * patch.size.x, first = Index(p) * patch.size.x + q;
-    Weights weights;
-    grad.accessed([&](auto vectors) {
-      UNROLLED(k, kSteps) {
-        const Index plane = sample * planes + (Second ? planes - 1 - first - k : first + k);
-        weights[k] = grad.read(vectors, plane, pixel, Second ? k : 0, within(q + k, patch.size.x));
-      }
-    });
-    return weights;
+    weight_tile.template stage<kSteps>(weights, grad, sample * planes + (Second ? planes - 1 - first : first),
+                                       Second ? -1 : 1, patch.size.x - q, corner);
   }
 
-  DEVICE void add_row(Sums& sums, const Weights& weights, int q, const S* pixels) const {
+  DEVICE void add_row(Sums& sums, int q, const S* staged, const S* pixels) const {
+    Array<Span<S>, kSteps> weights;
+    UNROLLED(k, kSteps) {
+      const int skew = Second ? k : 0, odd = skew % kSpan<S>;
+      const S* const first = staged + k * kRows * kWeightPitch + skew - odd;
+      const Span<S> low = load_tile<kSpan<S>>(first), high = odd ? load_tile<kSpan<S>>(first + kSpan<S>) : low;
+      UNROLLED(i, kSpan<S>) weights[k][i] = odd + i < kSpan<S> ? low[(odd + i) % kSpan<S>] : high[(odd + i) % kSpan<S>];
+    }
     UNROLLED(c, kOwn) {
       const auto others = load_tile<kReach<S>>(pixels + c * tile.area());
       UNROLLED(k, kSteps) {
-        if (!within(q + k, patch.size.x)) continue;  // a weight of zero would still spread a NaN
+        if (!within(q + k, patch.size.x)) continue;  // even a weight of zero would spread a NaN
         UNROLLED(i, kSpan<S>) add_product(sums[c][i], weights[k][i], others[k + i]);
       }
     }

@@ -55,19 +55,20 @@ struct Sites {
   DEVICE bilinear::Tap<S> tap(const Slot& slot, int position) const {
     using Neighbours = bilinear::Neighbours<S>;
     const Index index = slot.index * taps + position;
+    const S weight = mask[index];
     Array<S, 2> moved;
-    offset.template typed<2>([&](auto pairs) { moved = pairs.widen(pairs.load(2 * index)); });
+    offset.template typed<2>([&](auto pairs) { moved = pairs.widen((pairs + 2 * index).load()); });
     int column = position + (position >= skipped);
     const int row = y.kernel.peel(column);
     return {Neighbours::locate(slot.anchor_y, (S(y.step(row)) + moved[1]) * scale, map.height),
-            Neighbours::locate(slot.anchor_x, (S(x.step(column)) + moved[0]) * scale, map.width), mask[index]};
+            Neighbours::locate(slot.anchor_x, (S(x.step(column)) + moved[0]) * scale, map.width), weight};
   }
 
   // `by_y` and `by_x` are by the position.
   DEVICE void set_gradients(const Slot& slot, int position, S by_y, S by_x, S by_mask) const {
     const Index index = slot.index * taps + position;
     if (grad_offset.data) {
-      grad_offset.template typed<2>([&](auto pairs) { pairs.store(2 * index, {by_x * scale, by_y * scale}); });
+      grad_offset.template typed<2>([&](auto pairs) { (pairs + 2 * index).store({by_x * scale, by_y * scale}); });
     }
     if (grad_mask.data) grad_mask.set(index, by_mask);
   }

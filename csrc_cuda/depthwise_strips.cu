@@ -42,10 +42,11 @@ std::optional<Layout<S, K, Down, Up>> lay_out(const Geometry& g, bool mirrored, 
   const int lead = int(y.padding % Up);
   const Index runs = ceil_div(y.target + lead, kRun);
   const auto source = [&](Index planes, Index runs) {
-    return Flat<S>::capacity((planes > 1 ? planes * y.source : lesser(y.source, Shape::reach(runs * kRun))) * x.source);
+    return kAlign +
+           Rows<S>::capacity((planes > 1 ? planes * y.source : lesser(y.source, Shape::reach(runs * kRun))) * x.source);
   };
   const auto bytes = [&](Index planes, Index runs) {
-    return (source(planes, runs) + Flat<S>::capacity(planes * lesser(y.target, runs * kRun) * x.target)) * sizeof(S);
+    return (source(planes, runs) + Rows<S>::capacity(planes * lesser(y.target, runs * kRun) * x.target)) * sizeof(S);
   };
   if (bytes(1, 1) > hardware::kTileBytes) return {};
 

@@ -6,61 +6,16 @@
 // so that neighbouring lanes read neighbouring banks.
 #pragma once
 
+#include "flat.h"
 #include "lattice.h"
 
 namespace accelops::depthwise_conv2d {
 
-constexpr int kRun = 8;    // pixels of a column
-constexpr int kAlign = 8;  // elements, which are whole vectors in every dtype
-constexpr int kStripThreads = 256;
+constexpr int kRun = 8;             // pixels of a column
+constexpr int kStripThreads = 128;  // few, so that each has several runs for the work of finding its strip
 
-// Some rows of consecutive planes, and their place in shared memory, which has the same alignment.
 template <class S>
-struct Flat {
-  Index begin;
-  int length;
-  S* tile;
-
-  // Room for a range of this length, wherever it begins.
-  static constexpr Index capacity(Index length) { return round_up(length, kAlign) + kAlign; }
-
-  DEVICE int head() const { return lesser(int(-begin & (kAlign - 1)), length); }
-  DEVICE int tail() const { return length - (length - head()) % kAlign; }
-
-  // The first threads each take one of the elements before and after the whole vectors.
-  DEVICE int edge() const {
-    const int thread = threadIdx.x;
-    return thread < head() ? thread : tail() + thread - head();
-  }
-
-  DEVICE void read(const Scalars<S>& tensor) const {
-    constexpr int kBatch = 4;
-    const S loose = edge() < length ? tensor[begin + edge()] : 0;
-    tensor.typed([&](auto vectors) {
-      constexpr int kWidth = decltype(vectors)::kWidth, kStep = kStripThreads * kWidth;
-#pragma unroll 1
-      for (int at = head() + threadIdx.x * kWidth; at < tail(); at += kBatch * kStep) {
-        typename decltype(vectors)::Bits bits[kBatch];
-        UNROLLED(i, kBatch) bits[i] = vectors.load_if(at + i * kStep < tail(), begin + at + i * kStep);
-        UNROLLED(i, kBatch) {
-          if (at + i * kStep < tail()) store_tile(tile + at + i * kStep, vectors.widen(bits[i]));
-        }
-      }
-    });
-    if (edge() < length) tile[edge()] = loose;
-  }
-
-  DEVICE void write(const Scalars<S>& tensor) const {
-    tensor.typed([&](auto vectors) {
-      constexpr int kWidth = decltype(vectors)::kWidth;
-#pragma unroll 2
-      for (int at = head() + threadIdx.x * kWidth; at < tail(); at += kStripThreads * kWidth) {
-        vectors.store(begin + at, load_tile<kWidth>(tile + at));
-      }
-    });
-    if (edge() < length) tensor.set(begin + edge(), tile[edge()]);
-  }
-};
+using Rows = Flat<S, kStripThreads>;
 
 // The K by K windows of a target map on a source map that has `Up - 1` zeros between its pixels, `Down` apart. A
 // convolution has its stride as `Down`, and its input's gradient has it as `Up`.
@@ -83,7 +38,7 @@ struct Strips {
 
   struct Strip {
     int top, first_source, first_target;  // rows
-    Flat<S> source, target;
+    Rows<S> source, target;
   };
 
   DEVICE Strip strip(Index index, Index first_plane, int planes) const {
@@ -91,11 +46,17 @@ struct Strips {
     const auto flat = [&](Point size, int first, int end, S* tile) {
       const Index begin = (first_plane * size.y + first) * size.x;
       const int length = ((planes - 1) * size.y + greater(lesser(end, size.y) - first, 0)) * size.x;
-      return Flat<S>{begin, length, tile + (begin & (kAlign - 1))};
+      return Rows<S>{begin, length, tile + (begin & (kAlign - 1))};
     };
     const int first_source = greater(above, 0), first_target = greater(top, 0);
-    return {top, first_source, first_target, flat(source, first_source, above + reach(rows), shared<S>()),
+    return {top, first_source, first_target, flat(source, first_source, above + reach(rows), shared<S>() + kAlign),
             flat({height, width}, first_target, top + rows, shared<S>() + target_tile)};
+  }
+
+  // Shared memory starts with a few zeros, which stand for every row outside the map.
+  DEVICE void read_source(const Strip& strip, const Scalars<S>& tensor) const {
+    if (threadIdx.x < kAlign) shared<S>()[threadIdx.x] = 0;
+    strip.source.read(tensor);
   }
 
   // Calls body(row, x, pixels) for this thread's runs. `pixels` is the run's first in the target's tile.
@@ -117,16 +78,16 @@ struct Strips {
   DEVICE void each_product(const Strip& strip, int row, int x, Body body) const {
     const int top = source_row(row), left = (x * Down - padding.x + first_tap(x)) / Up;
     const S* line = strip.source.tile + (plane() * source.y + top - strip.first_source) * source.x + left;
-    bool inside[kTaps];
-    UNROLLED(j, kTaps) inside[j] = within(left + j, source.x) && first_tap(x) + j * Up < K;
-    UNROLLED(s, reach(kRun)) {
-      S values[kTaps];
-      UNROLLED(j, kTaps) values[j] = inside[j] && within(top + s, source.y) ? line[s * source.x + j] : 0;
-      UNROLLED(r, kRun) {
-        const int i = s * Up - r * Down;
-        if (i >= 0 && i < K)
-          UNROLLED(j, kTaps) body(r, i, j, values[j]);
-      }
+    const S* lines[reach(kRun)];
+    UNROLLED(s, reach(kRun)) lines[s] = within(top + s, source.y) ? line + s * source.x : shared<S>();
+    UNROLLED(j, kTaps) {
+      if (!within(left + j, source.x) || first_tap(x) + j * Up >= K) continue;
+      S values[reach(kRun)];
+      UNROLLED(s, reach(kRun)) values[s] = lines[s][j];
+      UNROLLED(r, kRun)
+        UNROLLED(i, K) {
+          if ((r * Down + i) % Up == 0) body(r, i, j, values[(r * Down + i) / Up]);
+        }
     }
   }
 };
@@ -134,7 +95,7 @@ struct Strips {
 // The output or, with the kernel mirrored, the input's gradient.
 template <class S, int K, int Down, int Up>
 struct StripFilter {
-  static constexpr int kThreads = kStripThreads, kBlocks = K * sizeof(S) <= 12 ? 4 : 2;
+  static constexpr int kThreads = kStripThreads, kBlocks = K * sizeof(S) <= 12 ? 5 : 3;
   Strips<S, K, Down, Up> strips;
   Scalars<S> source, weight, bias, target;
   bool mirrored;
@@ -150,10 +111,11 @@ struct StripFilter {
 
     S weights[K * K];
     weight.template typed<1>([&](auto elements) {
-      UNROLLED(i, K * K) weights[i] = elements.load(channel * K * K + (mirrored ? K * K - 1 - i : i))[0];
+      const auto first_tap = elements + (channel * K * K + (mirrored ? K * K - 1 : 0));
+      UNROLLED(i, K * K) weights[i] = (first_tap + i * (mirrored ? -1 : 1)).load()[0];
     });
     const S start = bias.data ? bias[channel] : 0;
-    strip.source.read(source);
+    strips.read_source(strip, source);
     __syncthreads();
     if (live) {
       strips.each_run(strip, [&](int row, int x, S* pixels) {
@@ -161,11 +123,11 @@ struct StripFilter {
         S sums[kRun];
         UNROLLED(r, kRun) sums[r] = start;
         strips.each_product(strip, row, x, [&](int r, int i, int j, S value) {
-          const int tap = i * K + j * Up;
-          add_product(sums[r], odd && j * Up + 1 < K ? weights[(tap + 1) % (K * K)] : weights[tap], value);
+          const S even = weights[i * K + j * Up], next = weights[i * K + lesser(j * Up + 1, K - 1)];
+          add_product(sums[r], odd ? next : even, value);
         });
         UNROLLED(r, kRun) {
-          if (within(row + r, strips.height)) pixels[r * strips.width] = sums[r];
+          if (r < strips.height - row && (Up == 1 || r || row >= 0)) pixels[r * strips.width] = sums[r];
         }
       });
     }
@@ -178,7 +140,7 @@ struct StripFilter {
 // strips.
 template <class S, int K, int Down>
 struct StripPartials {
-  static constexpr int kThreads = kStripThreads, kBlocks = K * sizeof(S) <= 12 ? 4 : 2, kSums = K * K + 1;
+  static constexpr int kThreads = kStripThreads, kBlocks = K * sizeof(S) <= 12 ? 5 : 3, kSums = K * K + 1;
   Strips<S, K, Down, 1> strips;
   Scalars<S> input, grad;
   S *for_weight, *for_bias;
@@ -193,7 +155,7 @@ struct StripPartials {
       const Index index = strips.count.peel(sample);
       const auto strip = strips.strip(index, sample * channels + first, int(lesser(channels - first, strips.planes())));
       if (unit != slice) __syncthreads();  // the last strip has been read
-      strip.source.read(input);
+      strips.read_source(strip, input);
       strip.target.read(grad);
       __syncthreads();
       if (channel >= channels) continue;

@@ -91,9 +91,7 @@ struct TileFilter {
     const S start = bias.data ? bias[channels.peel(plane)] : 0;
     UNROLLED(r, kPatchRows)
       UNROLLED(x, kSpan<S>) sums[r][x] += start;
-    target.accessed([&](auto vectors) {
-      UNROLLED(r, kPatchRows) target.write(vectors, first + own, target.moved(pixel, r, 0), sums[r]);
-    });
+    target.write(first + own, pixel, Index(target.width) * target.step.y, 0, target.rows_from(pixel.y), sums);
   }
 
   DEVICE void stage_filters(S* filters, Index first, Index spacing) const {
@@ -140,9 +138,8 @@ struct TilePartials {
                                    batch - sample, halo);
       grad_tile.template stage<1>(grads, grad, sample * channels + channel, channels, batch - sample, corner);
       __syncthreads();
-      const auto steps = [](int distance, int step) { return (distance + step - 1) / step; };
-      const Point size{lesser(lesser(steps(grad.height - corner.y, grad.step.y), int(grad_tile.rows)) - top, band_rows),
-                       lesser(steps(grad.width - corner.x, grad.step.x), grad_tile.pitch)};
+      const Point size{lesser(lesser(grad.rows_from(corner.y), int(grad_tile.rows)) - top, band_rows),
+                       lesser(grad.columns_from(corner.x), grad_tile.pitch)};
       if (own >= grad_tile.planes || sample + own >= batch || size.y <= 0) continue;
       const Filter<S> filter{grads + own * grad_tile.area() + top * grad_tile.pitch, grad_tile.pitch, size};
       add_stencil(sums, shared<S>() + own * input_tile.area() + (top + row) * input_tile.pitch + column,

@@ -10,8 +10,17 @@ Geometry geometry(const Launch& launch, int input) {
   const int64_t *shape = launch.shape(input), *weight = launch.shape(input + 1), *options = launch.call.integers;
   const Index padding = options[0], history = options[1], heads = weight[2];
   if (weight[3] > 1 << 30) throw Failure{"weight has more than 2^30 taps; use a smaller kernel"};
-  return {shape[0] - history, shape[0],  shape[1] * shape[2], shape[2] / heads, heads,
-          shape[1],           weight[3], history - padding,   bool(options[2])};
+  const bool shared = options[2];
+  return {shape[0] - history,
+          shape[0],
+          shape[1] * shape[2],
+          shape[2] / heads,
+          heads,
+          shape[1],
+          int(weight[3]),
+          shared ? 0 : shape[1] * heads * weight[3],
+          history - padding,
+          shared};
 }
 
 // Returns whether the heads divided into vectors.
@@ -24,14 +33,17 @@ bool band(Launch& launch, const Geometry& g, Scalars<S> source, Scalars<S> weigh
     if constexpr (V::kWidth == 1) {
       launch.threads(GeneralBand<S>{{}, g, source, target, weight, transposed, sources, shift, g.row}, targets * g.row);
     } else {
-      using Kernel = Band<V>;
       const Index per_head = g.depth / V::kWidth;
-      const int columns = int(lesser(Kernel::kColumns, Kernel::kMostHeads * per_head));
+      const int columns = int(lesser(kColumns, kMostHeads * per_head));
       const Index heads = ceil_div(columns, per_head) + (columns % per_head && per_head % columns);
       const Index across = ceil_div(g.row, columns * V::kWidth);
-      launch.blocks(
-          Kernel{g, access(source), access(target), weight, transposed, sources, targets, shift, columns, across},
-          across * ceil_div(targets, Kernel::kRuns * kRun), heads * Kernel::kHeadSize * sizeof(S));
+      const auto start = [&](auto is_short) {
+        using Kernel = Band<V, decltype(is_short)::value>;
+        launch.blocks(
+            Kernel{g, access(source), access(target), weight, transposed, sources, targets, shift, columns, across},
+            across * ceil_div(targets, kRuns * kRun), heads * Kernel::kHeadSize * sizeof(S));
+      };
+      g.taps <= kRun ? start(std::true_type{}) : start(std::false_type{});
     }
     return V::kWidth > 1;
   });

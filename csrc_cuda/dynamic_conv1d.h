@@ -10,25 +10,29 @@
 namespace accelops::dynamic_conv1d {
 
 constexpr int kRun = 8;
+constexpr int kColumns = 32, kRuns = 4, kRows = 16;  // of a Band's block, and of its round
+constexpr int kMostHeads = 8;                        // that its columns cross, each with a band in shared memory
 
 struct Geometry {
   Index steps, inputs;  // the rows of the output and of the input
   Index row;            // B * C
   Count depth, heads;   // of a head, and of a sample
-  Index batch, taps;
-  Index shift;  // from an output's step to the row of its first tap
+  Index batch;
+  int taps;
+  Index step_stride;  // of the weight
+  Index shift;        // from an output's step to the row of its first tap
   bool shared;
 };
 
 // The output, or the input's gradient: the same banded product, with the band transposed.
 //
 // A block has four runs of 32 vectors. The band goes through shared memory 16 rows at a time, as S and with the skew
-// taken out, so that one load gives a thread four rows' weights for a step.
-template <class V>
+// taken out, so that one load gives a thread four rows' weights for a step. Up to eight taps are `Short`: they need
+// one such round, in which the compiler knows the half of the products that lie off the band.
+template <class V, bool Short>
 struct Band {
   using S = typename V::Sum;
-  static constexpr int kColumns = 32, kRuns = 4, kRows = 16, kMostHeads = 8;
-  static constexpr int kThreads = kColumns * kRuns, kBlocks = 3;
+  static constexpr int kThreads = kColumns * kRuns, kBlocks = V::kWidth == 8 && !Short ? 2 : 3;
   static constexpr int kBatch = V::kWidth == 8 ? 8 : kRows;  // rows under way at once, as registers allow
   // Padded by a span each, which spreads both the stores and the heads over the banks.
   static constexpr int kPitch = kRows + kSpan<S>, kHeadSize = kRuns * kRun * kPitch + kSpan<S>;
@@ -55,34 +59,33 @@ struct Band {
     const int head = live ? int(g.depth.quotient(channel) - first_head) : 0;
     const S* const band = shared<S>() + head * kHeadSize + run * kRun * kPitch;
 
-    // Rows that lie outside the sequence for all of the block's runs are left out.
-    const Index reach = g.taps + kRun - 1, origin = first_step + shift;
-    const int begin = int(lesser(greater(-origin - (kRuns - 1) * kRun, 0), reach));
-    const int end = int(greater(lesser(reach, sources - origin), 0));
+    // The rows of the reach that lie inside the sequence: for this thread's run, and for any of the block's.
+    const int reach = g.taps + kRun - 1, low = at_most(-step - shift, reach);
+    const int high = live ? at_most(sources - step - shift, reach) : 0;
+    const int begin = Short ? 0 : at_most(-first_step - shift - (kRuns - 1) * kRun, reach);
+    const int end = Short ? kRows : at_most(sources - first_step - shift, reach);
+    const V top = source + ((step + shift) * g.row + channel);
+    const auto load = [&](int j) { return load_rows<kBatch>(top + j * g.row, g.row, low - j, high - j); };
+
     Sums sums{};
     for (int j = begin; j < end; j += kRows) {
-      Rows rows = load_rows(step + shift + j, live ? end - j : 0, channel);
+      Rows rows = load(j);
       if (j > begin) __syncthreads();  // the last band has been read
       stage(first_step, first_head, heads, j);
       __syncthreads();
       UNROLLED(batch, kRows / kBatch) {
         const int next = j + batch * kBatch;
-        if (!live || next >= end) continue;
-        if (batch) rows = load_rows(step + shift + next, end - next, channel);
+        if (next >= high || next + kBatch <= low) continue;
+        if (batch) rows = load(next);
         add_rows(sums, rows, band + batch * kBatch, next);
       }
     }
+    const int present = live ? at_most(targets - step, kRun) : 0;
+    V cursor = target + (step * g.row + channel);
     UNROLLED(r, kRun) {
-      if (live && step + r < targets) target.store((step + r) * g.row + channel, sums[r]);
+      if (r < present) cursor.store(sums[r]);
+      cursor = cursor + g.row;
     }
-  }
-
-  DEVICE Rows load_rows(Index first, int count, Index channel) const {
-    const int low = int(lesser(greater(-first, 0), kBatch)), high = int(greater(lesser(sources - first, count), 0));
-    const Index origin = first * g.row + channel;
-    Rows rows;
-    UNROLLED(i, kBatch) rows[i] = source.load_if(i >= low && i < high, origin + i * g.row);
-    return rows;
   }
 
   // Neighbouring threads read neighbouring taps of one step's weights.
@@ -90,19 +93,22 @@ struct Band {
     const int r = transposed ? threadIdx.x % kRun : threadIdx.x / kRows;
     const int j = transposed ? threadIdx.x / kRun : threadIdx.x % kRows;
     const int k = first_row + j - r;
-    if (!within(k, int(g.taps))) return;
-    const Index step = first_step + (transposed ? shift + first_row + j : r), tap = transposed ? g.taps - 1 - k : k;
-    const Index step_stride = g.shared ? 0 : g.batch * g.heads * g.taps;
+    if (!within(k, g.taps)) return;
+    const Index step = first_step + (transposed ? shift + first_row + j : r);
+    const int first_run = (at_most(-step, kRuns * kRun) + kRun - 1) / kRun;
+    const int end_run = (at_most(g.steps - step, kRuns * kRun) + kRun - 1) / kRun;
+    // Shared weights come round again with each sample.
+    const Index own = g.shared ? g.heads.peel(first_head) : first_head;
+    const int wrap = g.shared ? at_most(g.heads - own, heads) : heads;
     weight.template typed<1>([&](auto weights) {
-#pragma unroll 2
-      for (int head = 0; head < heads; ++head) {
-        Index sample = first_head + head;
-        const Index own = g.shared ? g.heads.peel(sample) : sample, origin = step * step_stride + own * g.taps + tap;
-        typename decltype(weights)::Bits bits[kRuns];
-        UNROLLED(run, kRuns) {
-          bits[run] = weights.load_if(within(step + run * kRun, g.steps), origin + run * kRun * step_stride);
-        }
-        UNROLLED(run, kRuns) shared<S>()[head * kHeadSize + (run * kRun + r) * kPitch + j] = bits[run][0];
+      const auto head_zero = weights + (step * g.step_stride + (transposed ? g.taps - 1 - k : k));
+      auto cursor = head_zero + own * g.taps;
+      S* place = shared<S>() + r * kPitch + j;
+#pragma unroll 1
+      for (int head = 0, left = wrap; head < heads; ++head, --left, place += kHeadSize, cursor = cursor + g.taps) {
+        if (!left) cursor = head_zero, left = int(g.heads);
+        const auto bits = load_rows<kRuns>(cursor, kRun * g.step_stride, first_run, end_run);
+        UNROLLED(run, kRuns) place[run * kRun * kPitch] = bits[run][0];
       }
     });
   }
@@ -115,7 +121,8 @@ struct Band {
       UNROLLED(r, kRun) {
         const auto weights = load_tile<kSpan<S>>(band + r * kPitch + first);
         UNROLLED(j, kSpan<S>) {
-          if (!within(first_row + first + j - r, int(g.taps))) continue;  // off the band, where nothing is staged
+          const int k = first_row + first + j - r;
+          if ((Short && !within(k, kRun)) || !within(k, g.taps)) continue;  // off the band, where nothing is staged
           UNROLLED(i, V::kWidth) add_product(sums[r][i], weights[j], values[j][i]);
         }
       }
@@ -137,10 +144,9 @@ struct GeneralBand : PerThread {
     const Index channel = row.peel(step), first = step + shift;
     Index head = g.depth.quotient(channel);
     if (g.shared) head = g.heads.peel(head);
-    const Index step_stride = g.shared ? 0 : g.batch * g.heads * g.taps;
     S sum = 0;
     for (Index k = greater(-first, 0); k < lesser(g.taps, sources - first); ++k) {
-      const Index tap = transposed ? (first + k) * step_stride + g.taps - 1 - k : step * step_stride + k;
+      const Index tap = transposed ? (first + k) * g.step_stride + g.taps - 1 - k : step * g.step_stride + k;
       add_product(sum, weight[head * g.taps + tap], source[(first + k) * g.row + channel]);
     }
     target.set(element, sum);
@@ -148,14 +154,16 @@ struct GeneralBand : PerThread {
 };
 
 // The weight's gradient. Eight lanes share a run of one head and eight rows of its reach. Each forms all 64 dot
-// products over its own channels, and they then trade halves until every lane has one step's totals.
+// products over its own channels, and they then trade halves until every lane has one row's totals.
 //
 // With shared weights they go on through their slice of all runs and samples first, and leave partial sums.
 template <class V>
 struct BandGradient {
   using S = typename V::Sum;
-  static constexpr int kThreads = 128, kBlocks = sizeof(S) == 4 ? 3 : 2, kLanes = kRun;
-  using Dots = Array<Array<S, kRun>, kRun>;
+  static constexpr int kThreads = 128, kBlocks = V::kWidth == 8 || sizeof(S) == 8 ? 2 : 3, kLanes = kRun;
+  static constexpr int kSteps =
+      V::kWidth == 8 || sizeof(S) == 8 ? kRun / 2 : kRun;  // loaded at once, as registers allow
+  using Dots = Array<Array<S, kRun>, kRun>;                // by row, and by step
 
   Geometry g;
   V grad, input;
@@ -175,14 +183,18 @@ struct BandGradient {
     }
     const Array<S, kRun> totals = trade(dots, lane);
 
-    const Index step = g.shared ? lane : first_step(slice) + lane, parts = lesser(g.steps, kRun);
-    if (head >= heads || step >= g.steps) return;
-    const Index origin = g.shared ? (head * g.taps * slices + slice) * parts + lane : (step * heads + head) * g.taps;
-    const Index tap_stride = g.shared ? slices * parts : 1;
+    // Neighbouring lanes have neighbouring taps.
+    if (head >= heads) return;
+    const Index step = g.shared ? 0 : first_step(slice), tap = first_row + lane, parts = lesser(g.steps, kRun);
+    const Index origin =
+        g.shared ? ((head * g.taps + tap) * slices + slice) * parts : step * g.step_stride + head * g.taps + tap;
+    const Index stride = g.shared ? 1 - slices * parts : g.step_stride - 1;  // a step on, and a tap back
+    const int first = at_most(tap - g.taps + 1, kRun), end = at_most(lesser(tap + 1, g.steps - step), kRun);
     result.template typed<1>([&](auto elements) {
-      UNROLLED(j, kRun) {
-        const Index tap = first_row + j - lane;
-        if (within(tap, g.taps)) elements.store(origin + tap * tap_stride, {totals[j]});
+      auto cursor = elements + origin;
+      UNROLLED(r, kRun) {
+        if (r >= first && r < end) cursor.store({totals[r]});
+        cursor = cursor + stride;
       }
     });
   }
@@ -192,34 +204,37 @@ struct BandGradient {
 
   DEVICE void add_run(Dots& dots, Index step, Index first_row, Index first_channel, int lane) const {
     const Index row = step + g.shift + first_row;
-    const int steps = int(lesser(g.steps - step, kRun));
-    const int low = int(lesser(greater(-row, 0), kRun)), high = int(greater(lesser(g.inputs - row, kRun), 0));
+    const int steps = at_most(g.steps - step, kRun), low = at_most(-row, kRun), high = at_most(g.inputs - row, kRun);
 #pragma unroll 1
     for (Index channel = lane * V::kWidth; low < high && channel < g.depth; channel += kLanes * V::kWidth) {
-      typename V::Bits grads[kRun], inputs[kRun];
-      UNROLLED(i, kRun) {
-        grads[i] = grad.load_if(i < steps, (step + i) * g.row + first_channel + channel);
-        inputs[i] = input.load_if(i >= low && i < high, (row + i) * g.row + first_channel + channel);
+      const auto inputs = load_rows<kRun>(input + (row * g.row + first_channel + channel), g.row, low, high);
+      UNROLLED(part, kRun / kSteps) {
+        const int first = part * kSteps;
+        if (first >= steps) continue;
+        const V top = grad + ((step + first) * g.row + first_channel + channel);
+        const auto grads = load_rows<kSteps>(top, g.row, 0, steps - first);
+        UNROLLED(i, V::kWidth)
+          UNROLLED(j, kRun)
+            UNROLLED(r, kSteps) {
+              add_product(dots[j][first + r], grads[r][i], inputs[j][i]);
+            }
       }
-      UNROLLED(i, V::kWidth)
-        UNROLLED(r, kRun)
-          UNROLLED(j, kRun) add_product(dots[r][j], grads[r][i], inputs[j][i]);
     }
-    if (steps == kRun) return;
-    UNROLLED(r, kRun) {
-      if (r >= steps) dots[r] = {};  // its zeros may have met a NaN, and it has summed nothing else yet
-    }
+    // The zeros of a short run may have met a NaN, and those steps have summed nothing else yet.
+    if (g.shared && steps < kRun)
+      UNROLLED(j, kRun)
+        UNROLLED(r, kRun) dots[j][r] = r < steps ? dots[j][r] : 0;
   }
 
   static DEVICE Array<S, kRun> trade(Dots& dots, int lane) {
     UNROLLED(round, 3) {
       const int half = kRun / 2 >> round;
       const bool upper = lane & half;
-      UNROLLED(r, kRun / 2)
-        UNROLLED(j, kRun) {
-          if (r >= half) continue;
-          const S low = dots[r][j], high = dots[r + half][j];
-          dots[r][j] = (upper ? high : low) + shuffle_xor(upper ? low : high, half);
+      UNROLLED(j, kRun / 2)
+        UNROLLED(r, kRun) {
+          if (j >= half) continue;
+          const S low = dots[j][r], high = dots[j + half][r];
+          dots[j][r] = (upper ? high : low) + shuffle_xor(upper ? low : high, half);
         }
     }
     return dots[0];

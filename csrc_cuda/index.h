@@ -26,6 +26,9 @@ ANYWHERE constexpr std::common_type_t<A, B> greater(A a, B b) {
   return b > a ? b : a;
 }
 
+// Clamped to 0..most.
+ANYWHERE constexpr int at_most(Index count, int most) { return int(lesser(greater(count, 0), most)); }
+
 ANYWHERE constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 ANYWHERE constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 

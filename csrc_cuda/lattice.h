@@ -42,34 +42,30 @@ struct Lattice {
     aligned ? tensor.template typed<kSpan<S>>(body) : tensor.template typed<1>(body);
   }
 
-  // The span that starts `skew` pixels after an aligned one, with zeros outside the map. `skew` is a constant.
-  template <class V>
-  DEVICE Span<S> read(V vectors, Index plane, Point pixel, int skew, bool wanted) const {
-    constexpr int kWidth = V::kWidth, kParts = kSpan<S> / kWidth;
-    const int odd = skew % kWidth;
-    const Point first = moved(pixel, 0, skew - odd);
-    const Index origin = at(plane, first);
-    typename V::Bits parts[kParts + 1];
-    UNROLLED(part, kParts + 1) {
-      const int distance = part * kWidth * step.x;
-      const bool inside = wanted && (part < kParts || odd) && within(first.x + distance, width);
-      parts[part] = vectors.load_if(inside, origin + distance);
-    }
-    Span<S> span;
-    UNROLLED(i, kSpan<S>) span[i] = parts[(odd + i) / kWidth][(odd + i) % kWidth];
-    return span;
+  // Stores N spans that are `stride` apart, those from `first` up to `end`, as far as they lie inside the map's width.
+  template <int N>
+  DEVICE void write(Index plane, Point pixel, Index stride, int first, int end, const Array<Span<S>, N>& spans) const {
+    if (pixel.y >= height) return;
+    accessed([&](auto vectors) {
+      using V = decltype(vectors);
+      constexpr int kWidth = V::kWidth;
+      UNROLLED(part, kSpan<S> / kWidth) {
+        const Point start = moved(pixel, 0, part * kWidth);
+        if (start.x >= width) continue;
+        V cursor = vectors + at(plane, start);
+        UNROLLED(n, N) {
+          typename V::Values values;
+          UNROLLED(i, kWidth) values[i] = spans[n][part * kWidth + i];
+          if (n >= first && n < end) cursor.store(values);
+          cursor = cursor + stride;
+        }
+      }
+    });
   }
 
-  // Stores the part of a span that lies inside the map.
-  template <class V>
-  DEVICE void write(V vectors, Index plane, Point pixel, const Span<S>& span) const {
-    UNROLLED(part, kSpan<S> / V::kWidth) {
-      const Point first = moved(pixel, 0, part * V::kWidth);
-      typename V::Values values;
-      UNROLLED(i, V::kWidth) values[i] = span[part * V::kWidth + i];
-      if (first.y < height && first.x < width) vectors.store(at(plane, first), values);
-    }
-  }
+  // Of the lattice, up to the edge of the map.
+  DEVICE int rows_from(int y) const { return (height - y + step.y - 1) / step.y; }
+  DEVICE int columns_from(int x) const { return (width - x + step.x - 1) / step.x; }
 };
 
 // Planes of a lattice in shared memory, one after another.
@@ -99,10 +95,9 @@ struct Tile {
         const int column = accesses.peel(batch) * V::kWidth, row = rows.peel(batch), first = batch * Batch;
         const Point pixel = source.moved(corner, row, column);
         const int loads = within(pixel.y, source.height) && within(pixel.x, source.width) ? present - first : 0;
-        const Index origin = source.at(plane + first * spacing, pixel);
-        typename V::Bits bits[Batch];
-        UNROLLED(i, Batch) bits[i] = vectors.load_if(i < loads, origin + i * distance);
-        UNROLLED(i, Batch) store_tile(tile + (first + i) * area() + row * pitch + column, V::widen(bits[i]));
+        const auto bits = load_rows<Batch>(vectors + source.at(plane + first * spacing, pixel), distance, 0, loads);
+        S* place = tile + first * area() + row * pitch + column;
+        UNROLLED(i, Batch) store_tile(place, V::widen(bits[i])), place += area();
       }
     });
   }

@@ -47,7 +47,9 @@ struct Failure {
 struct NeedsWorkspace {};
 
 inline void check(cudaError_t status) {
-  if (status != cudaSuccess) throw Failure{cudaGetErrorString(status)};
+  if (status == cudaSuccess) return;
+  static_cast<void>(cudaGetLastError());  // or torch, which shares HIP's runtime, would report it again
+  throw Failure{cudaGetErrorString(status)};
 }
 
 class Launch {

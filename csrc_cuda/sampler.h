@@ -5,13 +5,17 @@
 
 namespace accelops::bilinear {
 
+template <class Kernel>
+void by_slot(Launch& launch, const Kernel& kernel) {
+  launch.blocks(kernel, ceil_div(kernel.sites.places(), Kernel::kThreads / kernel.lanes));
+}
+
 // Returns whether its lanes had whole vectors of channels.
 template <class Sites, class S>
 bool sample(Launch& launch, const Sites& sites, Scalars<S> input, Scalars<S> output) {
   return with_widest(input, sites.map.depth, [&](auto access) {
     using V = decltype(access(input));
-    const Sample<Sites, V> kernel{{sites, V::kWidth}, access(input), access(output)};
-    launch.blocks(kernel, kernel.tasks());
+    by_slot(launch, Sample<Sites, V>{{sites, V::kWidth}, access(input), access(output)});
     return V::kWidth > 1;
   });
 }
@@ -20,8 +24,7 @@ template <class Sites, class S>
 void tap_gradients(Launch& launch, const Sites& sites, Scalars<S> grad, Scalars<S> input) {
   with_widest(input, sites.map.depth, [&](auto access) {
     using V = decltype(access(input));
-    const TapGradients<Sites, V> kernel{{sites, V::kWidth}, access(grad), access(input)};
-    launch.blocks(kernel, kernel.tasks());
+    by_slot(launch, TapGradients<Sites, V>{{sites, V::kWidth}, access(grad), access(input)});
   });
 }
 
@@ -31,8 +34,7 @@ void scatter(Launch& launch, const Sites& sites, Scalars<S> grad, Scalars<S> res
   S* const sums = half ? launch.workspace<S>(elements) : static_cast<S*>(result.data);
   launch.fill(sums, 0, elements * sizeof(S));
   const auto add = [&](auto grads) {
-    const Scatter<Sites, decltype(grads)> kernel{{sites, grads.kWidth}, grads, sums};
-    launch.blocks(kernel, kernel.tasks());
+    by_slot(launch, Scatter<Sites, decltype(grads)>{{sites, grads.kWidth}, grads, sums});
   };
   if constexpr (sizeof(S) == 4 && hardware::kVectorAtomicsFrom) {
     if (sites.map.depth % 4 || launch.attribute(cudaDevAttrComputeCapabilityMajor) < hardware::kVectorAtomicsFrom) {

@@ -62,36 +62,45 @@ struct Vectors {
     }
   }
 
+  static DEVICE Access join(const Bits& bits) {
+    if constexpr (kBytes == 16) {
+      return make_uint4(bits.words[0], bits.words[1], bits.words[2], bits.words[3]);
+    } else if constexpr (kBytes == 8) {
+      return make_uint2(bits.words[0], bits.words[1]);
+    } else {
+      return Word(bits.words[0]);
+    }
+  }
+
   static DEVICE Values widen(const Bits& bits) {
     Values values;
     UNROLLED(i, N) values[i] = bits[i];
     return values;
   }
 
-  DEVICE Bits load(Index index) const { return split(read_only(reinterpret_cast<const Access*>(data + index))); }
-  DEVICE Bits load_if(bool inside, Index index) const { return inside ? load(index) : Bits{}; }
-
-  DEVICE void store(Index index, const Values& values) const {
-    const auto word = [&](int i) -> unsigned {
+  static DEVICE Bits narrow(const Values& values) {
+    Bits bits;
+    UNROLLED(i, (kBytes + 3) / 4) {
       if constexpr (sizeof(T) == 8) {
-        return i % 2 ? __double2hiint(values[i / 2]) : __double2loint(values[i / 2]);
+        bits.words[i] = i % 2 ? __double2hiint(values[i / 2]) : __double2loint(values[i / 2]);
       } else if constexpr (sizeof(T) == 4) {
-        return __float_as_uint(values[i]);
+        bits.words[i] = __float_as_uint(values[i]);
       } else if constexpr (std::is_same_v<T, Float16>) {
-        return to_float16s(values[2 * i], values[(2 * i + 1) % N]);
+        bits.words[i] = to_float16s(values[2 * i], values[(2 * i + 1) % N]);
       } else {
-        return to_bfloat16s(values[2 * i], values[(2 * i + 1) % N]);
+        bits.words[i] = to_bfloat16s(values[2 * i], values[(2 * i + 1) % N]);
       }
-    };
-    Access& target = *reinterpret_cast<Access*>(data + index);
-    if constexpr (kBytes == 16) {
-      target = make_uint4(word(0), word(1), word(2), word(3));
-    } else if constexpr (kBytes == 8) {
-      target = make_uint2(word(0), word(1));
-    } else {
-      target = Word(word(0));
     }
+    return bits;
   }
+
+  // Stepping a cursor takes two instructions, where an index takes six.
+  DEVICE Vectors operator+(Index distance) const { return {data + distance}; }
+
+  DEVICE Bits load() const { return split(read_only(reinterpret_cast<const Access*>(data))); }
+  DEVICE Bits load_if(bool inside) const { return inside ? load() : Bits{}; }
+  DEVICE void store_bits(const Bits& bits) const { write_global(reinterpret_cast<Access*>(data), join(bits)); }
+  DEVICE void store(const Values& values) const { store_bits(narrow(values)); }
 };
 
 // A tensor of any dtype that is summed in S, accessed an element at a time. A kernel that takes these is compiled
@@ -121,26 +130,38 @@ struct Scalars {
     return Vectors<T, N ? N : 16 / sizeof(T)>{static_cast<T*>(data)};
   }
 
+  DEVICE Scalars operator+(Index distance) const {
+    return {static_cast<char*>(data) + distance * (sizeof(S) == 8 ? 8 : dtype == ACCELOPS_FLOAT32 ? 4 : 2), dtype};
+  }
+
   // Both half types share one load, so that nothing here needs a branch.
   DEVICE S operator[](Index index) const {
     if constexpr (sizeof(S) == 4) {
       const bool half = dtype != ACCELOPS_FLOAT32;
-      const unsigned narrow = as<Float16, 1>().load_if(half, index).words[0];
-      const unsigned wide = as<float, 1>().load_if(!half, index).words[0];
+      const unsigned narrow = (as<Float16, 1>() + index).load_if(half).words[0];
+      const unsigned wide = (as<float, 1>() + index).load_if(!half).words[0];
       return dtype == ACCELOPS_FLOAT16 ? from_float16(narrow) : __uint_as_float(narrow << 16 | wide);
     } else {
-      return as<S, 1>().load(index)[0];
+      return (as<S, 1>() + index).load()[0];
     }
   }
 
   DEVICE void set(Index index, S value) const {
-    typed<1>([&](auto elements) { elements.store(index, {value}); });
+    typed<1>([&](auto elements) { (elements + index).store({value}); });
   }
 
   static DEVICE Values widen(const Bits& bits) { return bits; }
-  DEVICE Bits load(Index index) const { return {(*this)[index]}; }
-  DEVICE Bits load_if(bool inside, Index index) const { return inside ? load(index) : Bits{}; }
-  DEVICE void store(Index index, const Values& values) const { set(index, values[0]); }
+  DEVICE Bits load() const { return {(*this)[0]}; }
+  DEVICE Bits load_if(bool inside) const { return inside ? load() : Bits{}; }
+  DEVICE void store(const Values& values) const { set(0, values[0]); }
 };
+
+// Loads N rows that are `stride` apart: those from `first` up to `end`, and zeros for the others.
+template <int N, class V>
+DEVICE Array<typename V::Bits, N> load_rows(V cursor, Index stride, int first, int end) {
+  Array<typename V::Bits, N> rows;
+  UNROLLED(i, N) rows[i] = cursor.load_if(i >= first && i < end), cursor = cursor + stride;
+  return rows;
+}
 
 }  // namespace accelops

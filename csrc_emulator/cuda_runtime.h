@@ -8,6 +8,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 #include <typeinfo>
 
 #include "emulator.h"
@@ -60,6 +61,11 @@ T __ldg(const T* address) {
   return *address;
 }
 
+template <class T>
+void __stwb(T* address, T value) {
+  *address = value;
+}
+
 // Arithmetic
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
@@ -78,24 +84,14 @@ inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return __uint128_t(a) * b >
 // Shuffles
 
 template <class T>
-T emulated_shuffle(T value, int lane) {
-  uint64_t bits = 0;
-  std::memcpy(&bits, &value, sizeof(T));
-  bits = emulator::shuffle(bits, lane);
-  std::memcpy(&value, &bits, sizeof(T));
-  return value;
-}
-
-template <class T>
-T __shfl(T value, int lane, int width) {
-  if (width > EMULATED_WARP || width & (width - 1)) emulator::fail("a shuffle's width does not divide the warp");
-  return emulated_shuffle(value, (threadIdx.x % EMULATED_WARP & -width) + lane % width);
+T __shfl(T value, int lane, int width, int flipped = 0) {
+  using Bits = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
+  return __builtin_bit_cast(T, Bits(emulator::shuffle(__builtin_bit_cast(Bits, value), lane, width, flipped)));
 }
 
 template <class T>
 T __shfl_xor(T value, int bits) {
-  if (bits >= EMULATED_WARP) emulator::fail("a shuffle reaches outside the warp");
-  return emulated_shuffle(value, threadIdx.x % EMULATED_WARP ^ bits);
+  return __shfl(value, 0, 1, bits);
 }
 
 #if EMULATED_WARP == 32
@@ -126,6 +122,7 @@ enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount = 1, cudaDevAttrComputeCapa
 struct cudaFuncAttributes {};
 
 inline const char* cudaGetErrorString(cudaError_t error) { return error; }
+inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 inline cudaError_t cudaSetDevice(int device) { return device ? "invalid device ordinal" : cudaSuccess; }
 inline cudaError_t cudaDriverGetVersion(int*) { return "no driver"; }
 inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) { return *value = which, cudaSuccess; }

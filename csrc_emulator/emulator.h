@@ -34,7 +34,7 @@ const char* launch(const Launch& launch, Record& record);
 
 // For a running thread:
 void barrier(const char* file, int line);
-uint64_t shuffle(uint64_t bits, int lane);
+uint64_t shuffle(uint64_t bits, unsigned lane, unsigned width, unsigned flipped);  // that lane of its own `width`
 [[noreturn]] void fail(const char* fault);
 void fail_if_in_memory(const void* misaligned, size_t bytes);  // a thread's own variables stand for registers
 

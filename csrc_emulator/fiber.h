@@ -19,8 +19,7 @@ accelops_switch_fiber:
   .irp name, r15, r14, r13, r12, rbp, rbx
   pop %\name
   .endr
-  pop %rax
-  jmp *%rax
+  ret
   .popsection
 )");
 constexpr int kFrameWords = 8, kReturnWord = 6;  // one more word than is popped, as after a call

@@ -119,8 +119,13 @@ void __tsan_write_range(void* address, size_t bytes) { emulator::memory::note_wr
   void __tsan_##kind##read##bytes(void* address) { __tsan_read_range(address, bytes); } \
   void __tsan_##kind##write##bytes(void* address) { __tsan_write_range(address, bytes); }
 HOOKS(, 1)
-HOOKS(, 2) HOOKS(, 4) HOOKS(, 8) HOOKS(, 16) HOOKS(unaligned_, 2) HOOKS(unaligned_, 4) HOOKS(unaligned_, 8)
-    HOOKS(unaligned_, 16)
+HOOKS(, 2)
+HOOKS(, 4)
+HOOKS(, 8)
+HOOKS(, 16)
+HOOKS(unaligned_, 2)
+HOOKS(unaligned_, 4)
+HOOKS(unaligned_, 8) HOOKS(unaligned_, 16)
 
     // Newer versions of Clang call these.
     void* __tsan_memcpy(void* to, const void* from, size_t bytes) {

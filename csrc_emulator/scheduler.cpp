@@ -44,10 +44,20 @@ std::deque<Record>& records() {
   return all;
 }
 
+// The threads of the warp that have yet to take their turn.
+unsigned waiting[kWarp], waiting_count;
+
+// Straight to the next lane: it stands at the same place in the code, so the processor predicts its returns.
+void hand_over(void** from) {
+  if (!waiting_count || fault) return accelops_switch_fiber(from, scheduler);
+  threadIdx.x = waiting[--waiting_count];
+  accelops_switch_fiber(from, threads[threadIdx.x].stack);
+}
+
 void pause(State state) {
   Thread& self = threads[threadIdx.x];
   self.state = state;
-  accelops_switch_fiber(&self.stack, scheduler);
+  hand_over(&self.stack);
 }
 
 void thread_main() {
@@ -60,18 +70,17 @@ void thread_main() {
 template <class Body>
 void in_any_order(unsigned count, Body body) {
   unsigned at = random_bits() % count, step = random_bits() % count;
-  while (std::gcd(step, count) != 1) ++step;
-  for (unsigned i = 0; i < count && !fault; ++i, at = (uint64_t(at) + step) % count) body(at);
+  while (std::gcd(step, count) != 1) step = (step + 1) % count;
+  for (unsigned i = 0; i < count && !fault; ++i, at = at + step < count ? at + step : at + step - count) body(at);
 }
 
 // Until the next barrier, or the end.
 void run_warp(unsigned first, unsigned lanes) {
   Thread* const warp = threads + first;
   for (;;) {
-    in_any_order(lanes, [&](unsigned lane) {
-      threadIdx.x = first + lane;
-      accelops_switch_fiber(&scheduler, warp[lane].stack);
-    });
+    waiting_count = 0;
+    in_any_order(lanes, [&](unsigned lane) { waiting[waiting_count++] = first + lane; });
+    hand_over(&scheduler);
     const unsigned shuffling =
         std::count_if(warp, warp + lanes, [](Thread& t) { return t.state == State::kAtShuffle; });
     if (fault || !shuffling) return;
@@ -126,9 +135,10 @@ void barrier(const char* file, int line) {
   pause(State::kAtBarrier);
 }
 
-uint64_t shuffle(uint64_t bits, int lane) {
+uint64_t shuffle(uint64_t bits, unsigned lane, unsigned width, unsigned flipped) {
+  if (width > kWarp || width & (width - 1) || flipped >= kWarp) fail("a shuffle reaches outside the warp");
   Thread& self = threads[threadIdx.x];
-  self.offered = bits, self.source = lane;
+  self.offered = bits, self.source = ((threadIdx.x % kWarp & -width) + (lane & (width - 1))) ^ flipped;
   pause(State::kAtShuffle);
   return self.received;
 }

@@ -12,6 +12,7 @@
 #define cudaFuncAttributes hipFuncAttributes
 #define cudaFuncGetAttributes(attributes, kernel) hipFuncGetAttributes(attributes, (const void*)(kernel))
 #define cudaGetErrorString hipGetErrorString
+#define cudaGetLastError hipGetLastError
 #define cudaLaunchKernel(kernel, ...) hipLaunchKernel((const void*)(kernel), __VA_ARGS__)
 #define cudaMemsetAsync hipMemsetAsync
 #define cudaSetDevice hipSetDevice

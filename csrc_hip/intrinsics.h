@@ -5,6 +5,8 @@
 
 #include <cuda_runtime.h>
 
+extern __shared__ uint4 shared_memory[];
+
 namespace accelops {
 
 __device__ __forceinline__ float from_float16(unsigned short bits) { return float(__builtin_bit_cast(_Float16, bits)); }
@@ -27,6 +29,14 @@ template <class T>
 __device__ __forceinline__ T read_only(const T* address) {
   return *address;
 }
+
+template <class T>
+__device__ __forceinline__ void write_global(T* address, T value) {
+  *address = value;
+}
+
+__device__ __forceinline__ void write_shared(uint4* address, uint4 value) { *address = value; }
+__device__ __forceinline__ void* shared_start() { return shared_memory; }
 
 template <class T>
 __device__ __forceinline__ T shuffle(T value, int lane, int width) {

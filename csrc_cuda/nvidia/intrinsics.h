@@ -5,6 +5,8 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
+extern __shared__ uint4 shared_memory[];
+
 namespace accelops {
 
 __device__ __forceinline__ float from_float16(unsigned short bits) { return __half2float(__ushort_as_half(bits)); }
@@ -24,6 +26,34 @@ __device__ __forceinline__ unsigned to_bfloat16s(float low, float high) {
 template <class T>
 __device__ __forceinline__ T read_only(const T* address) {
   return __ldg(address);
+}
+
+// nvcc splits the assignment of a vector into single words wherever it merges branches, so stores are spelled out.
+template <class T>
+__device__ __forceinline__ void write_global(T* address, T value) {
+  __stwb(address, value);
+}
+
+__device__ __forceinline__ void write_shared(uint4* address, uint4 value) {
+#ifdef __CUDACC__
+  const unsigned place = __cvta_generic_to_shared(address);
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(place), "r"(value.x), "r"(value.y), "r"(value.z),
+               "r"(value.w)
+               : "memory");
+#else
+  *address = value;
+#endif
+}
+
+// From Hopper on, nvcc would read a special register for this address again in every branch.
+__device__ __forceinline__ void* shared_start() {
+#ifdef __CUDACC__
+  unsigned place = __cvta_generic_to_shared(shared_memory);
+  asm("" : "+r"(place));
+  return __cvta_shared_to_generic(place);
+#else
+  return shared_memory;
+#endif
 }
 
 // Every lane of the warp must take part in a shuffle.
