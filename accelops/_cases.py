@@ -61,6 +61,7 @@ class Case:
     exact: bool = False  # the exact tier rather than the bounded one
     layout: Layout = "contiguous"
     mixed: bool = False  # operands that may be float32 beside half features are
+    deterministic: bool = False  # run as under torch.use_deterministic_algorithms(True)
     large: bool = False  # model-sized: only in `verify --full`
 
 
@@ -74,6 +75,7 @@ class Row(NamedTuple):
     case: Case
     call: Callable[..., Tensor]
     family: str = ""  # the rows that share a mean speed-up, if not all of the operator's
+    on_cpu: bool = True  # or only on accelerators
 
 
 class Peer(NamedTuple):
@@ -86,6 +88,24 @@ class Peer(NamedTuple):
     @property
     def compiles(self) -> bool:
         return self.name.startswith("compiled")
+
+
+class _Extension(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, forward: Callable[..., Tensor], backward: Any, *inputs: Tensor) -> Tensor:
+        ctx.gradients = backward
+        ctx.save_for_backward(*inputs)
+        return forward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        return None, None, *ctx.gradients(grads[0].contiguous(), *ctx.saved_tensors)
+
+
+def extension(forward: Callable[..., Tensor], backward: Callable[..., Sequence[Tensor]], *inputs: Tensor) -> Tensor:
+    """Call an original extension's two entry points as one differentiable function, on contiguous inputs."""
+    apply: Callable[..., Tensor] = _Extension.apply
+    return apply(forward, backward, *(tensor.contiguous() for tensor in inputs))
 
 
 def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -1,31 +1,67 @@
+from fnmatch import fnmatchcase
+from importlib.util import find_spec
+
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 from accelops import _backend
 from accelops._dispatch import OPERATORS
+from accelops.testing._parity import determinism
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, max_examples=150, suppress_health_check=list(HealthCheck)
-)
-settings.register_profile("long", settings.get_profile("seeded"), derandomize=False, max_examples=5000)
-settings.load_profile("seeded")
+if find_spec("hypothesis"):  # a GPU node need not have it
+    from hypothesis import HealthCheck, settings
 
-BACKENDS = [
-    *_backend.AVAILABLE,
+    seeded = {"derandomize": True, "deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+    settings.register_profile("seeded", **seeded, max_examples=150)
+    settings.register_profile("short", **seeded, max_examples=25)  # for the emulators
+    settings.register_profile("long", settings.get_profile("seeded"), derandomize=False, max_examples=5000)
+    settings.load_profile("seeded")
+else:
+    collect_ignore = ["test_properties.py"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backend", help="run only the tests that take a backend, on this one, which must be present")
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" not in metafunc.fixturenames:
+        return
+    present = [each.name for each in _backend.unasked()]
     # Every install has the CPU's library, so its absence is a failure.
-    *(
+    absent = [
         pytest.param(name, marks=[] if name == "cpu" else pytest.mark.skip(reason=reason))
         for name, reason in _backend.UNAVAILABLE.items()
-    ),
-]
+    ]
+    named = metafunc.config.getoption("--backend")
+    metafunc.parametrize("backend", [named] if named else present + absent, indirect=True)
 
 
-@pytest.fixture(params=BACKENDS)
+def pytest_collection_modifyitems(config, items):
+    """A test marked `backends("cuda*")` is about those alone."""
+
+    def wanted(item):
+        if "backend" not in item.fixturenames:
+            return not config.getoption("--backend")
+        mark, name = item.get_closest_marker("backends"), item.callspec.params["backend"]
+        return mark is None or any(fnmatchcase(name, pattern) for pattern in mark.args)
+
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
+
+
+@pytest.fixture
 def backend(request):
     """Each backend in turn, in effect for the test."""
     with _backend.using(_backend.find(request.param)) as chosen:
         yield chosen
+
+
+@pytest.fixture
+def deterministic():
+    """For tests that compare two runs bit by bit."""
+    with determinism():
+        yield
 
 
 @pytest.fixture

@@ -1,20 +1,26 @@
 """`accelops bench` compares like with like, and reports what it measured. No test here depends on a time."""
 
 import json
+import sys
 from dataclasses import replace
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 import torch
 from samples import python, results
 
+from accelops._arguments import parse_options
 from accelops._cases import Extent
 from accelops._dispatch import OPERATORS
+from accelops.cli._bench import _Bench
+from accelops.cli._main import main
 from accelops.cli._measure import peak_bytes
 from accelops.cli._steps import STEPS
 from accelops.testing import _inputs
 
 PEERS = [(op, row, peer) for op in OPERATORS.values() for row in op.rows for peer in op.peers]
+PEERS = [(op, row, peer) for op, row, peer in PEERS if peer.requires in ("torch", "spatial_correlation_sampler")]
 
 
 @pytest.mark.parametrize(("op", "row", "peer"), PEERS, ids=[f"{row.case.name}-{peer.name}" for _, row, peer in PEERS])
@@ -29,6 +35,62 @@ def test_a_peer_computes_what_the_row_does(op, row, peer):
         torch.testing.assert_close(
             results(lambda *x: peer.run(*op.filled(x), case.options), grad_output, inputs), expected
         )
+
+
+def _stand_in(name, tensors, options):
+    """The reference's output and gradients, for a module that takes the place of an original extension."""
+    op = OPERATORS[name]
+    assert all(tensor.is_contiguous() for tensor in tensors)
+    return op.reference_results(*tensors, options=parse_options(op.options, **options), precision=torch.float64)
+
+
+def _dcnv3(input, offset, mask, kh, kw, sh, sw, ph, pw, dh, dw, groups, depth, scale, grad, step, remove_center):
+    assert (groups * depth, step) == (input.shape[3], 256)
+    options = {"kernel_size": (kh, kw), "stride": (sh, sw), "padding": (ph, pw), "dilation": (dh, dw)}
+    options |= {"groups": groups, "offset_scale": scale, "remove_center": remove_center}
+    return _stand_in("dcnv3", [grad, input, offset, mask], options)
+
+
+def _fairseq(grad, padding_l, x, weights):
+    tensors = [tensor.movedim(-1, 0).contiguous() for tensor in (grad, x, weights)]
+    return [each.movedim(0, -1) for each in _stand_in("dynamic_conv1d", tensors, {"padding_l": padding_l})]
+
+
+ORIGINALS = {
+    "DCNv3": SimpleNamespace(
+        dcnv3_forward=lambda *args: _dcnv3(*args[:-2], args[0], *args[-2:])[0],
+        dcnv3_backward=lambda *args: _dcnv3(*args)[1:],
+    ),
+    "dynamicconv_cuda": SimpleNamespace(
+        forward=lambda x, weights, padding_l: _fairseq(x, padding_l, x, weights)[:1],
+        backward=lambda *args: _fairseq(*args)[1:],
+    ),
+    "depthwise_conv2d_implicit_gemm": SimpleNamespace(
+        DepthWiseConv2dImplicitGEMM=lambda c, k: torch.nn.Conv2d(c, c, k, padding="same", groups=c, bias=False)
+    ),
+}
+
+
+@pytest.mark.parametrize("module", ORIGINALS)
+def test_an_original_extension_is_called_as_its_own_package_does(monkeypatch, module):
+    monkeypatch.setitem(sys.modules, module, ORIGINALS[module])
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "1.1")
+    op, peer = next((op, peer) for op in OPERATORS.values() for peer in op.peers if peer.requires == module)
+    row = op.rows[-1]
+    grad_output, *inputs = _inputs.draw(op, replace(row.case, extent=Extent(2, 16, 7, 9)), torch.float64, 0)
+    theirs = results(lambda *x: peer.run(*op.filled(x), row.case.options), grad_output, inputs)
+    torch.testing.assert_close(theirs, results(row.call, grad_output, inputs))
+
+
+def test_an_accelerators_batch_is_copies_of_the_rows(operator):
+    bench, case = _Bench(operator, operator.tiny, torch.float32, torch.device("cpu"), 0), operator.tiny.case
+    whole = bench.tensors(replace(case, extent=case.extent._replace(batch=16 * case.extent.batch)))
+    assert [tensor.shape for tensor in bench.tensors(case, copies=16)] == [tensor.shape for tensor in whole]
+
+
+def test_an_emulator_is_never_timed(capsys):
+    assert main(["bench", "--backend", "cuda-emulated"]) == 2
+    assert "is emulated, so its times say nothing of a GPU" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("step", [s for s in STEPS if "dense" not in s.name], ids=lambda step: step.name)

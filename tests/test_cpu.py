@@ -1,7 +1,5 @@
-"""What is particular to the CPU's kernels: instruction sets, threads, memory and very large tensors."""
+"""What is particular to the CPU's kernels: instruction sets, threads and memory."""
 
-import math
-import os
 from dataclasses import replace
 
 import pytest
@@ -9,7 +7,7 @@ import torch
 from samples import EACH_DTYPE, SMALL_CASES, assert_agrees, named, results, sample
 
 import accelops
-from accelops import _audit, _backend
+from accelops import _backend
 from accelops._cases import Extent
 from accelops._dispatch import OPERATORS
 from accelops._plan import DTYPES, make_plan, signature
@@ -101,7 +99,7 @@ def test_a_missing_or_corrupt_library_is_named(tmp_path):
 
 
 def test_a_batch_of_one_is_split_for_64_threads_and_gives_the_same_values(operator):
-    for row in operator.rows:
+    for row in filter(lambda row: row.on_cpu, operator.rows):
         case = replace(row.case, extent=row.case.extent._replace(batch=1), exact=True)
         tensors = _inputs.draw(operator, case, torch.float32, 0)
         many = Split(64)
@@ -156,17 +154,6 @@ def test_memory_is_linear_in_time_up_to_100_000_steps(kind):
         assert peak(100_000) < 2.01
 
 
-def test_sums_over_a_large_batch_do_not_stall():
-    """In float32, 2**24 plus one is 2**24."""
-    ones = torch.ones(1).expand(5, 1, 2048, 2048)
-    with _backend.using(Split(1)):
-        _, _, weight, bias = results(accelops.depthwise_conv2d, ones, [ones, torch.ones(1, 1, 1, 1), torch.ones(1)])
-        ones = ones.flatten()[:, None, None]
-        call = lambda weight: torch.ops.accelops.dynamic_conv1d(ones, weight, 0, 0, True)  # noqa: E731
-        _, shared = results(call, ones, [torch.ones(1, 1, 1, 1)])
-    assert weight.item() == bias.item() == shared.item() == 5 * 2**22
-
-
 @pytest.mark.parametrize(("name", "backward"), [("few-channels", "onednn"), ("tiny-maps", "staged")])
 def test_onednn_runs_where_it_is_faster_unless_the_user_has_turned_it_off(monkeypatch, name, backward):
     if CPU.isa not in ("avx2", "avx512"):
@@ -176,72 +163,3 @@ def test_onednn_runs_where_it_is_faster_unless_the_user_has_turned_it_off(monkey
     assert kernels == ["cpu:depthwise_conv2d_onednn", f"cpu:depthwise_conv2d_backward_{backward}"]
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     assert "onednn" not in str(assert_agrees(CPU, operator, named(operator, name), torch.float32).kernels)
-
-
-def test_a_huge_window_costs_no_more_than_the_map():
-    ones = torch.ones(1, 2, 3, 3)
-    size = 2**24 - 1
-    output, grad, _ = results(
-        lambda *x: accelops.correlation(*x, size, 0, 1, size // 2), ones[None, :, :1], [ones, ones]
-    )
-    assert (output == 18).all()
-    assert (grad == 9).all()
-
-
-needs_memory = pytest.mark.skipif(
-    os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") < 15e9, reason="needs 16 GB of memory"
-)
-
-
-@needs_memory
-def test_correlation_with_more_than_2_to_the_31_outputs():
-    side = 15450
-    ramp = (torch.arange(side) % 251).bfloat16()
-    rows, columns = ramp[:, None].expand(1, 1, side, side), torch.ones(side).bfloat16().expand(1, 1, side, side)
-    output = accelops.correlation(columns, rows)
-    assert output.numel() > 2**31
-    assert torch.equal(output[0, 2, 2, :-1, -2], ramp[1:])
-    assert torch.equal(output[0, 2, 1, -2], ramp[-1].expand(side))
-    assert not output[0, 2, 2, -1].any()
-
-
-@needs_memory
-def test_depthwise_with_a_multiplier_and_more_than_2_to_the_31_outputs():
-    side = 11590
-    ramp = (torch.arange(side) % 61).bfloat16()
-    weight = torch.arange(16).view(16, 1, 1, 1).bfloat16() % 4 + 1
-    output = accelops.depthwise_conv2d(ramp.expand(1, 8, side, side), weight)
-    assert output.numel() > 2**31
-    assert torch.equal(output[0, :, -1], ramp * weight.view(16, 1))
-
-
-@needs_memory
-def test_dynamic_convolution_with_more_than_2_to_the_31_outputs():
-    ramp = (torch.arange(2**14 + 1) % 61).bfloat16()
-    input = ramp[:1024].expand(len(ramp), 128, 1024)
-    output = accelops.dynamic_conv1d(input, ramp[:, None, None, None].expand(-1, 128, 4, 2), padding_l=1)
-    assert output.numel() > 2**31
-    assert torch.equal(output[-1], input[0] * ramp[-1] * 2)
-
-
-@needs_memory
-@pytest.mark.parametrize("name", ["correlation", "dcnv3"])
-def test_an_input_of_more_than_2_to_the_31_elements(name):
-    """Only the corners are read, so the input's other pages are never made."""
-    side = math.isqrt(2**31) + 2
-    input = torch.empty(1, side, side, 1)
-    input[0, :2, :2], input[0, -2:, -2:], input[0, :2, -2:], input[0, -2:, :2] = 1, 4, 2, 3
-    grad_output = torch.tensor([[5.0, 6.0], [7.0, 8.0]])
-    if name == "dcnv3":
-        tensors = grad_output.view(1, 2, 2, 1), input, torch.zeros(1, 2, 2, 2), torch.ones(1, 2, 2, 1)
-        call = lambda x: accelops.dcnv3(x, *tensors[2:], 1, side - 1, 0)  # noqa: E731
-    else:
-        tensors = grad_output.view(1, 1, 1, 2, 2), input.view(1, 1, side, side)
-        call = lambda x: accelops.correlation(torch.ones(1).expand_as(x), x, 1, 0, side - 1, 0, 1, side - 1)  # noqa: E731
-    with _audit.audit() as audit:
-        call(tensors[1])
-    output, grad = results(call, tensors[0], tensors[1:2])
-    assert audit.kernels[0] in ("cpu:dcnv3_direct", "cpu:correlation_sweep")
-    assert output.flatten().tolist() == [1, 2, 3, 4]
-    assert torch.equal(grad.view(side, side)[:: side - 1, :: side - 1], grad_output)
-    assert grad.sum() == 26

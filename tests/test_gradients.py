@@ -17,6 +17,7 @@ from accelops import _audit
 from accelops._cases import Extent
 from accelops.testing import _inputs
 
+pytestmark = pytest.mark.usefixtures("deterministic")
 SMALL = 1, 2, 2, 3
 ODD = {"dynamic_conv1d": "decoding-chunk"}
 

@@ -10,11 +10,11 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from samples import assert_agrees
 
-from accelops import _backend
+from accelops import _audit, _backend
 from accelops._plan import DTYPES
 from accelops.ops import _conv2d_gradfix, _correlation, _dcnv3, _depthwise_conv2d, _dynamic_conv1d
 from accelops.testing import _inputs
-from accelops.testing._parity import _results
+from accelops.testing._parity import _results, determinism
 
 
 def pairs(low, high):
@@ -59,12 +59,13 @@ def deformations(draw):
         remove_center=bool(odd) and draw(st.booleans()),
         **window,
     )
-    return finish(draw, _dcnv3.OPERATOR, case)
+    return finish(draw, _dcnv3.OPERATOR, replace(case, deterministic=draw(st.booleans())))
 
 
 @st.composite
 def sequences(draw):
-    heads, depth = draw(st.integers(1, 5)), draw(st.integers(1, 20) | st.integers(21, 140))
+    heads = draw(st.integers(1, 5))
+    depth = draw(st.integers(1, 20) | st.integers(21, 140) | st.sampled_from([8, 16, 24, 64]))
     taps = draw(st.integers(1, 12) | st.integers(13, 140))
     sizes = draw(st.integers(1, 20) | st.integers(21, 140)), draw(st.integers(1, 3)), heads * depth, heads
     assume(math.prod(sizes[:3]) * taps < 2e6)
@@ -80,7 +81,9 @@ def sequences(draw):
 @st.composite
 def depthwise(draw):
     extent = draw(st.tuples(st.integers(1, 3), st.integers(1, 45), st.integers(1, 20), st.integers(1, 34)))
-    window = draw(windows(3) | windows(11) | st.just({"kernel_size": 3, "padding": 1}))
+    square = {"kernel_size": st.sampled_from([3, 5, 7]), "stride": st.integers(1, 2), "padding": pairs(0, 3)}
+    unstrided = windows(11).map(lambda window: window | {"stride": 1})
+    window = draw(windows(3) | windows(11) | unstrided | st.fixed_dictionaries(square))
     if draw(st.booleans()):  # wide maps under a 3x3 window have a kernel of their own
         extent = extent[0], extent[1] % 4 + 1, extent[2], 3 * extent[3] + draw(st.integers(20, 22))
         window = draw(st.fixed_dictionaries({"stride": st.integers(1, 2), "padding": pairs(0, 1)}))
@@ -146,11 +149,12 @@ def test_a_non_finite_value_shows_in_what_reads_it_and_nowhere_else(tuned, opera
         return [t.cpu() for t in _results(backend, operator, [t.to(backend.device) for t in tensors], case.options)]
 
     reference = _backend.find("reference")
-    clean, spoiled = run(tuned, 0), run(tuned, poison)
+    with _audit.audit() as audit, determinism(case.deterministic):
+        clean, spoiled = run(tuned, 0), run(tuned, poison)
     # It must show wherever a finite change of the value would, and may show only where it does in the definition.
     must = [low != high for low, high in zip(run(reference, 0), run(reference, 1024), strict=True)]
     may = [~tensor.isfinite() for tensor in run(reference, poison)]
-    if operator.composite:  # the device's own library may spread it further
+    if operator.composite or ":vendor_" in audit.kernels[0]:  # the device's own library may spread it further
         may = [torch.ones_like(each) for each in may]
     elif (operator.name, names[which]) == ("depthwise_conv2d", "weight"):  # times the padding of `grad_output`
         may[1][:, element // tensors[which][0].numel() * case.extent.channels // len(tensors[which])] = True

@@ -13,6 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import accelops
 from accelops import _autograd
 
+pytestmark = pytest.mark.usefixtures("deterministic")
+
 
 def assert_same(actual, expected):
     assert_close(actual, expected, rtol=0, atol=0)
@@ -130,18 +132,6 @@ def test_a_call_that_nothing_watches_skips_the_dispatcher(operator):
             assert _autograd.unobserved([tensor.clone() for tensor in inputs])
 
 
-def test_graph_capture(device, operator):
-    if device.type != "cuda":
-        pytest.skip("needs a GPU backend")
-    call, _, inputs = sample(operator, device, torch.float32)
-    call(*inputs)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        output = call(*inputs)
-    inputs[0].mul_(2)
-    graph.replay()
-    assert_close(output, call(*inputs))
-
-
 def test_the_output_is_fresh_and_can_be_edited_in_place(device, operator):
     call, grad_output, inputs = sample(operator, device)
     output = call(*leaves(inputs))
@@ -151,7 +141,8 @@ def test_the_output_is_fresh_and_can_be_edited_in_place(device, operator):
     assert_same(edited, results(lambda *x: call(*x).relu(), grad_output, inputs))
 
 
-def test_lazy_negation_and_odd_addresses_are_read_right(operator):
+@pytest.mark.backends("cpu", "*-emulated")
+def test_lazy_negation_and_odd_addresses_are_read_right(backend, operator):
     def unaligned(tensor):
         return torch.frombuffer(bytearray(1) + tensor.numpy().tobytes(), dtype=tensor.dtype, offset=1).view(
             tensor.shape

@@ -25,6 +25,7 @@ from ._steps import STEPS, Step
 
 Record = dict[str, Any]
 _PASSES = "forward", "forward+backward"
+_ACCELERATOR_BATCH = 16  # times a row's own, which would not fill the device
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,8 +41,10 @@ def run(args: argparse.Namespace) -> int:
     if len(targets) != 1:
         raise ValueError(f"{len(targets)} backends fit these options; name one with --backend")
     backend, device = targets[0]
+    if backend.execution != "hardware":
+        raise ValueError(f"backend {backend.name!r} is emulated, so its times say nothing of a GPU; name another")
     operators = _selection.operators(args)
-    rows = [(operator, row) for operator in operators for row in operator.rows]
+    rows = [(op, row) for op in operators for row in op.rows if row.on_cpu or device.type != "cpu"]
     steps = [step for step in STEPS if step.op in [operator.name for operator in operators]]
     names = _selection.matching("--row", args.row, [*(row.case.name for _, row in rows), *(s.name for s in steps)])
     rows, steps = [each for each in rows if each[1].case.name in names], [s for s in steps if s.name in names]
@@ -53,6 +56,9 @@ def run(args: argparse.Namespace) -> int:
     torch.manual_seed(args.seed % 2**64)
     limits = report["limits"] = _measure.machine_limits(device)
     print(f"limits: {limits['bytes_per_second'] / 1e9:.0f} GB/s, {limits['operations_per_second'] / 1e9:.0f} GFLOP/s")
+    copies = report["batch_factor"] = 1 if device.type == "cpu" else _ACCELERATOR_BATCH
+    if copies > 1:
+        print(f"each row runs at {copies} times its batch")
     report["results"], report["scaling"] = [], []
     benches = [
         _Bench(operator, _laid_out(row, layout), dtype, device, args.seed)
@@ -61,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
     with _backend.using(backend):
         for bench in _terminal.progress(benches, lambda bench: " ".join(bench.key.values())):
             peers = [p for p in bench.operator.peers if find_spec(p.requires) and not (p.compiles and args.no_compile)]
-            report["results"] += bench.compare(peers, limits)
+            report["results"] += bench.compare(peers, limits, copies)
             report["scaling"] += bench.scale() if args.scaling else []
         jobs = _terminal.progress(list(itertools.product(dtypes, steps)), lambda job: job[1].name)
         report["steps"] = [_step(step, dtype, device) for dtype, step in jobs]
@@ -82,16 +88,22 @@ class _Bench:
         self.operator, self.row, self.dtype, self.device, self.seed = operator, row, dtype, device, seed
         self.key = {"op": operator.name, "row": row.case.name, "dtype": dtype_name(dtype), "layout": row.case.layout}
 
-    def tensors(self, case: Case) -> list[Tensor]:
-        drawn = _inputs.draw(self.operator, case, self.dtype, self.seed)
+    def tensors(self, case: Case, copies: int = 1) -> list[Tensor]:
+        """With copies of the batch: drawing that many numbers would take longer than all the timing."""
+        drawn = [tensor.to(self.device) for tensor in _inputs.draw(self.operator, case, self.dtype, self.seed)]
+        for index, operand in zip(
+            range(len(drawn)), [self.operator.operands[0], *self.operator.operands], strict=False
+        ):
+            for name in {"N", "B"}.intersection(operand.axes):
+                drawn[index] = torch.cat([drawn[index]] * copies, operand.axes.index(name))
         return _inputs.place(self.operator, drawn, case.layout, self.device)
 
     def operations(self, tensors: Sequence[Tensor]) -> int:
         return self.operator.operations(*self.operator.filled([t.shape for t in tensors[1:]]), self.row.case.options)
 
-    def compare(self, peers: Sequence[Peer], limits: dict[str, float]) -> list[Record]:
+    def compare(self, peers: Sequence[Peer], limits: dict[str, float], copies: int) -> list[Record]:
         case = self.row.case
-        tensors = self.tensors(case)
+        tensors = self.tensors(case, copies)
         given = self.operator.filled(tensors[1:])[len(tensors) - 1 :]  # None for a bias that is left out
         if any(peer.compiles for peer in peers):
             torch.compiler.reset()  # past its limit of recompilations, torch.compile would run the peer eagerly
@@ -151,7 +163,7 @@ def _work(function: Callable[..., Tensor], tensors: Sequence[Tensor], name: str,
 def _runs(work: Work, entry: Record) -> bool:
     try:
         work()
-    except (RuntimeError, ImportError) as error:  # a peer may lack this dtype or device; the table says so
+    except (RuntimeError, ImportError, TypeError) as error:  # a peer may lack this dtype or device; the table says so
         entry["error"] = str(error).partition("\n")[0]
     return "error" not in entry
 

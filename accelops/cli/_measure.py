@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import math
 import os
 import statistics
 import time
@@ -12,7 +13,7 @@ import torch
 Work = Callable[[], object]
 
 _ROUNDS = 9
-_TURN_SECONDS = 0.04
+_TURN_SECONDS, _QUEUE_SECONDS = 0.04, 0.01
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -22,27 +23,30 @@ def prepare() -> None:
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler behind `peak_bytes` logs each start and stop
+    torch.backends.cudnn.benchmark = True  # the peers at their best
 
 
-def _once(work: Work, device: torch.device) -> float:
+def _once(work: Work, device: torch.device, calls: int = 1) -> float:
     started = time.perf_counter()
-    work()
+    for _ in range(calls):
+        work()
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
-    return time.perf_counter() - started
+    return (time.perf_counter() - started) / calls
 
 
 def seconds(contenders: Sequence[Work], device: torch.device) -> list[float]:
     """Each one's median time for a call. After a warm-up they take turns, so that all meet the same machine."""
-    for work in [*contenders] * 2:
-        _once(work, device)
+    warm = [_once(work, device) for work in [*contenders] * 2][len(contenders) :]
+    # An accelerator runs one call while Python prepares the next, as in a model.
+    queued = [1 if device.type == "cpu" else math.ceil(_QUEUE_SECONDS / each) for each in warm]
     samples: list[list[float]] = [[] for _ in contenders]
     for _ in range(_ROUNDS):
-        for work, times in zip(contenders, samples, strict=True):
+        for work, calls, times in zip(contenders, queued, samples, strict=True):
             deadline = time.perf_counter() + _TURN_SECONDS
-            times.append(_once(work, device))
+            times.append(_once(work, device, calls))
             while time.perf_counter() < deadline:
-                times.append(_once(work, device))
+                times.append(_once(work, device, calls))
     return [statistics.median(times) for times in samples]
 
 

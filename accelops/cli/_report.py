@@ -15,6 +15,7 @@ import torch
 
 from .. import __version__, _backend
 from .._backend import Backend
+from ..testing._tolerance import tf32
 
 FORMAT_VERSION = 1
 _BACKEND_FACTS = "device_name", "driver", "library", "library_sha256", "isa"
@@ -30,15 +31,8 @@ def node() -> dict[str, Any]:
         "torch_cuda": torch.version.cuda,
         "torch_hip": torch.version.hip,
         "threads": torch.get_num_threads(),
-        "tf32": _tf32(),
+        "tf32": tf32(),
     }
-
-
-def _tf32() -> dict[str, bool]:
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    if hasattr(cudnn, "conv"):  # from torch 2.9, where the older flags raise once the newer ones have been set
-        return {"matmul": matmul.fp32_precision == "tf32", "cudnn": cudnn.conv.fp32_precision == "tf32"}
-    return {"matmul": matmul.allow_tf32, "cudnn": cudnn.allow_tf32}
 
 
 def describe(backend: Backend, device: torch.device) -> dict[str, Any]:

@@ -123,7 +123,7 @@ def _dump(trial: Trial, result: Result, actual: Sequence[Tensor], directory: Pat
         "actual": {name: tensor.clone() for name, tensor in zip(trial.names, actual, strict=False)},
     }
     if actual:
-        for key, column in ("expected", trial.expected), ("allowed", trial.allowed(result.rule)):
+        for key, column in ("expected", trial.expected), ("allowed", trial.allowed(result)):
             content[key] = dict(zip(trial.names, column, strict=True))
     path = directory / f"{result.backend}-{result.op}-{result.dtype}-{result.case}-seed{trial.seed}.pt"
     torch.save(content, path)

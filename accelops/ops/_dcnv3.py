@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from importlib import import_module, metadata
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from .. import _sampling
 from .._arguments import Count, Flag, IntOrPair, Margin, Pair, Real, Size, parse_options, window_output
-from .._cases import Array, Case, Extent, Peer, Random, Row, both_tiers, compiled
+from .._cases import Array, Case, Extent, Peer, Random, Row, both_tiers, compiled, extension
 from .._dispatch import register
 from .._operator import Operand, Operator, Shape, Terms
 
@@ -200,13 +201,22 @@ ROWS = [
     _row("detection", (1, 64, 200, 320), 4),
 ]
 
+_ACCELERATOR_ROWS = [_row("batch-512", (32, 64, 64, 64), 4), _row("depth-32", (4, 128, 56, 56), 4)]
+
+_SCATTERING = [  # a GPU sums their input's gradient another way when it must repeat
+    case("plain", (2, 64, 9, 11), groups=4),
+    case("edges", (2, 24, 5, 6), _edges, groups=3),
+    case("non-finite-offsets", (2, 16, 5, 6), _wild, groups=2),
+    case("collisions", (1, 8, 20, 24), _one_cell),
+    case("many-scalars", (1, 17, 33, 32), kernel_size=1, padding=0),
+]
+
 CASES = [
     *both_tiers(
-        case("plain", (2, 64, 9, 11), groups=4),
+        *_SCATTERING,
+        *(replace(each, name=f"{each.name}-deterministic", deterministic=True) for each in _SCATTERING),
+        case("many-vectors", (1, 40, 33, 32), kernel_size=1, padding=0),
         case("zero-offsets", (1, 32, 6, 7), partial(_draw, sigma=0), groups=2),
-        case("edges", (2, 24, 5, 6), _edges, groups=3),
-        case("non-finite-offsets", (2, 16, 5, 6), _wild, groups=2),
-        case("collisions", (1, 8, 20, 24), _one_cell),
         case("far-offsets", (1, 16, 61, 23), partial(_draw, sigma=20)),
         case("wide", (1, 4, 2, 2500)),
         case("many-groups", (1, 3 * 67, 3, 4), groups=67),
@@ -224,6 +234,7 @@ CASES = [
         replace(case("sliced", (2, 32, 6, 7), groups=2), layout="sliced"),
         replace(case("expanded", (3, 32, 6, 7), groups=2), layout="expanded"),
         *(row.case for row in ROWS),
+        replace(ROWS[1].case, name="internimage-stage3-deterministic", deterministic=True),
     ),
     case("inexact-scale", (2, 16, 8, 40), groups=2, offset_scale=0.7),
     case("tiny-offsets", (2, 8, 6, 7), partial(_draw, sigma=1e-6)),
@@ -290,6 +301,25 @@ def _gather(input: Tensor, offset: Tensor, mask: Tensor, options: Options) -> Te
     return sum(samples[1:], samples[0]).sum(4).flatten(3).to(input.dtype)
 
 
+@cache
+def _trailing_arguments() -> tuple[int, ...]:
+    """The original's `im2col_step`, and from version 1.1 its `remove_center`."""
+    return (256,) if metadata.version("DCNv3") == "1.0" else (256, 0)
+
+
+def _original(input: Tensor, offset: Tensor, mask: Tensor, options: Options) -> Tensor:
+    module, last = import_module("DCNv3"), _trailing_arguments()
+    sizes = [*options.kernel_size, *options.stride, *options.padding, *options.dilation]
+    rest = [*sizes, options.groups, input.shape[3] // options.groups, options.offset_scale]
+    return extension(
+        lambda *inputs: module.dcnv3_forward(*inputs, *rest, *last),
+        lambda grad, *inputs: module.dcnv3_backward(*inputs, *rest, grad, *last),
+        input,
+        offset,
+        mask,
+    )
+
+
 def _operations(input: Shape, offset: Shape, mask: Shape, options: Options) -> int:
     return 2 * 4 * math.prod(mask) * (input[3] // options.groups)
 
@@ -307,12 +337,13 @@ OPERATOR = Operator(
     aten_backward=aten_backward,
     terms=terms,
     cases=CASES,
-    rows=ROWS,
+    rows=[*ROWS, *(row._replace(on_cpu=False) for row in _ACCELERATOR_ROWS)],
     tiny=_row("tiny", (1, 4, 8, 8), 1),
     peers=[
         Peer("grid_sample", _grid_sample),
         Peer("compiled grid_sample", compiled(_grid_sample)),
         Peer("compiled gather", compiled(_gather)),
+        Peer("DCNv3", _original, requires="DCNv3"),
     ],
     operations=_operations,
 )

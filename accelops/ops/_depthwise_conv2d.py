@@ -2,7 +2,8 @@
 
 import math
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -114,8 +115,17 @@ CASES = [
         case("wide-dilated", (1, 3, 5, 301), dilation=2, padding=1),
         case("wide", (1, 3, 4, 301), padding=1),
         case("tall", (1, 8, 150, 29), stride=(2, 1), padding=1),
+        case("5x5", (3, 7, 14, 13), 5, padding=2),
+        case("5x5-strided", (2, 5, 17, 14), 5, stride=2, padding=(2, 1)),
+        case("7x7", (2, 6, 14, 14), 7, padding=3),
+        case("large-map", (1, 2, 131, 70), padding=(1, 2)),
+        case("large-map-strided", (1, 2, 150, 71), stride=2, padding=1),
+        case("large-map-9x9", (1, 1, 70, 92), 9, padding=4),
+        case("very-wide", (1, 1, 8, 1500), padding=1),
+        case("many-planes", (2, 70, 5, 4), (1, 9), padding=(0, 4)),
         case("empty-batch", (0, 4, 5, 6)),
         case("channels-last", (2, 43, 9, 17), 7, padding=3, layout="permuted"),
+        case("channels-last-9x9", (2, 5, 7, 10), 9, padding=4, layout="permuted"),
         case("channels-last-3x3", (2, 58, 7, 12), padding=1, layout="permuted"),
         case("channels-last-dilated", (1, 27, 9, 22), stride=(2, 3), padding=(5, 2), dilation=2, layout="permuted"),
         case("channels-last-strided", (2, 6, 9, 10), multiplier=2, stride=2, padding=1, layout="permuted"),
@@ -137,6 +147,20 @@ CASES = [
 
 def _conv2d(input: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> Tensor:
     return F.conv2d(input, weight, bias, *options[:3], input.shape[1])
+
+
+@cache
+def _implicit_gemm_layer(channels: int, kernel: int) -> Any:
+    return import_module("depthwise_conv2d_implicit_gemm").DepthWiseConv2dImplicitGEMM(channels, kernel)
+
+
+def _implicit_gemm(input: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> Tensor:
+    channels, _, kernel, _ = weight.shape
+    if options[:2] != ((1, 1), (kernel // 2,) * 2):
+        raise NotImplementedError("it only keeps the size of the map")
+    layer = _implicit_gemm_layer(channels, kernel)
+    output: Tensor = torch.func.functional_call(layer, {"weight": weight}, input.contiguous())
+    return output if bias is None else output + bias[:, None, None]
 
 
 def _operations(input: Shape, weight: Shape, bias: Shape | None, options: Options) -> int:
@@ -161,7 +185,11 @@ OPERATOR = Operator(
     cases=CASES,
     rows=ROWS,
     tiny=_row("tiny", (1, 4, 8, 8), 3, 1, 1),
-    peers=[Peer("F.conv2d", _conv2d), Peer("compiled F.conv2d", compiled(_conv2d))],
+    peers=[
+        Peer("F.conv2d", _conv2d),
+        Peer("compiled F.conv2d", compiled(_conv2d)),
+        Peer("RepLKNet", _implicit_gemm, requires="depthwise_conv2d_implicit_gemm"),
+    ],
     operations=_operations,
     vendor=lambda plan, inputs: _vendor.convolution(plan, inputs, inputs[plan.backward].shape[1]),
 )

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._arguments import Flag, Steps, parse_options
-from .._cases import Array, Case, Extent, Peer, Random, Row, both_tiers, compiled
+from .._cases import Array, Case, Extent, Peer, Random, Row, both_tiers, compiled, extension
 from .._dispatch import register
 from .._operator import Operand, Operator, Shape
 
@@ -96,12 +97,17 @@ CASES = both_tiers(
     case("long", (700, 1, 48, 3), 5),
     case("head-per-channel", (11, 2, 301, 301), 3),
     case("deep", (6, 1, 2 * 1031, 2), 5, padding_l=3),
+    case("long-kernel-deep", (75, 2, 96, 2), 45, padding_l=30),
+    case("narrow-heads", (13, 2, 8 * 37, 37), 8),
+    case("many-heads", (2, 70, 128, 2), 3),
+    case("many-elements", (40, 3, 141, 3), 2),
     case("empty-batch", (4, 0, 8, 2), 3),
     case("empty-sequence", (0, 2, 8, 2), 3),
     case("decoding-step", (1, 5, 128, 4), 7, history=6),
     case("decoding-chunk", (4, 2, 24, 3), 7, history=2),
     case("shared-no-new-step", (0, 2, 8, 2), 3, history=2, shared=True),
     case("shared", (150, 5, 72, 3), 7, padding_l=3, shared=True),
+    case("shared-one-head", (11, 9, 16, 1), 12, padding_l=4, shared=True),
     case("shared-long-kernel", (20, 2, 6, 2), 150, history=135, shared=True),
     replace(case("float32-weights", (9, 2, 32, 2), 5), mixed=True),
     replace(case("time-last", (19, 2, 36, 2), 9, padding_l=4), layout="permuted"),
@@ -127,6 +133,17 @@ def _shifted_sums(input: Tensor, weight: Tensor, options: Options) -> Tensor:
     return torch.flatten(sum(terms[1:], terms[0]), 2)
 
 
+def _fairseq(input: Tensor, weight: Tensor, options: Options) -> Tensor:
+    """With the transposes that its layer makes: the kernel has time last."""
+    module = import_module("dynamicconv_cuda")
+    return extension(
+        lambda *inputs: module.forward(*inputs, options.padding_l)[0],
+        lambda grad, *inputs: module.backward(grad, options.padding_l, *inputs),
+        input.movedim(0, -1),
+        weight.movedim(0, -1),
+    ).movedim(-1, 0)
+
+
 def _operations(input: Shape, weight: Shape, options: Options) -> int:
     """Products with padding are not counted."""
     return 2 * math.prod(input[1:]) * sum(max(input[0] - abs(k - options.padding_l), 0) for k in range(weight[3]))
@@ -148,6 +165,7 @@ OPERATOR = Operator(
         Peer("banded bmm", _banded_bmm),
         Peer("compiled banded bmm", compiled(_banded_bmm)),
         Peer("compiled shifted sums", compiled(_shifted_sums)),
+        Peer("fairseq", _fairseq, requires="dynamicconv_cuda"),
     ],
     operations=_operations,
 )

@@ -1,6 +1,7 @@
 """Running one case on one backend, against the CPU's float64 result."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -20,6 +21,17 @@ Rule = Literal["bounded", "exact", "vendor"]
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+@contextmanager
+def determinism(wanted: bool = True) -> Iterator[None]:
+    """This way to the flag does not import the compiler, as `torch.use_deterministic_algorithms` does."""
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("error" if wanted else before)
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)
 
 
 @dataclass
@@ -78,12 +90,12 @@ class Trial:
         # A sum of products gives its magnitudes on absolute values, and counts its terms on ones.
         return list(map(Terms, *(self._evaluate(list(map(f, self.inputs))) for f in (torch.abs, torch.ones_like))))
 
-    def allowed(self, rule: Rule) -> Sequence[Tensor | None]:
+    def allowed(self, result: Result) -> Sequence[Tensor | None]:
         """The error allowed in each element of `expected`."""
-        if rule == "exact":
+        if result.rule == "exact":
             return [None] * len(self.expected)
-        if rule == "vendor":
-            return [vendor_bound(value, self.dtype) for value in self.expected]
+        if result.rule == "vendor":
+            return [vendor_bound(value, self.dtype, torch.device(result.device)) for value in self.expected]
         return list(map(bound, self.expected, self._terms, (like.dtype for like in self.inputs)))
 
     def run(self, backend: Backend, device: torch.device) -> tuple[Result, list[Tensor]]:
@@ -96,7 +108,7 @@ class Trial:
         try:
             result.expected_from, result.inputs_sha256 = self.expected_from, _inputs.digest(self.inputs)
             placed = _inputs.place(self.operator, self.inputs, self.case.layout, device)
-            with _audit.audit() as audit:
+            with _audit.audit() as audit, determinism(self.case.deterministic):
                 actual = [tensor.cpu() for tensor in _results(backend, self.operator, placed, self.case.options)]
             result.kernels = audit.kernels
             if any(not kernel.startswith(f"{backend.name}:") for kernel in audit.kernels):
@@ -119,7 +131,7 @@ class Trial:
 
     def _judge(self, actual: Sequence[Tensor], result: Result) -> list[str]:
         faults = []
-        columns = self.names, actual, self.inputs, self.expected, self.allowed(result.rule)
+        columns = self.names, actual, self.inputs, self.expected, self.allowed(result)
         for name, tensor, like, value, allowed in zip(*columns, strict=True):
             if (tensor.shape, tensor.dtype) != (like.shape, like.dtype):
                 faults.append(f"{name} is {tensor.dtype} {list(tensor.shape)}, not {like.dtype} {list(like.shape)}")

@@ -12,9 +12,20 @@ _UNIT = {torch.bfloat16: 2.0**-8, torch.float16: 2.0**-11, torch.float32: 2.0**-
 _VENDOR = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 3e-5, torch.float64: 1e-12}
 
 
-def vendor_bound(expected: Tensor, dtype: torch.dtype) -> Tensor:
+def tf32() -> dict[str, bool]:
+    """Whether a GPU's libraries may round float32 factors to 11 bits."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    if hasattr(cudnn, "conv"):  # from torch 2.9, where the older flags raise once the newer ones have been set
+        return {"matmul": matmul.fp32_precision == "tf32", "cudnn": cudnn.conv.fp32_precision == "tf32"}
+    return {"matmul": matmul.allow_tf32, "cudnn": cudnn.allow_tf32}
+
+
+def vendor_bound(expected: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     """For a device's own library, which rounds more often than once."""
-    return _VENDOR[dtype] * (expected.abs() + expected.square().mean().sqrt())
+    table = _VENDOR
+    if device.type == "cuda":
+        table = table | {torch.float32: 2e-3 if any(tf32().values()) else 1e-4, torch.float64: 1e-10}
+    return table[dtype] * (expected.abs() + expected.square().mean().sqrt())
 
 
 def bound(expected: Tensor, terms: Terms, dtype: torch.dtype) -> Tensor:

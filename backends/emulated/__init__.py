@@ -1,4 +1,4 @@
-"""The GPU kernels and their launch code, unchanged, on CPU tensors. They show that a result is right, never how fast."""
+"""The GPU kernels and their launch code, unchanged, on CPU tensors. They show what is right, never how fast."""
 
 import os
 import platform
@@ -44,7 +44,8 @@ class _Emulated(Gpu):
     execution = "emulated"
 
     def __init__(self, library: Path | None = None) -> None:
-        self._path, self._library = library, None
+        self._path = library
+        self._library: Library | None = None
 
     def probe(self) -> str | None:
         if platform.machine() not in ("x86_64", "aarch64"):

@@ -34,7 +34,9 @@ class Gpu:
         if all(spec is None or spec.memory_format == torch.contiguous_format for spec in plan.outputs):
             outputs = plan.allocate()
             return outputs, self._launch(plan, inputs, outputs)
-        results = [spec and torch.empty(spec.shape, dtype=spec.dtype, device=plan.device) for spec in plan.outputs]
+        results: list[Any] = [
+            spec and torch.empty(spec.shape, dtype=spec.dtype, device=plan.device) for spec in plan.outputs
+        ]
         kernel = self._launch(plan, inputs, results)
         pairs = zip(plan.allocate(), results, strict=True)
         return [None if output is None else output.copy_(result) for output, result in pairs], kernel

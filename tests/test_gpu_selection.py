@@ -1,0 +1,174 @@
+"""Finding a GPU and the library that fits it, with torch's answers about the device replaced."""
+
+import ctypes
+import json
+import os
+import re
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from samples import python, results, sample
+
+from accelops import _backend
+from accelops._dispatch import OPERATORS
+from accelops_backends.cuda import Cuda
+from accelops_backends.native import _kfd
+from accelops_backends.rocm import Rocm
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """An H100, or an MI250 if `torch.version.hip` is set."""
+    state = SimpleNamespace(count=1, capability=(9, 0), entered=0)
+
+    @contextmanager
+    def device(index):
+        state.entered += 1
+        yield
+
+    answers = {
+        "device_count": lambda: state.count,
+        "current_device": lambda: 0,
+        "device": device,
+        "current_stream": lambda device: SimpleNamespace(cuda_stream=0x5EED_0000_0000),
+        "get_device_name": lambda device: "a GPU",
+        "get_device_capability": lambda device: state.capability,
+        "get_device_properties": lambda device: SimpleNamespace(gcnArchName="gfx90a:sramecc+:xnack-"),
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(torch.cuda, name, answer)
+    for name in "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES":
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.version, "hip", None)
+    return state
+
+
+def install(directory, name, runtime, *architectures, library=None):
+    path = directory / f"libaccelops_{name}{runtime.partition('.')[0]}.so"
+    path.symlink_to(library) if library else path.write_text("not a library")
+    path.with_suffix(".json").write_text(json.dumps({"runtime": runtime, "architectures": architectures}))
+    return path
+
+
+def test_cuda_needs_its_build_of_torch_a_device_and_a_library(gpu, tmp_path, monkeypatch):
+    assert "no library for it; reinstall accelops with ACCELOPS_BUILD=cuda" in Cuda(tmp_path).probe()
+    install(tmp_path, "cuda", "13.0", "sm_90")
+    assert Cuda(tmp_path).probe() is None
+    assert "is not a ROCm build" in Rocm(tmp_path).probe()
+    gpu.count = 0
+    assert Cuda(tmp_path).probe() == "torch sees no NVIDIA GPU"
+    monkeypatch.setattr(torch.version, "cuda", None)
+    assert "is not a CUDA build" in Cuda(tmp_path).probe()
+
+
+def test_rocm_reads_the_drivers_list_and_never_asks_the_runtime(gpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "6.4.43482-0f2d60242")
+    monkeypatch.setattr(torch.cuda, "device_count", pytest.fail)
+    monkeypatch.setattr(_kfd, "_NODES", tmp_path)
+    monkeypatch.setattr(os, "access", lambda *args: True)
+    install(tmp_path, "rocm", "6.4", "gfx90a")
+    assert "no AMD GPU" in Rocm(tmp_path).probe()
+    for node, version in enumerate([0, 90010, 90402, 110000]):
+        (tmp_path / str(node)).mkdir()
+        (tmp_path / str(node) / "properties").write_text(f"simd_count 4\ngfx_target_version {version}\n")
+    assert _kfd.architectures() == ["gfx90a", "gfx942", "gfx1100"]
+    assert Rocm(tmp_path).probe() is None
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "")
+    assert Rocm(tmp_path).probe() == "HIP_VISIBLE_DEVICES hides every GPU"
+
+
+@pytest.mark.parametrize(
+    ("capability", "architectures", "fits"),
+    [
+        ((8, 6), ["sm_80"], True),
+        ((8, 0), ["sm_86", "compute_86"], False),
+        ((9, 0), ["sm_80", "sm_100"], False),
+        ((12, 0), ["sm_90", "compute_90"], True),
+        ((10, 3), ["sm_100"], True),
+        ((7, 0), ["sm_75", "compute_120"], False),
+    ],
+)
+def test_machine_code_serves_its_family_and_ptx_every_later_gpu(gpu, capability, architectures, fits):
+    gpu.capability = capability
+    assert (Cuda().misfit("13.0", architectures, Cuda.device) is None) == fits
+
+
+def test_a_library_that_does_not_fit_is_named_with_the_remedy_and_never_opened(gpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(ctypes, "CDLL", pytest.fail)
+    install(tmp_path, "cuda", "13.0", "sm_80")
+    with pytest.raises(RuntimeError, match=r"(?s)a GPU \(sm_90\).*TORCH_CUDA_ARCH_LIST=9\.0.*cuda13\.so: .*sm_80 only"):
+        Cuda(tmp_path).describe(Cuda.device)
+    monkeypatch.setattr(torch.version, "hip", "6.4.43482")
+    install(tmp_path, "rocm", "7.1", "gfx90a")
+    install(tmp_path, "rocm", "6.2", "gfx942", "gfx90a:xnack+")
+    with pytest.raises(RuntimeError, match=r"PYTORCH_ROCM_ARCH=gfx90a, and ROCM_PATH at an install of ROCm 6") as error:
+        Rocm(tmp_path).describe(Rocm.device)
+    assert "built with ROCm 7.1, and torch runs on 6.4" in str(error.value)
+    assert "it has code for gfx942, gfx90a:xnack+ only" in str(error.value)
+
+
+def test_a_call_on_a_gpu_without_a_backend_says_why(monkeypatch):
+    monkeypatch.setitem(_backend.UNAVAILABLE, "cuda", "this install has no library for it")
+    assert "\ncuda: this install has no library for it" in str(_backend.unserved(torch.device("cuda:0")))
+
+
+@pytest.mark.backends("cuda-emulated")
+def test_the_cuda_backend_passes_over_a_bad_library_and_launches_in_torchs_stream(backend, gpu, tmp_path):
+    """The emulator's library stands in for nvcc's."""
+    emulator = backend.library(backend.device)
+    install(tmp_path, "cuda", "13.0", "sm_90")
+    install(tmp_path, "cuda", "12.9", "sm_90", library=emulator.path)
+    cuda = Cuda(tmp_path)
+    cuda.device = backend.device
+    assert cuda.describe(cuda.device)["library"].endswith("cuda12.so")
+    each = sample(OPERATORS["dcnv3"])
+    expected, gpu.entered = results(*each), 0
+    with _backend.using(cuda):
+        torch.testing.assert_close(results(*each), expected)
+    emulator.symbols.accelops_emulator_last_stream.restype = ctypes.c_void_p
+    assert (emulator.symbols.accelops_emulator_last_stream(), gpu.entered) == (0x5EED_0000_0000, 2)
+
+
+def built(name):
+    """By `ci/leg cuda-compile` or `rocm-compile`."""
+    if not (folder := os.environ.get(f"BUILT_{name.upper()}")):
+        pytest.skip(f"runs in `ci/leg {name}-compile`")
+    (path,) = Path(folder).glob("*.so")
+    symbols = subprocess.check_output(["nm", "-D", "--defined-only", path], text=True)
+    operators = [name for name, operator in OPERATORS.items() if not operator.composite]
+    assert all(f" accelops_{name}{way}\n" in symbols for name in operators for way in ("", "_backward"))
+    assert not re.search(r" _*(cuda|hip)[A-Z]", symbols)
+    needed = subprocess.check_output(["readelf", "-d", path], text=True)
+    assert not any(runtime in needed for runtime in ("libcudart", "libamdhip64", "libgomp"))
+    return path
+
+
+def test_nvccs_library_hides_its_runtime_and_reports_a_missing_driver(gpu):
+    path = built("cuda")
+    if Path("/dev/nvidiactl").exists():
+        pytest.skip("this machine has a driver")
+    with pytest.raises(RuntimeError, match="the driver says: CUDA driver version is insufficient"):
+        Cuda(path.parent).describe(Cuda.device)
+
+
+def test_hipccs_library_binds_to_the_runtime_that_is_loaded_and_to_no_other():
+    script = """
+import ctypes, pathlib, sys, pytest
+from accelops_backends.native._library import Call
+from accelops_backends.rocm import Rocm
+path = pathlib.Path(sys.argv[1])
+with pytest.raises(RuntimeError, match="has 0 HIP runtimes"):
+    Rocm().open(path, "")
+ctypes.CDLL(sys.argv[2])
+call = Call(device=99)
+assert Rocm().open(path, "").symbols.accelops_fits(ctypes.byref(call))
+print(call.message.decode())
+"""
+    process = python("-c", script, built("rocm"), os.environ["HIP_RUNTIME"])
+    assert process.returncode == 0, process.stderr
+    assert "device" in process.stdout.lower()
