@@ -26,7 +26,8 @@ struct Neighbours {
     const S cell = floor(t);
     const int first = anchor + int(cell);
     const bool counts = near && first < side && first >= (t == cell ? 0 : -1);
-    return {first, counts ? int(first >= 0) | int(first + 1 < side) << 1 : 0, {(cell + 1) - t, t - cell}};
+    const int inside = int(first >= 0) | int(first + 1 < side) << 1;
+    return {counts ? first : 0, counts ? inside : 0, {(cell + 1) - t, t - cell}};
   }
 };
 

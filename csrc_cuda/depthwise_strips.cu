@@ -56,15 +56,15 @@ std::optional<Layout<S, K, Down, Up>> lay_out(const Geometry& g, bool mirrored, 
     planes *= 2;
   }
   tallest = even_size(runs, tallest);
-  const Shape strips{{int(y.source), int(x.source)},
-                     {int(y.padding), int(x.padding)},
-                     int(y.target),
-                     x.target,
-                     kStripThreads / planes,
-                     lead,
-                     tallest * kRun,
-                     int(source(planes, tallest)),
-                     ceil_div(runs, tallest)};
+  const Shape strips{.source = {int(y.source), int(x.source)},
+                     .padding = {int(y.padding), int(x.padding)},
+                     .height = int(y.target),
+                     .width = x.target,
+                     .team = kStripThreads / planes,
+                     .lead = lead,
+                     .rows = tallest * kRun,
+                     .target_tile = int(source(planes, tallest)),
+                     .count = ceil_div(runs, tallest)};
   return {{strips, Index(bytes(planes, tallest))}};
 }
 

@@ -24,12 +24,12 @@ struct Extent {
   int planes, bands, spans;
 };
 
-// The largest extent within `most` for which `bytes(extent)` fit: with fewer planes, and then along the longer side.
+// Cuts an extent down until its `bytes` fit: first its planes, and then its longer side, evenly over the `whole` map.
 template <class Bytes>
 bool shrink(Extent& extent, Extent whole, Bytes bytes) {
   while (bytes(extent) > hardware::kTileBytes) {
     if (extent.planes > 1) {
-      --extent.planes;
+      extent.planes = extent.planes * 7 / 8;
     } else if (extent.bands > 1 && 2 * extent.bands >= extent.spans) {
       extent.bands = even_size(whole.bands, extent.bands - 1);
     } else if (extent.spans > 1) {
@@ -69,23 +69,23 @@ bool in_tiles(Launch& launch, const Geometry& g, const Filtering<S>& pass) {
   if (!shrink(extent, whole, bytes)) return false;
 
   const Tiling tiling(target, extent.bands * kPatchRows, extent.spans * kSpan<S>);
-  launch.blocks(TileFilter<S>{source,
-                              target,
-                              pass.weight,
-                              pass.bias,
-                              tile_of(extent),
-                              tiling,
-                              kernel,
-                              {int(y.padding), int(x.padding)},
-                              extent.spans,
-                              extent.bands,
-                              filter_pitch,
-                              kernel.y,
-                              pass.mirrored,
-                              g.channels,
-                              g.multiplier,
-                              planes},
-                ceil_div(planes, extent.planes) * tiling.count(), bytes(extent),
+  const TileFilter<S> filter{.source = source,
+                             .target = target,
+                             .weight = pass.weight,
+                             .bias = pass.bias,
+                             .tile = tile_of(extent),
+                             .tiling = tiling,
+                             .kernel = kernel,
+                             .padding = {int(y.padding), int(x.padding)},
+                             .spans = extent.spans,
+                             .bands = extent.bands,
+                             .filter_pitch = filter_pitch,
+                             .filter_rows = kernel.y,
+                             .mirrored = pass.mirrored,
+                             .channels = g.channels,
+                             .multiplier = g.multiplier,
+                             .planes = planes};
+  launch.blocks(filter, ceil_div(planes, extent.planes) * tiling.count(), bytes(extent),
                 int(round_up(extent.planes * extent.bands * extent.spans, kWave)));
   return true;
 }
@@ -119,26 +119,26 @@ bool in_tiles(Launch& launch, const Geometry& g, const Summing<S>& pass) {
   const Tiling tiling(grad, rows(extent), extent.spans * kSpan<S>);
   const Index units = ceil_div(g.batch, extent.planes) * tiling.count();
   const Partials<S> partials(launch, g, units, g.channels);
-  launch.blocks(TilePartials<S>{input,
-                                grad,
-                                partials.weight,
-                                input_tile(extent),
-                                grad_tile(extent),
-                                tiling,
-                                {int(g.y.padding), int(g.x.padding)},
-                                g.x.kernel,
-                                spans,
-                                patch_rows,
-                                bands(extent),
-                                int(g.taps()),
-                                int(ceil_div(rows(extent), bands(extent))),
-                                partials.slices,
-                                g.multiplier,
-                                g.batch,
-                                g.channels,
-                                g.channels / g.multiplier,
-                                units},
-                g.channels * partials.slices, bytes(extent));
+  const TilePartials<S> kernel{.input = input,
+                               .grad = grad,
+                               .partials = partials.weight,
+                               .input_tile = input_tile(extent),
+                               .grad_tile = grad_tile(extent),
+                               .tiling = tiling,
+                               .padding = {int(g.y.padding), int(g.x.padding)},
+                               .kernel_width = g.x.kernel,
+                               .spans = spans,
+                               .patch_rows = patch_rows,
+                               .bands = bands(extent),
+                               .taps = int(g.taps()),
+                               .band_rows = int(ceil_div(rows(extent), bands(extent))),
+                               .slices = partials.slices,
+                               .multiplier = g.multiplier,
+                               .batch = g.batch,
+                               .channels = g.channels,
+                               .inputs = g.channels / g.multiplier,
+                               .units = units};
+  launch.blocks(kernel, g.channels * partials.slices, bytes(extent));
   if (pass.bias.data) partials.sum_bias(launch, g, pass.grad);
   partials.finish(launch, g, pass);
   return true;

@@ -11,16 +11,16 @@ Geometry geometry(const Launch& launch, int input) {
   const Index padding = options[0], history = options[1], heads = weight[2];
   if (weight[3] > 1 << 30) throw Failure{"weight has more than 2^30 taps; use a smaller kernel"};
   const bool shared = options[2];
-  return {shape[0] - history,
-          shape[0],
-          shape[1] * shape[2],
-          shape[2] / heads,
-          heads,
-          shape[1],
-          int(weight[3]),
-          shared ? 0 : shape[1] * heads * weight[3],
-          history - padding,
-          shared};
+  return {.steps = shape[0] - history,
+          .inputs = shape[0],
+          .row = shape[1] * shape[2],
+          .depth = shape[2] / heads,
+          .heads = heads,
+          .batch = shape[1],
+          .taps = int(weight[3]),
+          .step_stride = shared ? 0 : shape[1] * heads * weight[3],
+          .shift = history - padding,
+          .shared = shared};
 }
 
 // Returns whether the heads divided into vectors.

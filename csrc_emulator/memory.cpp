@@ -115,17 +115,13 @@ void __tsan_func_exit() {}
 void __tsan_read_range(void* address, size_t bytes) { emulator::memory::in_shared(address, bytes); }
 void __tsan_write_range(void* address, size_t bytes) { emulator::memory::note_write(address, bytes); }
 
-#define HOOKS(kind, bytes)                                                              \
+// clang-format off
+#define HOOKS(kind, bytes) \
   void __tsan_##kind##read##bytes(void* address) { __tsan_read_range(address, bytes); } \
   void __tsan_##kind##write##bytes(void* address) { __tsan_write_range(address, bytes); }
-HOOKS(, 1)
-HOOKS(, 2)
-HOOKS(, 4)
-HOOKS(, 8)
-HOOKS(, 16)
-HOOKS(unaligned_, 2)
-HOOKS(unaligned_, 4)
-HOOKS(unaligned_, 8) HOOKS(unaligned_, 16)
+HOOKS(, 1) HOOKS(, 2) HOOKS(, 4) HOOKS(, 8) HOOKS(, 16)
+HOOKS(unaligned_, 2) HOOKS(unaligned_, 4) HOOKS(unaligned_, 8) HOOKS(unaligned_, 16)
+    // clang-format on
 
     // Newer versions of Clang call these.
     void* __tsan_memcpy(void* to, const void* from, size_t bytes) {
