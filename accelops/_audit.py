@@ -34,12 +34,23 @@ def audit() -> Iterator[Audit]:
         current.reset(token)
 
 
+def dense(shape: Sequence[int], dtype: torch.dtype, layout: torch.memory_format, device: torch.device) -> Tensor:
+    """By its strides, since not every device takes a memory format."""
+    if layout == torch.contiguous_format:
+        return torch.empty(*shape, dtype=dtype, device=device)
+    _, channels, height, width = shape
+    strides = height * width * channels, 1, width * channels, channels
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
 def empty(shape: Sequence[int], dtype: torch.dtype, layout: torch.memory_format, device: torch.device) -> Tensor:
     """An output for a kernel to fill. Under audit it starts as NaN, between two fences."""
     record = current.get()
     if record is None:
-        return torch.empty(*shape, dtype=dtype, device=device, memory_format=layout)
+        return dense(shape, dtype, layout, device)
     memory = torch.full((math.prod(shape) + 2 * _FENCE,), _SENTINEL, dtype=dtype, device=device)
     record.fences += memory[:_FENCE], memory[-_FENCE:]
-    strides = torch.empty(shape, device="meta", memory_format=layout).stride()
-    return memory[_FENCE:-_FENCE].fill_(math.nan).as_strided(shape, strides).detach()
+    inner = memory[_FENCE:-_FENCE].fill_(math.nan)
+    if layout == torch.contiguous_format:
+        return inner.view(shape).detach()
+    return inner.view(shape[0], *shape[2:], shape[1]).permute(0, 3, 1, 2).detach()

@@ -1,8 +1,9 @@
 """What a backend is, how backends are found, and which one serves a call."""
 
 import os
+import warnings
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Protocol
@@ -15,7 +16,10 @@ if TYPE_CHECKING:
 
 
 class Backend(Protocol):
-    """A class in the entry-point group `accelops.backends`. Its module must not import `accelops` when it loads."""
+    """A class in the entry-point group `accelops.backends`. Its module must not import `accelops` when it loads.
+
+    `docs/architecture.md` lists four more methods that it may have.
+    """
 
     name: str
     device: torch.device
@@ -44,8 +48,9 @@ def _discover() -> tuple[dict[str, Backend], dict[str, str], dict[str, str]]:
     for entry in sorted(entry_points(group="accelops.backends"), key=lambda entry: entry.name):
         try:
             candidate = entry.load()()
-            kinds[entry.name] = candidate.device.type
             reason = candidate.probe()
+            with suppress(RuntimeError):  # torch knows the name of a plugin's device only once that has loaded
+                kinds[entry.name] = candidate.device.type
         except Exception as error:  # one vendor's broken install must not take the others with it
             reason = f"{entry.value} raised {type(error).__name__}: {error}"
         if reason is None:
@@ -78,32 +83,61 @@ def backend() -> Backend:
     """The backend in effect, with its `.name` and `.device`.
 
     That is the one named by `use_backend` or else `ACCELOPS_BACKEND`; otherwise this node's accelerator, or `cpu`.
+    An install without the CPU's libraries has `portable` for that.
     """
     accelerators = (each for kind, each in _BY_DEVICE.items() if kind != "cpu")
-    return _asked_for() or next(accelerators, None) or find("cpu")
+    return _asked_for() or next(accelerators, None) or _BY_DEVICE.get("cpu") or AVAILABLE.get("portable") or find("cpu")
 
 
 def serves(candidate: Backend, device: torch.device) -> bool:
     return candidate.any_device or candidate.device.type == device.type
 
 
-def serving(device: torch.device) -> Backend | None:
+def serving(device: torch.device, fall_back: bool = True) -> Backend | None:
     """The backend of a call. CPU tensors work beside any accelerator, and data never moves."""
-    asked, kind = _asked_for(), device.type
-    if asked is None and kind in _BY_DEVICE:
-        return _BY_DEVICE[kind]
+    asked = _asked_for()
     if asked is not None and serves(asked, device):
         return asked
-    return find("cpu") if kind == "cpu" else None
+    if asked is not None and device.type != "cpu":
+        return None
+    if device not in _natives:
+        _natives[device] = _native(device)
+    native = _natives[device]
+    if not isinstance(native, str):
+        return native
+    if not fall_back or "portable" not in AVAILABLE:
+        return None
+    if os.environ.get("ACCELOPS_STRICT", "").strip().lower() not in ("", "0", "false", "no", "off"):
+        raise BackendUnavailable(f"ACCELOPS_STRICT forbids the `portable` kernels on {device}, and {native}")
+    if native not in _warned:
+        _warned.add(native)
+        warnings.warn(
+            f"accelops runs its slower `portable` kernels on {device}, because {native}\n"
+            "ACCELOPS_BACKEND=portable silences this, and ACCELOPS_STRICT=1 makes it an error",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return AVAILABLE["portable"]
+
+
+_natives: dict[torch.device, Backend | str] = {}
+_warned: set[str] = set()
+
+
+def _native(device: torch.device) -> Backend | str:
+    """The device's own backend, or why it has none, with the remedy."""
+    if (own := _BY_DEVICE.get(device.type)) is not None:
+        return (hasattr(own, "unfit") and own.unfit(device)) or own
+    reasons = [f"\n  {name}: {reason}" for name, reason in UNAVAILABLE.items() if _KINDS.get(name) == device.type]
+    return f"no backend for {device.type} is available{''.join(reasons)}"
 
 
 def unserved(device: torch.device) -> BackendUnavailable:
     asked = _asked_for()
     culprit = f"backend {asked.name!r} does not serve" if asked else "no available backend serves"
-    reasons = [f"\n{name}: {reason}" for name, reason in UNAVAILABLE.items() if _KINDS.get(name) == device.type]
     return BackendUnavailable(
-        f"{culprit} tensors on {device}; move them to the CPU, or run the slow `reference` backend on that device "
-        f"with ACCELOPS_BACKEND=reference. `accelops doctor` lists the backends{''.join(reasons)}"
+        f"{culprit} tensors on {device}; move them to the CPU, or run on that device with "
+        "ACCELOPS_BACKEND=portable. `accelops doctor` lists the backends"
     )
 
 

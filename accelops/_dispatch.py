@@ -73,7 +73,7 @@ class _Entry:
             results = zip(self.run(*args[:-1], needs), plan.outputs, needs, strict=True)
             return tuple(result if need else _like(args[0], spec).zero_() for result, spec, need in results)
         composite = operator.composite
-        backend: Any = _backend.serving(plan.device)
+        backend: Any = _backend.serving(plan.device, fall_back=not composite)  # which needs only the device's library
         if not (backend or composite):
             raise _backend.unserved(plan.device)
         if backend and plan.dtype not in backend.dtypes:
@@ -127,7 +127,7 @@ def _like(tensor: Tensor, spec: Output | None) -> Tensor:
     """A schema cannot return None, so a gradient that nobody needs has no elements."""
     if spec is None:
         return tensor.new_empty(0)
-    return torch.empty(spec.shape, dtype=spec.dtype, device=tensor.device, memory_format=spec.memory_format)
+    return _audit.dense(*spec, tensor.device)
 
 
 def _autocast(operator: Operator, op: Callable[..., Tensor], device: str, *args: Any) -> Tensor:

@@ -1,3 +1,4 @@
+import os
 from fnmatch import fnmatchcase
 from importlib.util import find_spec
 
@@ -7,6 +8,8 @@ import torch
 from accelops import _backend
 from accelops._dispatch import OPERATORS
 from accelops.testing._parity import determinism
+
+os.environ["ACCELOPS_STRICT"] = "1"  # a fallback never passes under another backend's name
 
 if find_spec("hypothesis"):  # a GPU node need not have it
     from hypothesis import HealthCheck, settings
@@ -24,6 +27,7 @@ def pytest_addoption(parser):
     parser.addoption("--backend", help="run only the tests that take a backend, on this one, which must be present")
 
 
+@pytest.hookimpl(trylast=True)  # so that one case meets the backends in a row
 def pytest_generate_tests(metafunc):
     if "backend" not in metafunc.fixturenames:
         return

@@ -73,18 +73,47 @@ def test_an_unknown_name_in_the_environment_fails_every_call(monkeypatch, operat
             work()
 
 
-def test_a_device_without_a_backend_is_an_error_not_a_copy_to_the_host(monkeypatch, operator):
-    monkeypatch.setattr(_backend, "serving", lambda device: None)
+@pytest.fixture
+def without_a_library(monkeypatch):
+    """The CPU stands for any device that has none."""
+    for name, empty in {"_BY_DEVICE": {}, "_natives": {}, "_warned": set()}.items():
+        monkeypatch.setattr(_backend, name, empty)
+    monkeypatch.setitem(_backend.UNAVAILABLE, "cpu", "it holds no library; reinstall")
+
+
+def test_a_device_without_a_library_runs_portable_with_one_warning(without_a_library, monkeypatch, operator, recwarn):
+    monkeypatch.delenv("ACCELOPS_STRICT")
     call, _, inputs = sample(operator)
-    if operator.composite:  # it needs only the device's own library
-        torch.testing.assert_close(call(*inputs), reference(operator)(*inputs))
-    else:
-        with pytest.raises(RuntimeError, match="no available backend serves tensors on cpu; move them"):
-            call(*inputs)
+    for _ in range(2):
+        assert ran(lambda: call(*inputs)) == ["cpu" if operator.composite else "portable"]  # that is the device's own
+    torch.testing.assert_close(call(*inputs), reference(operator)(*inputs))
+    messages = [str(each.message) for each in recwarn if each.category is RuntimeWarning]
+    assert ["cpu: it holds no library; reinstall" in each for each in messages] == [True] * (not operator.composite)
+    assert accelops.backend().name == "portable" or accelops.backend().device.type != "cpu"
 
 
-def test_no_backend_serves_an_unknown_device():
-    assert _backend.serving(torch.device("xla:0")) is None
+def test_strict_makes_the_fallback_an_error_but_not_portable_by_name(without_a_library):
+    ones = torch.ones(1, 2, 3, 3)
+    with pytest.raises(RuntimeError, match=r"(?s)ACCELOPS_STRICT forbids .* on cpu.*reinstall"):
+        accelops.correlation(ones, ones)
+    with accelops.use_backend("portable"):
+        assert ran(lambda: accelops.correlation(ones, ones)) == ["portable"]
+
+
+def test_a_library_that_does_not_fit_falls_back_unless_it_was_named(without_a_library, monkeypatch):
+    monkeypatch.setenv("ACCELOPS_STRICT", "0")
+    unfit = Altered("unfit", lambda *args: 1 / 0, unfit=lambda device: "it has code for sm_80 only")
+    monkeypatch.setitem(_backend._BY_DEVICE, "cpu", unfit)
+    ones = torch.ones(1, 2, 3, 3)
+    with pytest.warns(RuntimeWarning, match="because it has code for sm_80 only"):
+        assert ran(lambda: accelops.correlation(ones, ones)) == ["portable"]
+    with _backend.using(unfit), pytest.raises(ZeroDivisionError):
+        accelops.correlation(ones, ones)
+
+
+def test_a_named_backend_never_falls_back_on_another_device():
+    with accelops.use_backend("cpu"):
+        assert _backend.serving(torch.device("xla:0")) is None
 
 
 def test_a_dtype_that_the_backend_lacks_is_an_error(operator):

@@ -75,7 +75,11 @@ def install(tool, monkeypatch, tmp_path):
     return run
 
 
-def test_the_cpu_is_always_built_and_a_vendor_if_it_is_present_or_asked_for(tool, install, capsys):
+def test_the_cpu_is_built_given_a_compiler_and_a_vendor_if_present_or_asked_for(tool, install, capsys, monkeypatch):
+    monkeypatch.delenv("CXX", raising=False)
+    assert install() == []
+    assert "c++ is missing, so accelops has only its slower `portable` kernels" in capsys.readouterr().err
+    tool("c++", "")
     assert install() == ["cpu"]
     tool("nvidia-smi", "9.0")
     assert install() == ["cpu"]

@@ -103,6 +103,7 @@ def test_a_library_that_does_not_fit_is_named_with_the_remedy_and_never_opened(g
     install(tmp_path, "cuda", "13.0", "sm_80")
     with pytest.raises(RuntimeError, match=r"(?s)a GPU \(sm_90\).*TORCH_CUDA_ARCH_LIST=9\.0.*cuda13\.so: .*sm_80 only"):
         Cuda(tmp_path).describe(Cuda.device)
+    assert "sm_80 only" in Cuda(tmp_path).unfit(Cuda.device)
     monkeypatch.setattr(torch.version, "hip", "6.4.43482")
     install(tmp_path, "rocm", "7.1", "gfx90a")
     install(tmp_path, "rocm", "6.2", "gfx942", "gfx90a:xnack+")
@@ -113,8 +114,9 @@ def test_a_library_that_does_not_fit_is_named_with_the_remedy_and_never_opened(g
 
 
 def test_a_call_on_a_gpu_without_a_backend_says_why(monkeypatch):
+    monkeypatch.setattr(_backend, "_BY_DEVICE", {})
     monkeypatch.setitem(_backend.UNAVAILABLE, "cuda", "this install has no library for it")
-    assert "\ncuda: this install has no library for it" in str(_backend.unserved(torch.device("cuda:0")))
+    assert "cuda: this install has no library for it" in _backend._native(torch.device("cuda:0"))
 
 
 @pytest.mark.backends("cuda-emulated")

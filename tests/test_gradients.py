@@ -62,7 +62,7 @@ def test_only_the_gradients_asked_for_are_computed(device, operator):
             output = call(*variables)
             with _audit.audit() as audit:
                 output.backward(grad_output)
-            assert operator.composite or len(audit.fences) == 2 * sum(needs)
+            assert operator.composite or ":vendor_" in audit.kernels[0] or len(audit.fences) == 2 * sum(needs)
             assert_close([t.grad for t in variables], [g if n else None for g, n in zip(expected, needs, strict=True)])
 
 

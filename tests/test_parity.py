@@ -1,5 +1,7 @@
 """The cases of `accelops verify`, on every backend."""
 
+from functools import lru_cache
+
 import pytest
 import torch
 from samples import EACH_DTYPE, SMALL_CASES, named
@@ -10,10 +12,15 @@ from accelops.testing import _inputs
 from accelops.testing._parity import Trial
 
 
+@lru_cache(maxsize=1)
+def trial(op, case, dtype):
+    return Trial(op, case, dtype, seed=0)
+
+
 @pytest.mark.parametrize(**EACH_DTYPE)
 @pytest.mark.parametrize(("op", "case"), SMALL_CASES, ids=lambda each: each.name)
 def test_backend_agrees_with_float64(backend, op, case, dtype):
-    result, _ = Trial(op, case, dtype, seed=0).run(backend, backend.device)
+    result, _ = trial(op, case, dtype).run(backend, backend.device)
     if result.status == "skip":
         pytest.skip(result.message)
     assert result.status == "pass", f"{result.message}\nrepeat: {repeat_command(result, 0)}"

@@ -154,7 +154,7 @@ def test_a_non_finite_value_shows_in_what_reads_it_and_nowhere_else(tuned, opera
     # It must show wherever a finite change of the value would, and may show only where it does in the definition.
     must = [low != high for low, high in zip(run(reference, 0), run(reference, 1024), strict=True)]
     may = [~tensor.isfinite() for tensor in run(reference, poison)]
-    if operator.composite or ":vendor_" in audit.kernels[0]:  # the device's own library may spread it further
+    if operator.composite or ":vendor_" in audit.kernels[0] or tuned.any_device:  # ATen's sums may spread it further
         may = [torch.ones_like(each) for each in may]
     elif (operator.name, names[which]) == ("depthwise_conv2d", "weight"):  # times the padding of `grad_output`
         may[1][:, element // tensors[which][0].numel() * case.extent.channels // len(tensors[which])] = True
@@ -163,6 +163,7 @@ def test_a_non_finite_value_shows_in_what_reads_it_and_nowhere_else(tuned, opera
         torch.testing.assert_close(after[~might], before[~might])
 
 
+@pytest.mark.backends("cpu", "cuda*", "rocm*")
 def test_a_nan_that_no_window_reads_reaches_no_gradient(tuned):
     input1, input2 = torch.ones(2, 1, 3, 8, 12, device=tuned.device)
     input1[..., 2] = input2[..., 5, :] = math.nan  # the windows cover 0, 1, 3, 4, 6, 7...

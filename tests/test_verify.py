@@ -127,7 +127,8 @@ def test_what_cannot_be_run_exits_2_before_any_case(command, arguments, message)
 
 
 def test_a_node_that_lost_its_library_does_not_pass_on_the_reference(command, monkeypatch):
-    monkeypatch.setattr(_backend, "AVAILABLE", {"reference": _backend.find("reference")})
+    monkeypatch.setattr(_backend, "AVAILABLE", {name: _backend.find(name) for name in ("portable", "reference")})
+    monkeypatch.setattr(_backend, "_BY_DEVICE", {})
     monkeypatch.setattr(_backend, "UNAVAILABLE", {"cpu": "it holds no library"})
     code, out, _ = command(*QUICK)
     assert code == 2

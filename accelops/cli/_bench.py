@@ -119,6 +119,7 @@ class _Bench:
                     "seconds": time,
                     "ratio": time / seconds,
                     "peak_bytes": _measure.peak_bytes(work, self.device),
+                    "aten_calls": _measure.aten_calls(work),
                 }
             with _audit.audit() as audit:
                 ours()
@@ -127,7 +128,12 @@ class _Bench:
             operations = self.operations(tensors) * (1 + 2 * index)
             least = max(moved / limits["bytes_per_second"], operations / limits["operations_per_second"])
             peak = _measure.peak_bytes(ours, self.device)
-            figures = {"seconds": seconds, "peak_bytes": peak, "share_of_limit": least / seconds}
+            figures = {
+                "seconds": seconds,
+                "peak_bytes": peak,
+                "share_of_limit": least / seconds,
+                "aten_calls": _measure.aten_calls(ours),
+            }
             family = self.row.family or self.operator.name
             records.append(
                 self.key | {"family": family, "pass": name, "kernels": audit.kernels, **figures, "peers": entries}

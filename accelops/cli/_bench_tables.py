@@ -10,7 +10,7 @@ Record = dict[str, Any]
 
 def print_tables(report: Record) -> None:
     key = "row", "dtype", "layout"
-    header = *key, "pass", "kernel", "ms", "peak MiB", "our speed-up", "of the limit"
+    header = *key, "pass", "kernel", "ms", "peak MiB", "ATen calls", "our speed-up", "of the limit"
     print_table(header, [line for record in report["results"] for line in _contenders(record)], text_columns=5)
 
     means = "family", "dtype", "layout", "pass", "rows"
@@ -47,7 +47,7 @@ def _contenders(record: Record) -> Iterator[list[str]]:
         if "error" in entry:
             print(f"{entry['name']} cannot run {' '.join(key)}: {entry['error']}")
             continue
-        cost = f"{entry['seconds'] * 1e3:.2f}", f"{entry['peak_bytes'] / 2**20:.1f}"
+        cost = f"{entry['seconds'] * 1e3:.2f}", f"{entry['peak_bytes'] / 2**20:.1f}", entry["aten_calls"]
         if entry is record:
             yield [*key, "accelops", *cost, "", f"{record['share_of_limit']:.0%}"]
         else:

@@ -7,6 +7,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -58,6 +59,24 @@ def peak_bytes(work: Work, device: torch.device) -> int:
     events = [event for event in events if (event.device_type().name == "CPU") == (device.type == "cpu")]
     events.sort(key=lambda event: event.start_ns())
     return int(max(itertools.accumulate((event.nbytes() for event in events), initial=0)))
+
+
+def aten_calls(work: Work) -> int:
+    """Those that compute or copy, as a device would count its launches: no view, and no bare allocation."""
+    with torch.autograd.profiler.profile() as profile:
+        work()
+
+    def launches(event: Any) -> int:
+        name = event.name.removeprefix("aten::")
+        inner = sum(map(launches, event.cpu_children))
+        if name == event.name or name.startswith(("empty", "new_empty", "resize", "resolve", "result_type")):
+            return inner
+        operator = getattr(torch.ops.aten, name)
+        overload = getattr(operator, operator.overloads()[0])
+        free = overload.is_view or name in ("_unsafe_view", "as_strided_", "_reshape_alias")
+        return min(inner, 1) if free else 1
+
+    return sum(launches(event) for event in profile.function_events if event.cpu_parent is None)
 
 
 def machine_limits(device: torch.device) -> dict[str, float]:

@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
             result, actual = trial.run(*target)
             results.append(result)
             if args.dump and _failed(result):
-                result.message += f"\n  tensors: {_dump(trial, result, actual, args.dump)}"
+                result.message += f"\n  tensors: {_dump(trial, target[0], result, actual, args.dump)}"
 
     counts = Counter(result.status for result in results)
     problems += _not_run(args, targets, results) if not problems else []
@@ -114,7 +114,7 @@ def repeat_command(result: Result, seed: int) -> str:
     return prefix + shlex.join([*words, "--seed", str(seed)])
 
 
-def _dump(trial: Trial, result: Result, actual: Sequence[Tensor], directory: Path) -> Path:
+def _dump(trial: Trial, backend: Backend, result: Result, actual: Sequence[Tensor], directory: Path) -> Path:
     inputs = ["grad_output", *(operand.name for operand in trial.operator.operands)]
     content = {
         "options": trial.case.options._asdict(),
@@ -123,7 +123,7 @@ def _dump(trial: Trial, result: Result, actual: Sequence[Tensor], directory: Pat
         "actual": {name: tensor.clone() for name, tensor in zip(trial.names, actual, strict=False)},
     }
     if actual:
-        for key, column in ("expected", trial.expected), ("allowed", trial.allowed(result)):
+        for key, column in ("expected", trial.expected), ("allowed", trial.allowed(result, backend)):
             content[key] = dict(zip(trial.names, column, strict=True))
     path = directory / f"{result.backend}-{result.op}-{result.dtype}-{result.case}-seed{trial.seed}.pt"
     torch.save(content, path)

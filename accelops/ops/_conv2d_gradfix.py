@@ -89,12 +89,12 @@ def _composite(plan: Plan, inputs: Sequence[Any], backend: Backend | None) -> tu
     if plan.backward and _vanishes(*inputs[:3]):
         return plan.zeros(), "zeros"
     if backend is None or options.groups == 1 or inputs[plan.backward + 1].shape[1] != 1:
-        return _dense(plan, inputs)
+        return _dense(plan, inputs, backend)
     if not options.transposed:
         needs = [spec is not None for spec in plan.outputs] if plan.backward else None
         return _depthwise(backend, options, inputs, needs)
     if any(extra >= stride for extra, stride in zip(options.output_padding, options.stride, strict=True)):
-        return _dense(plan, inputs)  # no convolution has this for its input's gradient
+        return _dense(plan, inputs, backend)  # no convolution has this for its input's gradient
     return _transposed_depthwise(plan, inputs, backend)
 
 
@@ -110,9 +110,13 @@ def _vanishes(grad_output: Tensor, input: Tensor, weight: Tensor) -> bool:
     return not any(grad_output.aminmax()) and all(math.isfinite(tensor.sum()) for tensor in (input, weight))
 
 
-def _dense(plan: Plan, inputs: Sequence[Any]) -> tuple[Sequence[Tensor | None], str]:
+def _dense(plan: Plan, inputs: Sequence[Any], backend: Any) -> tuple[Sequence[Tensor | None], str]:
     kernel = "vendor_convolution_backward" if plan.backward else "vendor_convolution"
-    return _vendor.convolution(plan, inputs, *plan.options[4:]), kernel
+
+    def library(plan: Plan, inputs: Sequence[Any]) -> Sequence[Tensor | None]:
+        return _vendor.convolution(plan, inputs, *plan.options[4:])
+
+    return backend.convolve(library, plan, inputs) if hasattr(backend, "convolve") else library(plan, inputs), kernel
 
 
 def _depthwise(
@@ -140,7 +144,7 @@ def _transposed_depthwise(plan: Plan, inputs: Sequence[Any], backend: Backend) -
     if plan.outputs[1]:
         (_, grad_weight, _), kernel = run((input, grad_output, weight, None), (False, True, False))
     if plan.outputs[2]:
-        grad_bias = grad_output.sum((0, 2, 3), dtype=plan.precision).to(plan.dtype)
+        grad_bias = grad_output.to(plan.precision).sum((0, 2, 3)).to(plan.dtype)
     return [grad_input, grad_weight, grad_bias], kernel
 
 

@@ -35,7 +35,7 @@ def place(operator: Operator, tensors: Sequence[Tensor], layout: Layout, device:
     placed = []
     for index, (tensor, order) in enumerate(zip(tensors, orders, strict=False)):
         if layout == "permuted" and order:
-            copy = torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=device).copy_(tensor)
+            copy = tensor.permute(order).contiguous().to(device, copy=True).movedim(tuple(range(len(order))), order)
         elif layout == "sliced":
             copy = _slice_of_nans(tensor, step=2 - index % 2, device=device).copy_(tensor)
         else:

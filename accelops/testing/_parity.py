@@ -1,7 +1,7 @@
 """Running one case on one backend, against the CPU's float64 result."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -90,12 +90,16 @@ class Trial:
         # A sum of products gives its magnitudes on absolute values, and counts its terms on ones.
         return list(map(Terms, *(self._evaluate(list(map(f, self.inputs))) for f in (torch.abs, torch.ones_like))))
 
-    def allowed(self, result: Result) -> Sequence[Tensor | None]:
+    def allowed(self, result: Result, backend: Any) -> Sequence[Tensor | None]:
         """The error allowed in each element of `expected`."""
         if result.rule == "exact":
             return [None] * len(self.expected)
         if result.rule == "vendor":
-            return [vendor_bound(value, self.dtype, torch.device(result.device)) for value in self.expected]
+            usual = [vendor_bound(value, self.dtype, torch.device(result.device)) for value in self.expected]
+            if not hasattr(backend, "vendor_bound"):
+                return usual
+            columns = zip(self.names, self.expected, usual, strict=True)
+            return [backend.vendor_bound(self.operator, name, value, self.dtype, each) for name, value, each in columns]
         return list(map(bound, self.expected, self._terms, (like.dtype for like in self.inputs)))
 
     def run(self, backend: Backend, device: torch.device) -> tuple[Result, list[Tensor]]:
@@ -108,20 +112,14 @@ class Trial:
         try:
             result.expected_from, result.inputs_sha256 = self.expected_from, _inputs.digest(self.inputs)
             placed = _inputs.place(self.operator, self.inputs, self.case.layout, device)
-            with _audit.audit() as audit, determinism(self.case.deterministic):
-                actual = [tensor.cpu() for tensor in _results(backend, self.operator, placed, self.case.options)]
-            result.kernels = audit.kernels
-            if any(not kernel.startswith(f"{backend.name}:") for kernel in audit.kernels):
-                raise RuntimeError(f"another backend ran in {backend.name}'s place: {', '.join(audit.kernels)}")
-            if any(":vendor_" in kernel for kernel in audit.kernels):
-                result.rule = "vendor"
-            faults = self._judge(actual, result)
-            if not actual[0].is_contiguous(memory_format=memory_format(self.case.options)):
-                faults.append(f"the output has strides {actual[0].stride()}, not {memory_format(self.case.options)}")
-            if audit.overran():
-                faults.append("a kernel wrote outside its output")
-            if _inputs.digest([tensor.cpu() for tensor in placed]) != result.inputs_sha256:
-                faults.append("a kernel changed its input")
+            formats = (
+                backend.formats(self.operator, placed) if hasattr(backend, "formats") else {"": nullcontext(placed)}
+            )
+            faults = []
+            for label, stored in formats.items():
+                with stored as tensors:
+                    actual, found = self._attempt(backend, tensors, result)
+                faults += [label + fault for fault in found]
         except Exception as error:  # the other cases still have something to say
             result.status, result.message = "error", f"{type(error).__name__}: {error}"
             return result, []
@@ -129,9 +127,27 @@ class Trial:
             result.status, result.message = "mismatch", "; ".join(faults)
         return result, actual
 
-    def _judge(self, actual: Sequence[Tensor], result: Result) -> list[str]:
+    def _attempt(self, backend: Backend, tensors: Sequence[Tensor], result: Result) -> tuple[list[Tensor], list[str]]:
+        with _audit.audit() as audit, determinism(self.case.deterministic):
+            results = _results(backend, self.operator, tensors, self.case.options)
+        result.kernels += audit.kernels
+        if any(not kernel.startswith(f"{backend.name}:") for kernel in audit.kernels):
+            raise RuntimeError(f"another backend ran in {backend.name}'s place: {', '.join(audit.kernels)}")
+        if any(":vendor_" in kernel for kernel in audit.kernels):
+            result.rule = "vendor"
+        actual = [tensor.cpu() for tensor in results]
+        faults = self._judge(actual, result, backend)
+        if not results[0].is_contiguous(memory_format=memory_format(self.case.options)):
+            faults.append(f"the output has strides {results[0].stride()}, not {memory_format(self.case.options)}")
+        if audit.overran():
+            faults.append("a kernel wrote outside its output")
+        if _inputs.digest([tensor.cpu() for tensor in tensors]) != result.inputs_sha256:
+            faults.append("a kernel changed its input")
+        return actual, faults
+
+    def _judge(self, actual: Sequence[Tensor], result: Result, backend: Backend) -> list[str]:
         faults = []
-        columns = self.names, actual, self.inputs, self.expected, self.allowed(result)
+        columns = self.names, actual, self.inputs, self.expected, self.allowed(result, backend)
         for name, tensor, like, value, allowed in zip(*columns, strict=True):
             if (tensor.shape, tensor.dtype) != (like.shape, like.dtype):
                 faults.append(f"{name} is {tensor.dtype} {list(tensor.shape)}, not {like.dtype} {list(like.shape)}")

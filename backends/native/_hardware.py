@@ -53,6 +53,13 @@ class Hardware(Gpu):
             self._libraries[index] = self._choose(torch.device("cuda", index))
         return self._libraries[index]
 
+    def unfit(self, device: torch.device) -> str | None:
+        try:
+            self.library(device)
+        except RuntimeError as error:
+            return str(error)
+        return None
+
     def _choose(self, device: torch.device) -> Library:
         reasons = []
         for path in self._built():

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from . import _hipcc, _nvcc
-from ._build import Target, build, cpu_targets, listed
+from ._build import Target, build, cpu_targets, host_compiler, listed
 
 _VENDORS = {"cuda": _nvcc, "rocm": _hipcc}
 
@@ -18,13 +18,16 @@ def install(package: Path, directory: Path) -> None:
         raise RuntimeError(f"ACCELOPS_BUILD names {unknown[0]!r}; list any of cpu, {', '.join(_VENDORS)}")
     # A missing toolkit fails here, before the first compile.
     builds = {"cpu": cpu_targets()} | {name: [_VENDORS[name].target()] for name in asked if name != "cpu"}
+    if not asked and not shutil.which(compiler := host_compiler()[0]):
+        print(f"warning: {compiler} is missing, so accelops has only its slower `portable` kernels", file=sys.stderr)
+        return
     for name, targets in builds.items():
         _deliver(targets, directory / name, package / name)
     for name, vendor in _VENDORS.items():
         if not asked and vendor.present():
             try:
                 _deliver([vendor.target()], directory / name, package / name)
-            except RuntimeError as error:  # the CPU's kernels are still of use, and a GPU call will name the remedy
+            except RuntimeError as error:  # the CPU's kernels are still of use, and a GPU's first call will warn
                 print(f"warning: accelops has no {name} library, because {error}", file=sys.stderr)
 
 

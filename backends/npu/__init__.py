@@ -1,0 +1,109 @@
+"""Ascend's NPUs, through torch-npu: the portable kernels, within what its operators take."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property, partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ..portable import Portable, Results
+
+if TYPE_CHECKING:
+    from accelops._operator import Operator
+    from accelops._plan import Plan
+
+
+_NCHW, _ND, _NC1HWC0 = 0, 2, 3
+_PLAIN_FORMATS = _NCHW, 1, _ND, 30  # with NHWC and NCDHW: those that store elements as their strides say
+
+
+class Npu(Portable):
+    name = "npu"
+    automatic = True
+    any_device = False
+    has_channels_last = False
+
+    def probe(self) -> str | None:
+        owner = torch._C._get_privateuse1_backend_name()
+        if owner not in ("privateuseone", "npu"):
+            return f"torch's slot for an outside device belongs to {owner!r}"
+        if not find_spec("torch_npu"):
+            return "torch-npu is not installed; on an Ascend node, install accelops[npu]"
+        try:
+            self._torch_npu: Any = import_module("torch_npu")
+        except Exception as error:  # it raises ImportError, RuntimeError and OSError
+            cause = str(error).strip().partition("\n")[0]
+            return f"torch-npu fails to import ({cause}); it needs CANN's set_env.sh, and its own version of CPU torch"
+        # Unlike is_available(), this asks the driver rather than the runtime, so a later fork is safe.
+        return None if self._torch_npu.npu.device_count() else "torch-npu sees no NPU"
+
+    @cached_property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return torch.device("npu")  # the name exists only once torch-npu is imported
+
+    @cached_property
+    def dtypes(self) -> Sequence[torch.dtype]:  # type: ignore[override]
+        return torch.float32, torch.float16, *[torch.bfloat16] * bool(self._torch_npu.npu.is_bf16_supported())
+
+    def describe(self, device: torch.device) -> dict[str, str | None]:
+        npu = self._torch_npu.npu
+        hf32 = ", ".join(name for name in ("conv", "matmul") if getattr(npu, name).allow_hf32) or "nothing"
+        return {
+            "device_name": npu.get_device_name(device),
+            "driver": f"torch-npu {self._torch_npu.__version__}, HF32 for {hf32}",
+        }
+
+    def rounds_products(self, device: torch.device) -> bool:
+        return bool(self._torch_npu.npu.matmul.allow_hf32)
+
+    def widens(self, plan: "Plan") -> bool:
+        return plan.dtype == torch.bfloat16 and getattr(plan.options, "transposed", False)
+
+    def run(self, plan: "Plan", inputs: Results) -> tuple[Results, str]:
+        if not plan.operator.vendor:
+            inputs = [None if tensor is None else self._plain(tensor) for tensor in inputs]
+        return super().run(plan, inputs)
+
+    def _plain(self, tensor: Tensor) -> Tensor:
+        """The kernels take many views, and each view of a private format would convert the whole tensor again."""
+        if self._torch_npu.get_npu_format(tensor) in _PLAIN_FORMATS:
+            return tensor
+        plain: Tensor = self._torch_npu.npu_format_cast(tensor, _NCHW if tensor.dim() == 4 else _ND)
+        return plain
+
+    def vendor_bound(
+        self, operator: "Operator", name: str, expected: Tensor, dtype: torch.dtype, usual: Tensor
+    ) -> Tensor:
+        if dtype == torch.float32:
+            npu = self._torch_npu.npu
+            tolerance = 2e-3 if npu.conv.allow_hf32 or npu.matmul.allow_hf32 else 1e-4
+            return tolerance * (expected.abs() + expected.square().mean().sqrt())
+        # No looser than Ascend's own test of these.
+        tolerance = {"grad_input": 1e-3, "grad_weight": 1e-2}.get(name, 0)
+        if tolerance and (operator.name, dtype) == ("depthwise_conv2d", torch.float16):
+            return torch.minimum(usual, tolerance * expected.abs().clamp(min=1))
+        return usual
+
+    def formats(self, operator: "Operator", tensors: Sequence[Tensor]) -> dict[str, AbstractContextManager[Results]]:
+        if not operator.vendor or tensors[0].dtype == torch.bfloat16 or not tensors[0].numel():
+            return {"": nullcontext(tensors)}
+        return {f"in format {number}: ": self._stored_as(number, tensors) for number in (_NCHW, _NC1HWC0)}
+
+    @contextmanager
+    def _stored_as(self, number: int, tensors: Sequence[Tensor]) -> Iterator[Results]:
+        """Where private formats are off, as they are by default from the 910B on, a cast to one does nothing."""
+        vendor = self._torch_npu
+        before = vendor._C._npu_getOption("ALLOW_INTERNAL_FORMAT") != b"disable"
+        vendor.npu.config.allow_internal_format = before or number != _NCHW
+        try:
+            cast = partial(vendor.npu_format_cast, acl_format=number)
+            maps = [cast(tensor.contiguous()) for tensor in tensors[:2]]  # grad_output and the input
+            if any(vendor.get_npu_format(tensor) != number for tensor in maps):
+                raise RuntimeError(f"torch-npu did not store a tensor in format {number}")
+            yield [*maps, *tensors[2:]]
+        finally:
+            vendor.npu.config.allow_internal_format = before

@@ -1,0 +1,224 @@
+"""The `npu` backend: how it is found, on a stand-in device, and beside the real torch_npu with no device.
+
+`ci/leg npu-standin` runs the last two kinds.
+"""
+
+import os
+import re
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from samples import ROOT, named, python, results, sample
+
+import accelops
+from accelops import _audit, _backend
+from accelops._dispatch import OPERATORS
+from accelops.testing._parity import Trial
+
+PRINT_THE_REASON = "import accelops; print(accelops.backend().name, accelops._backend.UNAVAILABLE['npu'])"
+
+
+def test_a_broken_torch_npu_is_a_reason_in_doctor(tmp_path):
+    (tmp_path / "torch_npu.py").write_text("raise ImportError('libhccl.so: cannot open shared object file')")
+    process = python("-m", "accelops", "doctor", PYTHONPATH=str(tmp_path))
+    assert process.returncode == 0, process.stderr
+    assert re.search(r"npu: unavailable: torch-npu fails to import \(libhccl\.so.*set_env\.sh", process.stdout)
+
+
+def test_another_vendors_device_is_not_taken_for_an_npu(tmp_path):
+    (tmp_path / "torch_npu.py").write_text("raise SystemExit('it must not even be imported')")
+    script = f"import torch; torch.utils.rename_privateuse1_backend('mlu'); {PRINT_THE_REASON}"
+    process = python("-c", script, PYTHONPATH=str(tmp_path))
+    assert "torch's slot for an outside device belongs to 'mlu'" in process.stdout, process.stderr
+
+
+on_an_npu = pytest.mark.backends("npu")
+
+
+@pytest.fixture
+def standin(backend):
+    if "npu_standin" not in sys.modules:
+        pytest.skip("needs the stand-in device")
+    module = sys.modules["npu_standin"]
+    module.refusals.clear()
+    yield module
+    assert not module.refusals
+
+
+@on_an_npu
+def test_it_is_selected_and_cpu_tensors_work_beside_it(backend):
+    token = _backend.override.set(None)
+    try:
+        assert (accelops.backend().name, accelops.backend().device.type) == ("npu", "npu")
+        with _audit.audit() as audit:
+            for device in "npu", "cpu":
+                accelops.correlation(*torch.ones(2, 1, 3, 4, 4).to(device))
+        assert [kernel.partition(":")[0] for kernel in audit.kernels] == ["npu", "cpu"]
+    finally:
+        _backend.override.reset(token)
+
+
+@on_an_npu
+def test_autocast_lowers_features_and_never_coordinates(device, operator):
+    call, grad_output, inputs = sample(operator, device, torch.float32)
+    with torch.autocast("npu", torch.float16):
+        actual = results(call, grad_output.half(), inputs)
+    cast = [tensor if op.precise else tensor.half() for tensor, op in zip(inputs, operator.operands, strict=True)]
+    assert [tensor.dtype for tensor in actual] == [torch.float16, *[torch.float32] * len(inputs)]
+    assert torch.equal(actual[0].cpu(), call(*cast).cpu())
+
+
+@on_an_npu
+def test_second_gradients_equal_the_cpus_and_stay_on_the_device(standin, device, operator):
+    def penalty(device):
+        call, grad_output, inputs = sample(operator, device, torch.float32)
+        inputs = [tensor.requires_grad_() for tensor in inputs]
+        grads = torch.autograd.grad(call(*inputs).square(), inputs, grad_output, create_graph=True)
+        return [each.cpu() for each in torch.autograd.grad(sum(grad.square().sum() for grad in grads), inputs)]
+
+    torch.testing.assert_close(penalty(device), penalty("cpu"), rtol=1e-4, atol=1e-4)
+
+
+@on_an_npu
+def test_the_layers_train(standin, device):
+    layers = {
+        accelops.nn.DCNv3(8, group=2): (2, 5, 6, 8),
+        accelops.nn.DepthwiseConv2d(4, 3): (2, 4, 5, 6),
+        accelops.nn.DynamicconvLayer(8, 3, weight_softmax=True, num_heads=2): (7, 2, 8),
+        accelops.nn.LightconvLayer(8, 3, weight_softmax=True, num_heads=2): (7, 2, 8),
+    }
+    for layer, shape in layers.items():
+        x, parameters = torch.randn(shape), dict(layer.named_parameters())
+
+        def run(device, layer=layer, x=x, parameters=parameters):
+            def call(x, *values):
+                return torch.func.functional_call(layer, dict(zip(parameters, values, strict=True)), x).sum()
+
+            tensors = [tensor.detach().to(device) for tensor in (torch.ones(()), x, *parameters.values())]
+            return [each.cpu() for each in results(call, tensors[0], tensors[1:])]
+
+        torch.testing.assert_close(run(device), run("cpu"), rtol=1e-4, atol=1e-4)
+
+
+@on_an_npu
+def test_float64_and_bfloat16_on_an_older_chip_get_a_clear_error(standin, backend, monkeypatch):
+    monkeypatch.setattr(standin.state, "bfloat16", False)
+    older = type(backend)()
+    assert older.probe() is None
+    for dtype in torch.float64, torch.bfloat16:
+        ones = standin.Npu(torch.ones(1, 2, 3, 3, dtype=dtype))
+        with _backend.using(older), pytest.raises(TypeError, match=f"not serve {dtype}; convert the inputs to"):
+            accelops.correlation(ones, ones)
+    standin.refusals.clear()  # of those tensors' existence
+
+
+@on_an_npu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_depthwise_cases_run_in_both_formats_and_leave_the_setting_alone(standin, backend, dtype):
+    operator = OPERATORS["depthwise_conv2d"]
+    standin.state.formats_convolved.clear()
+    assert Trial(operator, named(operator, "plain"), dtype, 0).run(backend, backend.device)[0].status == "pass"
+    assert standin.state.formats_convolved == {(0, dtype), (3, dtype)}
+    assert not standin.state.internal_formats
+
+
+@on_an_npu
+def test_an_input_in_a_private_format_is_converted_once(standin, device, monkeypatch):
+    call, _, inputs = sample(OPERATORS["correlation"], device, torch.float32)
+    casts, cast = [], standin.torch_npu.npu_format_cast
+    monkeypatch.setattr(standin.torch_npu, "npu_format_cast", lambda *args: casts.append(args[1]) or cast(*args))
+    assert torch.equal(call(standin.Npu(inputs[0].inner, 3), inputs[1]).cpu(), call(*inputs).cpu())
+    assert casts == [0]
+
+
+@on_an_npu
+def test_hf32_is_declared_to_the_tolerances(standin, backend, monkeypatch):
+    npu, operator, ones = standin.torch_npu.npu, OPERATORS["correlation"], torch.ones(3)
+    trial = Trial(operator, named(operator, "ragged"), torch.float32, 0)
+    for matmul, conv, rule, bound in (False, False, "bounded", 2e-4), (True, False, "vendor", 4e-3):
+        monkeypatch.setattr(npu.matmul, "allow_hf32", matmul)
+        monkeypatch.setattr(npu.conv, "allow_hf32", conv)
+        assert trial.run(backend, backend.device)[0].rule == rule
+        assert backend.vendor_bound(operator, "output", ones, torch.float32, ones)[0] == pytest.approx(bound)
+
+
+PLANTED = {
+    "torch-npu has no kernel for it": lambda x: x.lgamma(),
+    "it runs on the host": lambda x: torch.ops.aten.unfold_backward(x.view(4, 2, 2), [4, 4], 1, 2, 2),
+    "it does not take torch.bfloat16": lambda x: torch.bmm(*[x[None].bfloat16()] * 2),
+    "it does not take torch.float16": lambda x: x.half().as_strided((2,), (2,)),
+    "it does not take torch.float64": lambda x: x.double(),
+    "the rank is too high": lambda x: x.view(4, 4, *[1] * 7) * 2,
+    "it does not take a memory format": lambda x: x.view(1, 4, 2, 2).clone(memory_format=torch.channels_last),
+    "a kernel waits for the host": lambda x: x.sum().item(),
+    "_embedding_bag": lambda x: F.embedding_bag(torch.arange(4, device=x.device).view(2, 2), x, mode="sum"),
+}
+
+
+@on_an_npu
+@pytest.mark.parametrize("reason", PLANTED)
+def test_a_planted_call_that_an_npu_cannot_run_is_refused(standin, device, monkeypatch, reason):
+    from accelops_backends.portable import _correlation
+
+    ones = torch.ones(1, 1, 4, 4).to(device)
+    monkeypatch.setattr(_correlation, "forward", lambda options, first, *rest: PLANTED[reason](first[0, 0]))
+    accelops.correlation(ones, ones)
+    assert any(reason in each for each in standin.refusals), standin.refusals
+    standin.refusals.clear()
+
+
+REAL = """
+import functools, re, sys, torch, torch_npu
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+if sys.argv[1] == "transferred":
+    torch_npu.npu.is_available = lambda: True
+    from torch_npu.contrib import transfer_to_npu
+    assert torch.cuda.is_available()
+    import accelops
+    assert accelops.backend().name == "cpu", accelops.backend().name
+    sys.exit()
+
+assert torch_npu.npu.device_count() == 0
+torch_npu.npu.device_count = lambda: 1
+import accelops
+from samples import sample
+assert accelops.backend().name == "npu"
+assert not accelops.backend().rounds_products(None) and torch_npu.npu.conv.allow_hf32
+for operator in accelops._dispatch.OPERATORS.values():
+    name = f"accelops::{operator.name}"
+    assert torch._C._dispatch_has_computed_kernel_for_dispatch_key(name, "PrivateUse1")
+    assert torch._C._dispatch_has_kernel_for_dispatch_key(name, "AutocastPrivateUse1")
+    call, grad_output, inputs = sample(operator, dtype=torch.float32)
+    backward = getattr(torch.ops.accelops, f"{operator.name}_backward")
+    with FakeTensorMode():
+        fakes = [torch.empty(each.shape, device="npu:0") for each in (grad_output, *inputs)]
+        rest = *operator.tiny.case.options, [True] * len(inputs)
+        graph = make_fx(lambda g, *x: (call(*x), *backward(g, *x, *rest)))(*fakes)
+        assert [(each.shape, each.device) for each in graph(*fakes)] == [(each.shape, each.device) for each in fakes]
+    assert f"accelops.{operator.name}.default" in graph.code and f"{operator.name}_backward" in graph.code
+
+for path in sys.argv[2:]:
+    if path.endswith("allow_internal_format"):  # it can only be assigned
+        torch_npu.npu.config.allow_internal_format = False
+        assert torch_npu._C._npu_getOption("ALLOW_INTERNAL_FORMAT") == b"disable"
+    else:
+        functools.reduce(getattr, path.split("."), torch_npu)
+assert "acl_format" in str(torch.ops.npu.npu_format_cast.default._schema)
+print("traced")
+"""
+
+
+@pytest.mark.parametrize("mode", ["plain", "transferred"])
+def test_beside_the_real_torch_npu(mode):
+    if not (stubs := os.environ.get("CANN_STUBS")):
+        pytest.skip("runs in `ci/leg npu-standin`")
+    source = (ROOT / "backends/npu/__init__.py").read_text()
+    names = {*re.findall(r"(?:_torch_npu|vendor)\.([\w.]+)", source), *re.findall(r"[ (](npu\.[\w.]+)", source)}
+    assert len(names) > 8
+    environment = {"PYTHONPATH": f"{os.environ['TORCH_NPU_WHEEL']}:{ROOT / 'tests'}", "LD_LIBRARY_PATH": stubs}
+    process = python("-c", REAL, mode, *names, TORCH_DEVICE_BACKEND_AUTOLOAD="0", **environment)
+    assert process.returncode == 0, process.stderr[-3000:]
+    assert mode == "transferred" or "traced" in process.stdout

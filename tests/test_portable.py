@@ -1,0 +1,69 @@
+"""What is particular to the portable kernels: chunks, few calls, and no waiting for the host."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from samples import SMALL_CASES, assert_agrees, results, sample
+
+import accelops
+from accelops import _audit
+from accelops._dispatch import OPERATORS
+from accelops.cli._measure import aten_calls, peak_bytes
+from accelops.testing import _inputs
+from accelops_backends.portable import _chunks
+
+pytestmark = pytest.mark.backends("portable")
+
+
+@pytest.fixture(params=["correlation", "dcnv3", "dynamic_conv1d"])
+def operator(request):
+    return OPERATORS[request.param]
+
+
+@pytest.mark.parametrize("bound", [30_000, 300_000])
+def test_any_chunking_gives_the_exact_result(backend, operator, monkeypatch, bound):
+    monkeypatch.setattr(_chunks, "CPU_BYTES", bound)
+    for case in (case for op, case in SMALL_CASES if op is operator and case.exact and "many" not in case.name):
+        assert_agrees(backend, operator, case, torch.bfloat16)
+
+
+def test_more_displacements_than_one_product_takes(backend):
+    case = accelops.ops._correlation.case("far", (1, 2, 3, 150), patch_size=(2, 141), kernel_size=(1, 2))
+    assert_agrees(backend, OPERATORS["correlation"], replace(case, exact=True), torch.float16)
+
+
+def test_temporaries_stay_under_the_bound(backend, operator):
+    for row in filter(lambda row: row.on_cpu, operator.rows):
+        grad_output, *inputs = _inputs.draw(operator, replace(row.case, exact=True), torch.float32, 0)
+        peak = peak_bytes(lambda: results(row.call, grad_output, inputs), backend.device)  # noqa: B023
+        bordered = 2 * 1.5 * inputs[0].nbytes * (operator.name == "dcnv3")  # the map and its gradient
+        assert peak - sum(t.nbytes for t in (grad_output, *inputs)) <= _chunks.CPU_BYTES + bordered, row.case.name
+
+
+def test_the_number_of_calls_does_not_grow_with_the_size_of_one_chunk(backend, operator, monkeypatch):
+    monkeypatch.setattr(_chunks, "CPU_BYTES", _chunks.ACCELERATOR_BYTES)
+    small, large = (sample(operator, extent=extent) for extent in ((2, 4, 65, 18), (5, 16, 135, 42)))
+    few, as_few = (aten_calls(lambda each=each: results(*each)) for each in (small, large))
+    assert 10 < few < 200
+    assert abs(as_few - few) <= 8  # padding comes and goes with the sizes
+
+
+def test_no_value_is_read_on_the_host(backend, operator):
+    """Meta tensors have none."""
+    _, grad_output, inputs = sample(operator, "meta", torch.float16)
+    for backward in False, True:
+        tensors = [grad_output] * backward + inputs
+        plan = accelops._plan.plan_for(operator, backward, tensors, [*operator.tiny.case.options, [True] * len(inputs)])
+        outputs, _ = backend.run(plan, tensors)
+        assert [each.shape for each in outputs] == [each.shape for each in (inputs if backward else [grad_output])]
+
+
+def test_a_lowered_matmul_is_declared(backend):
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with _audit.audit() as audit:
+            accelops.correlation(*torch.ones(2, 1, 2, 3, 3))
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert audit.kernels == ["portable:vendor_correlation"]
