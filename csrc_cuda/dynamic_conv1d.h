@@ -32,7 +32,7 @@ struct Geometry {
 template <class V, bool Short>
 struct Band {
   using S = typename V::Sum;
-  static constexpr int kThreads = kColumns * kRuns, kBlocks = V::kWidth == 8 && !Short ? 2 : 3;
+  static constexpr int kThreads = kColumns * kRuns, kBlocks = Short || V::kWidth == 4 ? 3 : 2;
   static constexpr int kBatch = V::kWidth == 8 ? 8 : kRows;  // rows under way at once, as registers allow
   // Padded by a span each, which spreads both the stores and the heads over the banks.
   static constexpr int kPitch = kRows + kSpan<S>, kHeadSize = kRuns * kRun * kPitch + kSpan<S>;
@@ -160,10 +160,10 @@ struct GeneralBand : PerThread {
 template <class V>
 struct BandGradient {
   using S = typename V::Sum;
-  static constexpr int kThreads = 128, kBlocks = V::kWidth == 8 || sizeof(S) == 8 ? 2 : 3, kLanes = kRun;
-  static constexpr int kSteps =
-      V::kWidth == 8 || sizeof(S) == 8 ? kRun / 2 : kRun;  // loaded at once, as registers allow
-  using Dots = Array<Array<S, kRun>, kRun>;                // by row, and by step
+  static constexpr int kThreads = 128, kBlocks = 2, kLanes = kRun;
+  // Those whose gradients are loaded at once, as registers allow.
+  static constexpr int kSteps = V::kWidth == 8 || sizeof(S) == 8 ? kRun / 2 : kRun;
+  using Dots = Array<Array<S, kRun>, kRun>;  // by row, and by step
 
   Geometry g;
   V grad, input;
