@@ -3,30 +3,37 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(wildcard csrc_*/*.cpp csrc_*/*.cu csrc_*/*.h csrc_*/*/*.h backends/native/*.h)
 
-.PHONY: verify test bench lint format clean
+.PHONY: verify test bench wheel lint format clean
 
 verify: .venv/installed
 	$(BIN)/accelops verify $(ARGS)
 
 test: .venv/installed
-	$(BIN)/pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 bench: .venv/installed
 	$(BIN)/accelops bench $(ARGS)
+
+# With every toolkit of this machine. auditwheel tags it with the glibc that it needs; torch brings libgomp.
+wheel: .venv/tools
+	$(BIN)/pip install --quiet auditwheel patchelf build
+	rm -rf dist build/wheel
+	ACCELOPS_BUILD=$${ACCELOPS_BUILD:-all} $(BIN)/pip wheel --quiet --no-deps --wheel-dir build/wheel .
+	PATH=$(CURDIR)/$(BIN):$$PATH auditwheel repair --exclude libgomp.so.1 --wheel-dir dist build/wheel/*.whl
 
 lint: .venv/tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE) ci/*.cpp
 
 format: .venv/tools
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(NATIVE)
+	$(BIN)/clang-format -i $(NATIVE) ci/*.cpp
 
 clean:
-	rm -rf .venv build *.egg-info backends/*/libaccelops_*
+	rm -rf .venv build dist *.egg-info backends/*/libaccelops_*
 
 .venv/tools: ci/requirements.txt
 	$(PYTHON) -m venv .venv

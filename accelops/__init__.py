@@ -1,5 +1,8 @@
 """Fast, verified replacements for the CUDA-only extensions of research models."""
 
+from . import _startup  # noqa: F401  before anything imports torch
+
+# isort: split
 from . import conv2d_gradfix, nn
 from ._backend import backend, use_backend
 from .ops._correlation import correlation

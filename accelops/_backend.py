@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class Backend(Protocol):
     """A class in the entry-point group `accelops.backends`. Its module must not import `accelops` when it loads.
 
-    `docs/architecture.md` lists four more methods that it may have.
+    `docs/architecture.md` lists more methods that it may have.
     """
 
     name: str
@@ -42,25 +42,22 @@ class BackendUnavailable(RuntimeError):
     pass
 
 
-def _discover() -> tuple[dict[str, Backend], dict[str, str], dict[str, str]]:
-    """The backends that can run, each other one's reason, and the type of device that each is for."""
-    available, reasons, kinds = {}, {}, {}
+def _discover() -> tuple[dict[str, Backend], dict[str, str]]:
+    """Every backend that loads, and the reason of each that cannot run."""
+    known, reasons = {}, {}
     for entry in sorted(entry_points(group="accelops.backends"), key=lambda entry: entry.name):
         try:
-            candidate = entry.load()()
-            reason = candidate.probe()
-            with suppress(RuntimeError):  # torch knows the name of a plugin's device only once that has loaded
-                kinds[entry.name] = candidate.device.type
+            known[entry.name] = entry.load()()
+            reason = known[entry.name].probe()
         except Exception as error:  # one vendor's broken install must not take the others with it
             reason = f"{entry.value} raised {type(error).__name__}: {error}"
-        if reason is None:
-            available[entry.name] = candidate
-        else:
+        if reason is not None:
             reasons[entry.name] = reason
-    return available, reasons, kinds
+    return known, reasons
 
 
-AVAILABLE, UNAVAILABLE, _KINDS = _discover()
+KNOWN, UNAVAILABLE = _discover()
+AVAILABLE = {name: each for name, each in KNOWN.items() if name not in UNAVAILABLE}
 _BY_DEVICE = {each.device.type: each for each in reversed(AVAILABLE.values()) if each.automatic}
 REQUESTED = os.environ.get("ACCELOPS_BACKEND", "").strip() or None
 override: ContextVar[Backend | None] = ContextVar("accelops_backend", default=None)
@@ -128,8 +125,14 @@ def _native(device: torch.device) -> Backend | str:
     """The device's own backend, or why it has none, with the remedy."""
     if (own := _BY_DEVICE.get(device.type)) is not None:
         return (hasattr(own, "unfit") and own.unfit(device)) or own
-    reasons = [f"\n  {name}: {reason}" for name, reason in UNAVAILABLE.items() if _KINDS.get(name) == device.type]
+    reasons = [f"\n  {name}: {reason}" for name, reason in UNAVAILABLE.items() if _kind(name) == device.type]
     return f"no backend for {device.type} is available{''.join(reasons)}"
+
+
+def _kind(name: str) -> str | None:
+    with suppress(KeyError, RuntimeError):  # torch knows the name of a plugin's device only once that has loaded
+        return KNOWN[name].device.type
+    return None
 
 
 def unserved(device: torch.device) -> BackendUnavailable:
@@ -144,6 +147,17 @@ def unserved(device: torch.device) -> BackendUnavailable:
 def unasked() -> list[Backend]:
     """The backends that are checked without being named. An emulator takes minutes, and says nothing of this node."""
     return [each for each in AVAILABLE.values() if each.automatic or each.execution == "hardware"]
+
+
+def problems() -> list[str]:
+    """What keeps this node's hardware from its kernels, each with the remedy. This starts the devices."""
+    found: list[str] = []
+    for name, each in KNOWN.items():
+        try:
+            found += each.diagnose() if hasattr(each, "diagnose") else []
+        except Exception as error:
+            found.append(f"{name} raised {type(error).__name__}: {error}")
+    return found
 
 
 @contextmanager

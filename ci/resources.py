@@ -82,13 +82,13 @@ def _with_hip_headers() -> _build.Target:
     clang += ["-include__clang_hip_runtime_wrapper.h", "-D__HIP_PLATFORM_AMD__", "-save-temps"]
     compiler = [*clang, *_hipcc.FLAGS, *(f"--offload-arch={name}" for name in architectures)]
     compilers = dict.fromkeys(_build.gpu_sources(), compiler)
-    return _build.Target("libaccelops_rocm.so", compilers, _build.host_compiler(), "Clang and HIP's headers")
+    return _build.Target("libaccelops_rocm.so", compilers, _build.host_compiler(), "Clang and HIP's headers", {})
 
 
 def main(toolchain: str, folder: str) -> int:
     target, parse = {
-        "cuda": (lambda: _nvcc.target(["--keep", "--resource-usage", "--Werror=all-warnings"]), nvidia),
-        "rocm": (lambda: _hipcc.target(["-save-temps"]), amd),
+        "cuda": (lambda: _nvcc.target(flags=["--keep", "--resource-usage", "--Werror=all-warnings"]), nvidia),
+        "rocm": (lambda: _hipcc.target(flags=["-save-temps"]), amd),
         "hip-headers": (_with_hip_headers, amd),
     }[toolchain]
     directory = Path(folder).absolute()

@@ -1,5 +1,4 @@
 import os
-from fnmatch import fnmatchcase
 from importlib.util import find_spec
 
 import pytest
@@ -7,8 +6,10 @@ import torch
 
 from accelops import _backend
 from accelops._dispatch import OPERATORS
+from accelops.cli._main import main
 from accelops.testing._parity import determinism
 
+pytest_plugins = ["pytester"]
 os.environ["ACCELOPS_STRICT"] = "1"  # a fallback never passes under another backend's name
 
 if find_spec("hypothesis"):  # a GPU node need not have it
@@ -23,42 +24,38 @@ else:
     collect_ignore = ["test_properties.py"]
 
 
-def pytest_addoption(parser):
-    parser.addoption("--backend", help="run only the tests that take a backend, on this one, which must be present")
-
-
-@pytest.hookimpl(trylast=True)  # so that one case meets the backends in a row
-def pytest_generate_tests(metafunc):
-    if "backend" not in metafunc.fixturenames:
-        return
-    present = [each.name for each in _backend.unasked()]
-    # Every install has the CPU's library, so its absence is a failure.
-    absent = [
-        pytest.param(name, marks=[] if name == "cpu" else pytest.mark.skip(reason=reason))
-        for name, reason in _backend.UNAVAILABLE.items()
-    ]
-    named = metafunc.config.getoption("--backend")
-    metafunc.parametrize("backend", [named] if named else present + absent, indirect=True)
-
-
 def pytest_collection_modifyitems(config, items):
-    """A test marked `backends("cuda*")` is about those alone."""
+    """With --accel-device, only the tests that take a backend run. Those for other backends are left out."""
 
     def wanted(item):
-        if "backend" not in item.fixturenames:
-            return not config.getoption("--backend")
-        mark, name = item.get_closest_marker("backends"), item.callspec.params["backend"]
-        return mark is None or any(fnmatchcase(name, pattern) for pattern in mark.args)
+        if "accel_backend" not in item.fixturenames:
+            return not config.getoption("--accel-device")
+        return item.callspec.params["accel_backend"] is not None
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)
 
 
 @pytest.fixture
-def backend(request):
-    """Each backend in turn, in effect for the test."""
-    with _backend.using(_backend.find(request.param)) as chosen:
-        yield chosen
+def backend(accel_backend):
+    return accel_backend
+
+
+@pytest.fixture
+def device(accel_device):
+    return accel_device
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Runs the command line, and gives its exit code and its two outputs."""
+    monkeypatch.setattr(_backend, "REQUESTED", None)
+
+    def run(*arguments):
+        code = main(list(map(str, arguments)))
+        return code, *capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture
@@ -66,11 +63,6 @@ def deterministic():
     """For tests that compare two runs bit by bit."""
     with determinism():
         yield
-
-
-@pytest.fixture
-def device(backend):
-    return backend.device
 
 
 @pytest.fixture(params=OPERATORS)

@@ -59,6 +59,15 @@ def python(*arguments, **environment):
     return subprocess.run(command, env=inherited | environment, capture_output=True, text=True, timeout=900)
 
 
+def plugin(folder, name, source, group, *values):
+    """Make the folder hold an installed module, with these entry points."""
+    (folder / f"{name}.py").write_text(source)
+    (metadata := folder / f"{name}-1.dist-info").mkdir()
+    (metadata / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
+    entries = [value if "=" in value else f"{name} = {value}" for value in values]
+    (metadata / "entry_points.txt").write_text("\n".join([f"[{group}]", *entries]))
+
+
 class Altered(Cpu):
     """The CPU backend under another name, with `run` replaced by `alter(run, plan, inputs)`."""
 

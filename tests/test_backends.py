@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from samples import Altered, leaves, python, reference, sample
+from samples import Altered, leaves, plugin, python, reference, sample
 
 import accelops
 from accelops import _audit, _backend
@@ -143,11 +143,8 @@ class Broken(Working):
 
 
 def test_a_vendor_is_an_entry_point_and_no_edit(tmp_path):
-    (tmp_path / "vendor.py").write_text(VENDOR)
-    (metadata := tmp_path / "vendor-1.dist-info").mkdir()
-    (metadata / "METADATA").write_text("Name: vendor\nVersion: 1\n")
-    entries = "vendor = vendor:Working", "absent = vendor:Absent", "broken = vendor:Broken"
-    (metadata / "entry_points.txt").write_text("\n".join(["[accelops.backends]", *entries]))
+    entries = "vendor:Working", "absent = vendor:Absent", "broken = vendor:Broken"
+    plugin(tmp_path, "vendor", VENDOR, "accelops.backends", *entries)
     script = """
 import accelops, torch
 from accelops.cli._main import main

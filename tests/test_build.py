@@ -35,7 +35,7 @@ def tool(tmp_path, monkeypatch):
         (CUDA_13, "9.0\\n8.6\\n9.0", "", "sm_86 sm_90 compute_90"),
         (CUDA_12, "12.0", "", "compute_90"),
         (CUDA_13, "No devices were found", "8.0;9.0a+PTX", "sm_80 sm_90 compute_90"),
-        (CUDA_13, "7.5", " Ampere  9.0 ", "sm_80 sm_86 compute_86 sm_90"),
+        (CUDA_13, "7.5", " Ampere  9.0 ", "sm_80 sm_86 sm_90 compute_86"),
     ],
 )
 def test_nvcc_builds_for_the_list_or_else_the_devices_or_else_all(
@@ -44,7 +44,7 @@ def test_nvcc_builds_for_the_list_or_else_the_devices_or_else_all(
     tool("nvcc", toolkit), tool("nvidia-smi", devices)
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
     target = _nvcc.target()
-    assert target.manifest == {"runtime": toolkit[8:12], "architectures": expected.split()}
+    assert (target.manifest["runtime"], target.manifest["architectures"]) == (toolkit[8:12], expected.split())
     assert target.library == f"libaccelops_cuda{toolkit[8:10]}.so"
 
 
@@ -59,7 +59,8 @@ def test_nvcc_builds_for_the_list_or_else_the_devices_or_else_all(
 def test_hipcc_builds_for_the_list_or_else_what_its_version_knows(tool, monkeypatch, version, listed, expected):
     tool("hipcc", f"HIP version: {version}")
     monkeypatch.setenv("PYTORCH_ROCM_ARCH", listed)
-    assert _hipcc.target().manifest == {"runtime": version[:3], "architectures": expected.split()}
+    facts = _hipcc.target().manifest
+    assert (facts["runtime"], facts["architectures"]) == (version[:3], sorted(expected.split()))
 
 
 @pytest.fixture
@@ -95,7 +96,7 @@ def test_the_cpu_is_built_given_a_compiler_and_a_vendor_if_present_or_asked_for(
     [
         ({"ACCELOPS_BUILD": "cpu,npu"}, "ACCELOPS_BUILD names 'npu'; list any of cpu, cuda, rocm"),
         ({"CUDA_HOME": "/nowhere"}, "CUDA_HOME is '/nowhere', which has no bin/nvcc"),
-        ({"TORCH_CUDA_ARCH_LIST": "sm_90"}, "TORCH_CUDA_ARCH_LIST has 'sm_90'; list compute capabilities"),
+        ({"TORCH_CUDA_ARCH_LIST": "h100"}, "TORCH_CUDA_ARCH_LIST has 'h100'; list compute capabilities"),
         ({"TORCH_CUDA_ARCH_LIST": "7.0"}, r"cannot build for compute capability 7\.0.*CUDA 12 for a V100"),
         ({"PYTORCH_ROCM_ARCH": "mi300"}, "PYTORCH_ROCM_ARCH has 'mi300'; list architectures"),
     ],
@@ -104,3 +105,24 @@ def test_what_is_asked_for_and_cannot_be_built_is_an_error(tool, install, settin
     tool("nvcc", CUDA_13), tool("hipcc", "HIP version: 6.4.1")
     with pytest.raises(RuntimeError, match=message):
         install(**{"ACCELOPS_BUILD": "cpu,cuda,rocm"} | settings)
+
+
+def test_arch_comes_before_the_variable_and_takes_doctors_names(tool, monkeypatch):
+    tool("nvcc", CUDA_13)
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "7.5")
+    assert _nvcc.target(["sm_120", "8.0+PTX"]).manifest["architectures"] == ["sm_80", "sm_120", "compute_80"]
+
+
+def test_an_nvcc_from_pip_is_found_and_all_takes_each_major_for_every_gpu(tool, tmp_path, monkeypatch):
+    monkeypatch.delenv("CUDA_HOME")
+    monkeypatch.setattr(_nvcc, "versions", lambda *args: [])
+    with pytest.raises(RuntimeError, match=r"nvcc is not on the PATH.*pip install"):
+        _nvcc.target()
+    tool("nvcc", CUDA_13), tool("nvidia-smi", "9.0")
+    (pips := tmp_path / "site/nvidia/cu13/bin").mkdir(parents=True)
+    (tmp_path / "bin/nvcc").rename(pips / "nvcc")
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    assert _nvcc.target().linker[0] == str(pips / "nvcc")
+    tool("nvcc", CUDA_12)
+    built = {target.library: target.manifest["architectures"][0] for target in _install._each_major(_nvcc)}
+    assert built == {"libaccelops_cuda12.so": "sm_70", "libaccelops_cuda13.so": "sm_75"}

@@ -121,7 +121,7 @@ def test_no_weight_gradients_saves_a_convolution(kind):
     assert_close([input.grad, weight.grad, bias.grad], expected)
 
 
-@pytest.mark.backends("cpu", "cuda*", "rocm*")
+@pytest.mark.accel("cpu", "cuda*", "rocm*")
 def test_depthwise_shapes_use_our_kernels_which_skip_the_weight_too(backend):
     for kind, disable in itertools.product(["depthwise", "transposed-depthwise"], [False, True]):
         ours, _, inputs = convolution(kind, backend.device)

@@ -91,13 +91,6 @@ def test_an_instruction_set_that_the_processor_lacks_is_an_error_not_a_crash():
         backend.describe(backend.device)
 
 
-def test_a_missing_or_corrupt_library_is_named(tmp_path):
-    assert "holds no library; reinstall" in Cpu(tmp_path).probe()
-    (tmp_path / "libaccelops_cpu_baseline.so").write_text("not a library")
-    with pytest.raises(RuntimeError, match=r"cannot load .*libaccelops_cpu_baseline\.so.*reinstall"):
-        Cpu(tmp_path, "baseline").describe(CPU.device)
-
-
 def test_a_batch_of_one_is_split_for_64_threads_and_gives_the_same_values(operator):
     for row in filter(lambda row: row.on_cpu, operator.rows):
         case = replace(row.case, extent=row.case.extent._replace(batch=1), exact=True)

@@ -7,7 +7,6 @@ import re
 import shutil
 import subprocess
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -16,7 +15,7 @@ from samples import ROOT, named, python
 from accelops._dispatch import OPERATORS
 from accelops.cli._main import main
 from accelops.testing._parity import Trial
-from accelops_backends.emulated import RocmEmulated, _cache
+from accelops_backends.emulated import RocmEmulated, _target
 from accelops_backends.native import _build
 
 
@@ -26,7 +25,7 @@ def launches(backend):
     return Counter({name: int(count) for count, name in map(str.split, report().decode().splitlines())})
 
 
-@pytest.mark.backends("*-emulated")
+@pytest.mark.accel("*-emulated")
 def test_verify_passes_reaches_every_kernel_and_outgrows_every_grid(backend, monkeypatch, tmp_path, capsys):
     library, before, passes = backend.library(backend.device), launches(backend), Counter()
 
@@ -120,12 +119,12 @@ def planted(tmp_path_factory):
         path.write_text(text.replace(old, new.replace("PLANTED", f"(planted == {number})")))
     with (root / "csrc_emulator/emulator.h").open("a") as header:
         header.write('inline __attribute__((visibility("default"), used)) int planted;')
-    target = _cache.target("planted", RocmEmulated.warp, RocmEmulated.headers, root=root)
+    target = _target.target("planted", RocmEmulated.warp, RocmEmulated.headers, root=root)
     compilers = {source: [*command, "-O0"] for source, command in target.compilers.items()}  # the quickest build
     return RocmEmulated(*_build.build([target._replace(compilers=compilers)], root / "build"))
 
 
-@pytest.mark.backends("rocm-emulated")
+@pytest.mark.accel("rocm-emulated")
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_caught(backend, planted, fault):
     name, case, symptom = FAULTS[fault][1]
@@ -139,31 +138,6 @@ def test_a_planted_fault_is_caught(backend, planted, fault):
     assert re.search(symptom, result.message), result.message
 
 
-@pytest.fixture
-def small_target(tmp_path, monkeypatch):
-    monkeypatch.setenv("ACCELOPS_CACHE_DIR", str(tmp_path / "the cache"))
-    (source := tmp_path / "one.cpp").write_text("int one() { return 1; }")
-    return _build.Target("libone.so", {source: ["c++", "-fPIC"]}, ["c++"], "a compiler")
-
-
-def test_the_cache_builds_once_for_many_callers_and_again_for_a_new_source(small_target, capfd):
-    assert len(set(ThreadPoolExecutor(4).map(_cache.cached, [small_target] * 4))) == 1
-    first = _cache.cached(small_target)
-    assert capfd.readouterr().err.count("accelops: building") == 1
-    next(iter(small_target.compilers)).write_text("int two() { return 2; }")
-    assert _cache.cached(small_target) != first
-
-
-def test_a_failed_build_leaves_no_library_and_an_unwritable_cache_is_named(small_target, tmp_path, monkeypatch):
-    next(iter(small_target.compilers)).write_text("not C++")
-    with pytest.raises(RuntimeError, match="the native build failed"):
-        _cache.cached(small_target)
-    assert not list(tmp_path.rglob("*.so"))
-    monkeypatch.setenv("ACCELOPS_CACHE_DIR", __file__)
-    with pytest.raises(RuntimeError, match=r"cannot build in .*set ACCELOPS_CACHE_DIR"):
-        _cache.cached(small_target)
-
-
 def test_no_emulator_is_built_unless_it_is_named(tmp_path):
     script = "from accelops.cli._main import main; assert main(['doctor']) == main(['verify', '--case', 'ragged']) == 0"
     process = python("-c", script, ACCELOPS_CACHE_DIR=str(tmp_path))
@@ -171,7 +145,7 @@ def test_no_emulator_is_built_unless_it_is_named(tmp_path):
     assert not os.listdir(tmp_path)
 
 
-@pytest.mark.backends("cuda-emulated")
+@pytest.mark.accel("cuda-emulated")
 def test_division_by_multiplying_is_exact_over_the_whole_range(backend, tmp_path):
     """No parity case is large enough for the high bits."""
     (source := tmp_path / "divide.cpp").write_text(

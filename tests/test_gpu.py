@@ -13,8 +13,8 @@ from accelops._plan import make_plan, signature
 from accelops.testing import _inputs
 from accelops.testing._parity import _results, determinism
 
-pytestmark = pytest.mark.backends("cuda*", "rocm*")
-on_hardware = pytest.mark.backends("cuda", "rocm")
+pytestmark = pytest.mark.accel("cuda*", "rocm*")
+on_hardware = pytest.mark.accel("cuda", "rocm")
 
 
 def same_bits(runs):

@@ -16,14 +16,14 @@ from samples import python, results, sample
 from accelops import _backend
 from accelops._dispatch import OPERATORS
 from accelops_backends.cuda import Cuda
-from accelops_backends.native import _kfd
+from accelops_backends.native import _kfd, _nvcc, _store
 from accelops_backends.rocm import Rocm
 
 
 @pytest.fixture
-def gpu(monkeypatch):
+def gpu(monkeypatch, tmp_path):
     """An H100, or an MI250 if `torch.version.hip` is set."""
-    state = SimpleNamespace(count=1, capability=(9, 0), entered=0)
+    state = SimpleNamespace(count=1, capability=(9, 0), entered=0, starts=True)
 
     @contextmanager
     def device(index):
@@ -32,6 +32,7 @@ def gpu(monkeypatch):
 
     answers = {
         "device_count": lambda: state.count,
+        "is_available": lambda: state.starts,
         "current_device": lambda: 0,
         "device": device,
         "current_stream": lambda device: SimpleNamespace(cuda_stream=0x5EED_0000_0000),
@@ -43,6 +44,7 @@ def gpu(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, answer)
     for name in "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES":
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("ACCELOPS_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.version, "hip", None)
     return state
@@ -51,12 +53,12 @@ def gpu(monkeypatch):
 def install(directory, name, runtime, *architectures, library=None):
     path = directory / f"libaccelops_{name}{runtime.partition('.')[0]}.so"
     path.symlink_to(library) if library else path.write_text("not a library")
-    path.with_suffix(".json").write_text(json.dumps({"runtime": runtime, "architectures": architectures}))
+    _store.write_manifest(path, {"runtime": runtime, "architectures": architectures})
     return path
 
 
 def test_cuda_needs_its_build_of_torch_a_device_and_a_library(gpu, tmp_path, monkeypatch):
-    assert "no library for it; reinstall accelops with ACCELOPS_BUILD=cuda" in Cuda(tmp_path).probe()
+    assert "no library for it; run `accelops build cuda`" in Cuda(tmp_path).probe()
     install(tmp_path, "cuda", "13.0", "sm_90")
     assert Cuda(tmp_path).probe() is None
     assert "is not a ROCm build" in Rocm(tmp_path).probe()
@@ -101,16 +103,47 @@ def test_machine_code_serves_its_family_and_ptx_every_later_gpu(gpu, capability,
 def test_a_library_that_does_not_fit_is_named_with_the_remedy_and_never_opened(gpu, tmp_path, monkeypatch):
     monkeypatch.setattr(ctypes, "CDLL", pytest.fail)
     install(tmp_path, "cuda", "13.0", "sm_80")
-    with pytest.raises(RuntimeError, match=r"(?s)a GPU \(sm_90\).*TORCH_CUDA_ARCH_LIST=9\.0.*cuda13\.so: .*sm_80 only"):
+    with pytest.raises(RuntimeError, match=r"(?s)a GPU \(sm_90\).*build cuda --arch 9\.0.*cuda13\.so: .*sm_80 only"):
         Cuda(tmp_path).describe(Cuda.device)
     assert "sm_80 only" in Cuda(tmp_path).unfit(Cuda.device)
     monkeypatch.setattr(torch.version, "hip", "6.4.43482")
     install(tmp_path, "rocm", "7.1", "gfx90a")
     install(tmp_path, "rocm", "6.2", "gfx942", "gfx90a:xnack+")
-    with pytest.raises(RuntimeError, match=r"PYTORCH_ROCM_ARCH=gfx90a, and ROCM_PATH at an install of ROCm 6") as error:
+    with pytest.raises(
+        RuntimeError, match=r"build rocm --arch gfx90a`, with ROCM_PATH at an install of ROCm 6"
+    ) as error:
         Rocm(tmp_path).describe(Rocm.device)
     assert "built with ROCm 7.1, and torch runs on 6.4" in str(error.value)
     assert "it has code for gfx942, gfx90a:xnack+ only" in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("node", "cuda", "hip", "problem"),
+    [
+        ("nvidia", None, "6.4.1", "has an NVIDIA GPU, but torch .* is built for ROCm; use .* torch's CUDA build"),
+        ("amd", "13.0", None, "has an AMD GPU, but torch .* is built for CUDA; use .* torch's ROCm build"),
+        ("amd", None, None, "is built for the CPU alone"),
+        ("old nvidia", "13.0", None, r"driver 535\.104\.05 is too old for torch's CUDA 13\.0; update it to 580"),
+        ("nvidia", "13.0", None, r"(?s)accelops build cuda --arch 9\.0.*it has code for sm_80 only"),
+        ("amd", None, "7.1.0", r"(?s)ROCM_PATH at an install of ROCm 7.*built with ROCm 6\.4, and torch runs on 7\.1"),
+    ],
+)
+def test_doctor_explains_a_node_of_a_mixed_cluster(gpu, command, tmp_path, monkeypatch, node, cuda, hip, problem):
+    answers = {"compute_cap": "9.0", "driver_version": "535.104.05" if "old" in node else "580.65.06"}
+    monkeypatch.setattr(_nvcc, "query", lambda field: answers[field] * ("nvidia" in node))
+    monkeypatch.setattr(Rocm, "present", lambda self: node == "amd")
+    monkeypatch.setattr(_kfd, "architectures", lambda: ["gfx90a"])
+    monkeypatch.setattr(os, "access", lambda *args: True)
+    monkeypatch.setattr(torch.version, "cuda", cuda), monkeypatch.setattr(torch.version, "hip", hip)
+    gpu.starts = "old" not in node
+    install(tmp_path, "cuda", "13.0", "sm_80"), install(tmp_path, "rocm", "6.4", "gfx90a")
+    monkeypatch.setattr(_backend, "KNOWN", {"cuda": Cuda(tmp_path), "rocm": Rocm(tmp_path)})
+    monkeypatch.setattr(_backend, "AVAILABLE", {"cpu": _backend.find("cpu")})
+    code, out, _ = command("doctor", "--json")
+    (found,) = json.loads(out)["problems"]
+    assert code == 2
+    assert re.search(problem, found), found
+    assert f"PROBLEM: {found}" in command("doctor")[1]
 
 
 def test_a_call_on_a_gpu_without_a_backend_says_why(monkeypatch):
@@ -119,10 +152,11 @@ def test_a_call_on_a_gpu_without_a_backend_says_why(monkeypatch):
     assert "cuda: this install has no library for it" in _backend._native(torch.device("cuda:0"))
 
 
-@pytest.mark.backends("cuda-emulated")
+@pytest.mark.accel("cuda-emulated")
 def test_the_cuda_backend_passes_over_a_bad_library_and_launches_in_torchs_stream(backend, gpu, tmp_path):
     """The emulator's library stands in for nvcc's."""
     emulator = backend.library(backend.device)
+    install(tmp_path, "cuda", "14.0", "compute_80", library=emulator.path)  # machine code comes before PTX
     install(tmp_path, "cuda", "13.0", "sm_90")
     install(tmp_path, "cuda", "12.9", "sm_90", library=emulator.path)
     cuda = Cuda(tmp_path)
@@ -165,10 +199,10 @@ from accelops_backends.native._library import Call
 from accelops_backends.rocm import Rocm
 path = pathlib.Path(sys.argv[1])
 with pytest.raises(RuntimeError, match="has 0 HIP runtimes"):
-    Rocm().open(path, "")
+    Rocm().open(path)
 ctypes.CDLL(sys.argv[2])
 call = Call(device=99)
-assert Rocm().open(path, "").symbols.accelops_fits(ctypes.byref(call))
+assert Rocm().open(path).symbols.accelops_fits(ctypes.byref(call))
 print(call.message.decode())
 """
     process = python("-c", script, built("rocm"), os.environ["HIP_RUNTIME"])

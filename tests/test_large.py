@@ -9,7 +9,7 @@ from samples import results
 
 import accelops
 
-pytestmark = pytest.mark.backends("cpu", "cuda*", "rocm*")
+pytestmark = pytest.mark.accel("cpu", "cuda*", "rocm*")
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def ramp(length, device):
     return (torch.arange(length, device=device) % 61).bfloat16()
 
 
-@pytest.mark.backends("cpu", "cuda*", "rocm*", "portable")
+@pytest.mark.accel("cpu", "cuda*", "rocm*", "portable")
 def test_a_huge_window_costs_no_more_than_the_map(device):
     ones = torch.ones(1, 2, 3, 3, device=device)
     size = 2**24 - 1

@@ -34,7 +34,7 @@ def test_another_vendors_device_is_not_taken_for_an_npu(tmp_path):
     assert "torch's slot for an outside device belongs to 'mlu'" in process.stdout, process.stderr
 
 
-on_an_npu = pytest.mark.backends("npu")
+on_an_npu = pytest.mark.accel("npu")
 
 
 @pytest.fixture

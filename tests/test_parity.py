@@ -4,25 +4,23 @@ from functools import lru_cache
 
 import pytest
 import torch
-from samples import EACH_DTYPE, SMALL_CASES, named
+from samples import SMALL_CASES, named
 
+from accelops import _backend
 from accelops._dispatch import OPERATORS
-from accelops.cli._verify import repeat_command
+from accelops.cli._checks import repeat_command
 from accelops.testing import _inputs
 from accelops.testing._parity import Trial
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=4)
 def trial(op, case, dtype):
     return Trial(op, case, dtype, seed=0)
 
 
-@pytest.mark.parametrize(**EACH_DTYPE)
 @pytest.mark.parametrize(("op", "case"), SMALL_CASES, ids=lambda each: each.name)
-def test_backend_agrees_with_float64(backend, op, case, dtype):
-    result, _ = trial(op, case, dtype).run(backend, backend.device)
-    if result.status == "skip":
-        pytest.skip(result.message)
+def test_backend_agrees_with_float64(op, case, accel_backend, accel_dtype):
+    result, _ = trial(op, case, accel_dtype).run(accel_backend, accel_backend.device)
     assert result.status == "pass", f"{result.message}\nrepeat: {repeat_command(result, 0)}"
 
 
@@ -41,6 +39,14 @@ def test_a_seed_gives_the_same_inputs_everywhere(op, case, dtype, digest):
 
     assert draw(7) == digest
     assert draw(8) != digest
+
+
+@pytest.mark.parametrize("name", [name for name, each in _backend.KNOWN.items() if each.automatic])
+def test_the_backend_has_its_device_here(name):
+    """So that a run shows which hardware it says nothing of."""
+    if name in _backend.UNAVAILABLE:
+        pytest.skip(f"no test ran on {name}: {_backend.UNAVAILABLE[name]}")
+    assert torch.ones(2, device=_backend.find(name).device).sum().item() == 2
 
 
 def test_case_names_are_unique(operator):

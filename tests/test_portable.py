@@ -13,7 +13,7 @@ from accelops.cli._measure import aten_calls, peak_bytes
 from accelops.testing import _inputs
 from accelops_backends.portable import _chunks
 
-pytestmark = pytest.mark.backends("portable")
+pytestmark = pytest.mark.accel("portable")
 
 
 @pytest.fixture(params=["correlation", "dcnv3", "dynamic_conv1d"])

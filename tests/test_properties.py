@@ -163,7 +163,7 @@ def test_a_non_finite_value_shows_in_what_reads_it_and_nowhere_else(tuned, opera
         torch.testing.assert_close(after[~might], before[~might])
 
 
-@pytest.mark.backends("cpu", "cuda*", "rocm*")
+@pytest.mark.accel("cpu", "cuda*", "rocm*")
 def test_a_nan_that_no_window_reads_reaches_no_gradient(tuned):
     input1, input2 = torch.ones(2, 1, 3, 8, 12, device=tuned.device)
     input1[..., 2] = input2[..., 5, :] = math.nan  # the windows cover 0, 1, 3, 4, 6, 7...

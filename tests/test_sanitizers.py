@@ -6,7 +6,7 @@ import pytest
 from samples import ROOT, python
 
 from accelops_backends.cpu import Cpu
-from accelops_backends.emulated import _cache
+from accelops_backends.emulated import _target
 from accelops_backends.native import _build
 
 SANITIZE = "-O1", "-g1", "-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"
@@ -44,6 +44,7 @@ def sanitized(script, target, folder):
         for name in ("libasan.so", "libstdc++.so")
     ]
     environment = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0", "OMP_WAIT_POLICY": "passive"}
+    environment["ACCELOPS_CACHE_DIR"] = str(library.parent)  # or the user's own build would be preferred
     return python("-c", START + script, library, PYTHONPATH=str(ROOT / "tests"), **environment)
 
 
@@ -60,9 +61,9 @@ def test_no_cpu_kernel_strays_or_overflows(vector_bytes):
     assert_clean(_build.cpu_target("baseline", flags), f"sanitized{vector_bytes}")
 
 
-@pytest.mark.backends("cuda-emulated")
+@pytest.mark.accel("cuda-emulated")
 def test_no_gpu_kernel_strays_or_overflows_and_a_read_past_an_input_would_show(backend):
     # A thread's own arrays stand for registers, whose indices the bounds check covers.
-    target = _cache.target(backend.name, backend.warp, backend.headers, [*SANITIZE, "--param=asan-stack=0"])
+    target = _target.target(backend.name, backend.warp, backend.headers, [*SANITIZE, "--param=asan-stack=0"])
     assert_clean(target, "sanitized-emulator")
     assert "AddressSanitizer: heap-buffer-overflow" in sanitized(SHORT_INPUT, target, "sanitized-emulator").stderr

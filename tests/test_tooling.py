@@ -141,7 +141,7 @@ def test_the_output_is_fresh_and_can_be_edited_in_place(device, operator):
     assert_same(edited, results(lambda *x: call(*x).relu(), grad_output, inputs))
 
 
-@pytest.mark.backends("cpu", "*-emulated")
+@pytest.mark.accel("cpu", "*-emulated")
 def test_lazy_negation_and_odd_addresses_are_read_right(backend, operator):
     def unaligned(tensor):
         return torch.frombuffer(bytearray(1) + tensor.numpy().tobytes(), dtype=tensor.dtype, offset=1).view(

@@ -10,21 +10,9 @@ from samples import Altered, python
 
 from accelops import _backend
 from accelops._dispatch import OPERATORS
-from accelops.cli._main import main
 from accelops.testing._parity import Trial
 
 QUICK = "verify", "--op", "correlation", "--case", "ragged*"
-
-
-@pytest.fixture
-def command(capsys, monkeypatch):
-    monkeypatch.setattr(_backend, "REQUESTED", None)
-
-    def run(*arguments):
-        code = main(list(map(str, arguments)))
-        return code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture
@@ -113,7 +101,6 @@ def test_a_dtype_that_a_backend_lacks_is_a_visible_skip_unless_asked_for(command
         (["--case", ""], "--case '' matches nothing"),
         (["--device", "cuda:99"], "--device 'cuda:99' is not usable"),
         (["--device", "meta"], "--device 'meta' is not usable"),
-        (["--json", "."], "is a directory"),
         (["--json", f"{__file__}/report.json"], "--json: cannot write"),
         (["--dump", __file__], "--dump: cannot write"),
         (["--backend", "cpu", "--require", "accelerator"], "--require accelerator, but no such backend"),

@@ -21,9 +21,9 @@ from ..testing._parity import dtype_name
 from . import _measure, _report, _selection, _terminal
 from ._bench_tables import print_tables
 from ._measure import Work
+from ._report import Record
 from ._steps import STEPS, Step
 
-Record = dict[str, Any]
 _PASSES = "forward", "forward+backward"
 _ACCELERATOR_BATCH = 16  # times a row's own, which would not fill the device
 
@@ -50,7 +50,8 @@ def run(args: argparse.Namespace) -> int:
     rows, steps = [each for each in rows if each[1].case.name in names], [s for s in steps if s.name in names]
     layouts = _selection.matching("--layout", args.layout or ["usual"], ["usual", "other"])
     dtypes = _selection.dtypes(args.dtype or ["float32"])
-    report = _report.begin("bench", targets, args.seed, args.json)
+    path = _report.destination("--json", args.json, "bench")
+    _report.announce(report := _report.begin("bench", targets, seed=args.seed))
 
     _measure.prepare()
     torch.manual_seed(args.seed % 2**64)
@@ -74,7 +75,7 @@ def run(args: argparse.Namespace) -> int:
         report["overhead"] = [_overhead(operator, device) for operator in dict(rows)]
     report["means"] = _means(report["results"])
     print_tables(report)
-    _report.save(report, args.json)
+    _report.write(_report.dumps(report), path)
     return 0
 
 

@@ -1,11 +1,9 @@
 """A benchmark's report, as tables for the terminal."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
+from ._report import Record
 from ._terminal import print_table
-
-Record = dict[str, Any]
 
 
 def print_tables(report: Record) -> None:

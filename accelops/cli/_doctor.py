@@ -1,45 +1,67 @@
-"""Say which backend was selected, and why each other one was not."""
+"""Say which backend was selected, why each other one was not, and what is wrong with this node."""
 
 import argparse
 
 import torch
 
-from .. import _backend
+from .. import _backend, _startup
 from .._backend import Backend
 from . import _report
+from ._report import Record
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
+    parser.add_argument(
+        "--json", nargs="?", const="-", metavar="FILE|DIR/", help="also write it as JSON; alone, print only that"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    print(_report.headline(_report.node()))
-    selected, healthy = None, True
+    path = None if args.json == "-" else _report.destination("--json", args.json, "doctor")
+    report = _examine()
+    _report.write(_report.dumps(report), path)
+    print(_report.dumps(report), end="") if args.json == "-" else _print(report)
+    return 2 if report["problems"] else 0
+
+
+def _examine() -> Record:
+    selected, backends = None, []
+    problems = [_startup.TORCH_FAILURE] if _startup.TORCH_FAILURE else []
+    problems += [] if _backend.REQUESTED else _backend.problems()
     try:
         selected = _backend.backend()
-        print(f"selected: {selected.name}")
+        if not (selected.automatic or _backend.REQUESTED or problems):
+            problems.append(f"only `{selected.name}` is left to select")
     except (ValueError, RuntimeError) as error:
-        print(f"selected: none, because {error}")
+        problems.append(str(error))
     for backend in _backend.AVAILABLE.values():
-        if backend not in _backend.unasked() and backend is not selected:  # describing it would build it
-            print(f"\n{backend.name}: {_standing(backend, selected)}")
-            continue
+        facts = {"name": backend.name, "standing": _standing(backend, selected)}
         try:
-            facts = _report.describe(backend, backend.device)
+            if backend in _backend.unasked() or backend is selected:  # describing an emulator would build it
+                facts |= _report.describe(backend, backend.device)
         except RuntimeError as error:
-            print(f"\n{backend.name}: broken: {error}")
-            healthy = False
-            continue
-        print(f"\n{backend.name}: {_standing(backend, selected)}\n  runs {_report.summary(facts)}")
-        if facts["library"]:
+            facts["standing"] = "broken"
+            problems.append(str(error))
+        backends.append(facts)
+    findings = {"selected": selected and selected.name, "backends": backends, "problems": list(dict.fromkeys(problems))}
+    return _report.begin("doctor") | findings
+
+
+def _print(report: Record) -> None:
+    print(_report.headline(report["node"]), f"selected: {report['selected'] or 'none'}", sep="\n")
+    for facts in report["backends"]:
+        print(f"\n{facts['name']}: {facts['standing']}")
+        if "device" in facts:
+            print(f"  runs {_report.summary(facts)}")
+        if facts.get("library"):
             print(f"  {facts['library']} (sha256 {facts['library_sha256'][:16]})")
-    for name, reason in _backend.UNAVAILABLE.items():
+    for name, reason in report["unavailable"].items():
         print(f"\n{name}: unavailable: {reason}")
     if not any(backend.device.type != "cpu" for backend in _backend.AVAILABLE.values()):
         seen = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
         print(f"\nNo accelerator backend is available. torch sees {f'a {seen} device' if seen else 'no accelerator'}.")
-    return 0 if healthy and selected and (selected.automatic or _backend.REQUESTED) else 2
+    for problem in report["problems"]:
+        print(f"\nPROBLEM: {problem}")
 
 
 def _standing(backend: Backend, selected: Backend | None) -> str:

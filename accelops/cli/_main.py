@@ -6,20 +6,21 @@ import traceback
 from collections.abc import Sequence
 
 from .. import __version__
-from . import _bench, _doctor, _verify
+from . import _bench, _build, _doctor, _merge, _verify
+
+_COMMANDS = {"verify": _verify, "doctor": _doctor, "bench": _bench, "build": _build, "report": _merge}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="accelops", description="Check and time accelops on this node.")
+    parser = argparse.ArgumentParser(prog="accelops", description="Build, check and time accelops on your nodes.")
     parser.add_argument("--version", action="version", version=f"accelops {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in {"verify": _verify, "doctor": _doctor, "bench": _bench}.items():
+    for name, module in _COMMANDS.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         module.add_arguments(command)
-        command.set_defaults(run=module.run)
     args = parser.parse_args(argv)
     try:
-        return int(args.run(args))
+        return int(_COMMANDS[args.command].run(args))
     except (ValueError, RuntimeError, OSError) as error:
         print(f"accelops {args.command}: {error}", file=sys.stderr)
     except Exception:  # Python's own exit code would be 1, which means a mismatch

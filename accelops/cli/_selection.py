@@ -3,7 +3,6 @@
 import argparse
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
-from pathlib import Path
 
 import torch
 
@@ -27,7 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser, backends: str, dtypes: str) -
     add_list(parser, "--op", f"{', '.join(OPERATORS)} (default: all)")
     add_list(parser, "--dtype", f"{', '.join(_DTYPES)} (default: {dtypes})")
     parser.add_argument("--seed", type=seed, default=0, help="the same inputs on every node (default: 0)")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the report to this file")
+    parser.add_argument(
+        "--json", metavar="FILE|DIR/", help="also write the report; in a folder, one for each host and rank"
+    )
 
 
 def seed(text: str) -> int:

@@ -22,13 +22,16 @@ def progress(items: Sequence[T], label: Callable[[T], str]) -> Iterator[T]:
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]], text_columns: int) -> None:
-    """The first `text_columns` are aligned left, and the others right. With no rows there is no table."""
-    if not rows:
-        return
+    """With no rows there is no table."""
+    if rows:
+        print("", *table_lines(header, rows, text_columns), sep="\n")
+
+
+def table_lines(header: Sequence[str], rows: Sequence[Sequence[object]], text_columns: int) -> Iterator[str]:
+    """The first `text_columns` are aligned left, and the others right."""
     cells = [[str(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
-    print()
     for row in cells:
         aligned = (f"{cell:{'<' if i < text_columns else '>'}{widths[i]}}" for i, cell in enumerate(row))
-        print("  ".join(aligned).rstrip())
+        yield "  ".join(aligned).rstrip()

@@ -1,1 +1,5 @@
-"""The parity suite and its tolerances, run by `accelops verify` and by the tests."""
+"""Holding code to the CPU: anyone's with `assert_matches_cpu`, and our operators with the parity suite."""
+
+from ._matches import assert_matches_cpu
+
+__all__ = ["assert_matches_cpu"]

@@ -20,12 +20,15 @@ def tf32() -> dict[str, bool]:
     return {"matmul": matmul.allow_tf32, "cudnn": cudnn.allow_tf32}
 
 
+def general_tolerance(dtype: torch.dtype, rounds_factors: bool) -> float:
+    """For code of which nothing is known, on a device that may be using TF32 or HF32."""
+    return (_VENDOR | {torch.float32: 2e-3 if rounds_factors else 1e-4, torch.float64: 1e-10})[dtype]
+
+
 def vendor_bound(expected: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     """For a device's own library, which rounds more often than once."""
-    table = _VENDOR
-    if device.type == "cuda":
-        table = table | {torch.float32: 2e-3 if any(tf32().values()) else 1e-4, torch.float64: 1e-10}
-    return table[dtype] * (expected.abs() + expected.square().mean().sqrt())
+    tolerance = general_tolerance(dtype, any(tf32().values())) if device.type == "cuda" else _VENDOR[dtype]
+    return tolerance * (expected.abs() + expected.square().mean().sqrt())
 
 
 def bound(expected: Tensor, terms: Terms, dtype: torch.dtype) -> Tensor:

@@ -6,18 +6,20 @@ import re
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from ..native._library import REINSTALL, Library
+from ..native import _store
+from ..native._library import Library, first_that_opens
 from . import _onednn
 
 if TYPE_CHECKING:
     from accelops._plan import Plan
 
 _INSTRUCTION_SETS = "avx512", "avx2", "neon", "baseline"  # best first; the last one built runs anywhere
+_REMEDY = "run `accelops build cpu`, with a C++17 compiler on the PATH"
 
 
 class Cpu:
@@ -31,26 +33,52 @@ class Cpu:
     def __init__(self, directory: Path = Path(__file__).parent, isa: str | None = None) -> None:
         self._directory = directory
         self._requested = isa or os.environ.get("ACCELOPS_CPU_ISA", "").strip().lower()
-        paths = {isa: directory / f"libaccelops_cpu_{isa}.so" for isa in _INSTRUCTION_SETS}
-        self._built = {isa: path for isa, path in paths.items() if path.exists()}
+
+    @cached_property
+    def _built(self) -> dict[str, list[Path]]:
+        paths = _store.libraries(self._directory, "cpu_*")
+        found = {isa: [path for path in paths if path.stem.endswith(f"_{isa}")] for isa in _INSTRUCTION_SETS}
+        return {isa: each for isa, each in found.items() if each}
 
     def probe(self) -> str | None:
-        if not self._built:
-            return f"{self._directory} holds no library; {REINSTALL}"
+        if not (_store.installed(self._directory, "cpu_*") or self._built):
+            return f"{self._directory} holds no library; {_REMEDY}"
         if self._requested and self._requested not in self._built:
             return f"ACCELOPS_CPU_ISA is {self._requested!r}; unset it, or choose one of {', '.join(self._built)}"
         return None
 
+    def unfit(self, device: torch.device) -> str | None:
+        """An instruction set that was asked for is not given up."""
+        try:
+            self.describe(device)
+        except RuntimeError as error:
+            return None if self._requested else str(error)
+        return None
+
+    def diagnose(self) -> list[str]:
+        if reason := self.probe():
+            return [reason]
+        return [f"{fault}; {_REMEDY}" for paths in self._built.values() for fault in _store.faults(paths[:1])]
+
+    def build(self, architectures: Sequence[str]) -> dict[Path, dict[str, Any]]:
+        from ..native import _build, _cache  # ninja is slow to import
+
+        builds = [_build.cpu_targets(machine) for machine in architectures] or [_build.cpu_targets()]
+        return {path: facts for targets in builds for path, facts in _cache.described(targets).items()}
+
+    def _open(self, isa: str) -> Library:
+        return first_that_opens(self._built[isa], Library, f"the CPU's {isa} library is unusable; {_REMEDY}")
+
     @cached_property
     def runnable(self) -> list[str]:
         """The instruction sets that are built and that this processor has, best first."""
-        supports = Library([*self._built.values()][-1]).symbols.accelops_cpu_supports
+        supports = self._open([*self._built][-1]).symbols.accelops_cpu_supports
         return [isa for isa in self._built if supports(isa.encode())]
 
     @cached_property
     def isa(self) -> str:
         if not self.runnable:
-            raise RuntimeError(f"no library in {self._directory} fits this processor; {REINSTALL}")
+            raise RuntimeError(f"no library in {self._directory} fits this processor; {_REMEDY}")
         if self._requested and self._requested not in self.runnable:
             raise RuntimeError(
                 f"ACCELOPS_CPU_ISA is {self._requested!r}, which this processor lacks; "
@@ -60,7 +88,7 @@ class Cpu:
 
     @cached_property
     def library(self) -> Library:
-        return Library(self._built[self.isa])
+        return self._open(self.isa)
 
     def describe(self, device: torch.device) -> dict[str, str | None]:
         model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())

@@ -56,11 +56,16 @@ class _Emulated(Gpu):
     def library(self, device: torch.device) -> Library:
         with _DEVICE:
             if self._library is None:
-                from ._cache import cached, target  # ninja is slow to import
-
-                path = self._path or cached(target(self.name, self.warp, self.headers))
-                self._library = _Poisoning(path, "delete it, and it will be built again")
+                self._library = _Poisoning(self._path or next(iter(self.build([]))))
             return self._library
+
+    def build(self, architectures: Sequence[str]) -> dict[Path, dict[str, Any]]:
+        from ..native._cache import described  # ninja is slow to import
+        from ._target import target
+
+        if architectures:
+            raise ValueError(f"{self.name} is built for this node; leave out --arch")
+        return described([target(self.name, self.warp, self.headers)])
 
     def current(self, device: torch.device) -> AbstractContextManager[object]:
         return _DEVICE

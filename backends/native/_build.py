@@ -1,8 +1,6 @@
 """Building the native libraries with ninja. `setup.py` imports this file, so it needs neither torch nor accelops."""
 
-import json
 import os
-import platform
 import re
 import shlex
 import shutil
@@ -10,9 +8,11 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from ninja import ninja_syntax
+
+from ._store import NATIVE, SOURCES, write_manifest
 
 # One library per instruction set, so that the linker can never hand an inline function's AVX copy to baseline code.
 # The tunings stop GCC from splitting unaligned loads and from breaking up chains of FMAs.
@@ -32,10 +32,7 @@ _INSTRUCTION_SETS: dict[str, dict[str, Sequence[str]]] = {
     "aarch64": {"neon": ("-DACCELOPS_VECTOR_BYTES=16",)},
 }
 _CPU_FLAGS = "-std=c++17 -O2 -ftree-vectorize -ffp-contract=fast -fopenmp -fPIC -fvisibility=hidden -Wall -Wno-psabi"
-
-
-SOURCES = next(folder for folder in Path(__file__).resolve().parents if (folder / "csrc_cpu").is_dir())
-ABI = f"-I{Path(__file__).resolve().parent}"
+ABI = f"-I{NATIVE}"
 
 
 class Target(NamedTuple):
@@ -43,11 +40,23 @@ class Target(NamedTuple):
     compilers: Mapping[Path, Sequence[str]]  # for each source, with its flags
     linker: Sequence[str]
     remedy: str
-    manifest: Mapping[str, object] | None = None  # what the loader must know before it opens the library
+    manifest: Mapping[str, object]  # what the loader must know before it opens the library
 
 
 def host_compiler() -> list[str]:
     return shlex.split(os.environ.get("CXX") or "c++")
+
+
+def output(*command: str) -> str:
+    return subprocess.run(command, capture_output=True, text=True, check=False).stdout
+
+
+def about(compiler: Sequence[str]) -> dict[str, Any]:
+    """A C++ compiler's version, and the processor family that it builds for."""
+    if not shutil.which(compiler[0]):
+        raise RuntimeError(f"{compiler[0]} is missing; install a C++17 compiler, or set CXX to one")
+    version, triple = (output(*compiler, flag) for flag in ("--version", "-dumpmachine"))
+    return {"compiler": version.partition("\n")[0], "machine": triple.partition("-")[0].replace("powerpc", "ppc")}
 
 
 def gpu_sources(root: Path = SOURCES) -> list[Path]:
@@ -56,29 +65,44 @@ def gpu_sources(root: Path = SOURCES) -> list[Path]:
     return sorted(sources, key=lambda path: -sum(each.stat().st_size for each in root.glob(f"csrc_cuda/{path.stem}*")))
 
 
-def find_tool(name: str, variable: str, usual_home: str) -> str:
-    """A compiler under the folder that the variable names; or else on the PATH, or in its usual place."""
+def find_tools(name: str, variable: str, homes: Sequence[Path]) -> list[str]:
+    """A compiler under the folder that the variable names; or else those on the PATH and in their usual places."""
     if home := os.environ.get(variable):
         if not (tool := shutil.which(name, path=f"{home}/bin")):
             raise RuntimeError(f"{variable} is {home!r}, which has no bin/{name}; unset it, or point it at the toolkit")
-    elif not (tool := shutil.which(name) or shutil.which(name, path=f"{usual_home}/bin")):
-        raise RuntimeError(f"{name} is not on the PATH; install it, or set {variable} to its toolkit's folder")
-    return tool
+        return [tool]
+    tools = [shutil.which(name), *(shutil.which(name, path=home / "bin") for home in homes)]
+    return list(dict.fromkeys(filter(None, tools)))
+
+
+def versions(home: str, oldest: int) -> list[Path]:
+    """A toolkit's usual folder, and then those like `/opt/rocm-6.4.1` beside it, the newest first."""
+    usual = Path(home)
+    found = {path: [*map(int, re.findall(r"\d+", path.name))] for path in usual.parent.glob(f"{usual.name}-[0-9]*")}
+    return [usual, *sorted((path for path in found if found[path][0] >= oldest), key=found.__getitem__, reverse=True)]
 
 
 def listed(variable: str) -> list[str]:
     return list(dict.fromkeys(re.findall(r"[^\s,;]+", os.environ.get(variable, ""))))
 
 
-def cpu_target(isa: str, flags: Sequence[str]) -> Target:
-    compiler = [*host_compiler(), *_CPU_FLAGS.split(), ABI, *flags]
+def cpu_target(isa: str, flags: Sequence[str], tool: Sequence[str] = ()) -> Target:
+    tool = tool or host_compiler()
+    compiler = [*tool, *_CPU_FLAGS.split(), ABI, *flags]
     compilers = dict.fromkeys(sorted((SOURCES / "csrc_cpu").glob("*.cpp")), compiler)
-    return Target(f"libaccelops_cpu_{isa}.so", compilers, compiler, "a C++17 compiler with OpenMP (set CXX)")
+    facts = about(tool) | {"architectures": [isa]}
+    return Target(f"libaccelops_cpu_{isa}.so", compilers, compiler, "a C++17 compiler with OpenMP (set CXX)", facts)
 
 
-def cpu_targets() -> list[Target]:
-    sets = _INSTRUCTION_SETS.get(platform.machine(), {"baseline": _INSTRUCTION_SETS["x86_64"]["baseline"]})
-    return [cpu_target(isa, flags) for isa, flags in sets.items()]
+def cpu_targets(machine: str | None = None) -> list[Target]:
+    """For the compiler's own processor family; or for another, with Debian's name for a cross-compiler."""
+    tool = host_compiler()
+    if machine not in (None, *_INSTRUCTION_SETS):
+        raise RuntimeError(f"{machine!r} is not a processor family; choose {' or '.join(_INSTRUCTION_SETS)}")
+    if machine not in (None, about(tool)["machine"]):
+        tool = [f"{machine}-linux-gnu-g++"]
+    sets = _INSTRUCTION_SETS.get(about(tool)["machine"], {"baseline": _INSTRUCTION_SETS["x86_64"]["baseline"]})
+    return [cpu_target(isa, flags, tool) for isa, flags in sets.items()]
 
 
 def build(targets: Sequence[Target], directory: Path, log: IO[str] | int = 2) -> list[Path]:
@@ -104,6 +128,5 @@ def build(targets: Sequence[Target], directory: Path, log: IO[str] | int = 2) ->
     if subprocess.run([sys.executable, "-m", "ninja", "-j", jobs], cwd=directory, stdout=log, check=False).returncode:
         raise RuntimeError(f"the native build failed, as printed above; it needs {targets[0].remedy}")
     for target in targets:
-        if target.manifest:
-            (directory / target.library).with_suffix(".json").write_text(json.dumps(target.manifest), encoding="utf-8")
+        write_manifest(directory / target.library, target.manifest)
     return [directory / target.library for target in targets]

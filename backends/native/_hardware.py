@@ -1,21 +1,26 @@
 """A real GPU: choosing the library that fits it, before anything is launched."""
 
 import ctypes
-import json
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 import torch
 
+from . import _store
 from ._gpu import Gpu
-from ._library import Call, Library
+from ._library import Call, Library, first_that_opens
 
 
 class Hardware(Gpu):
     """An install may hold a library for each major version of the vendor's toolkit, with a manifest beside each."""
 
     name: str
+    vendor: str
+    toolkit: str
     device = torch.device("cuda")  # ROCm's builds of torch call theirs so too
     automatic = True
     execution = "hardware"
@@ -24,8 +29,16 @@ class Hardware(Gpu):
         self._directory = directory
         self._libraries: dict[int, Library] = {}
 
+    def toolchain(self) -> ModuleType:
+        """Imported late, since ninja is slow to import."""
+        raise NotImplementedError
+
+    def torch_runtime(self) -> str | None:
+        """The version of this toolkit that torch was built with."""
+        raise NotImplementedError
+
     def absence(self) -> str | None:
-        """Why torch has no such GPU here."""
+        """Why a torch that is built for them sees no such GPU here."""
         raise NotImplementedError
 
     def architecture(self, device: torch.device) -> str:
@@ -38,14 +51,46 @@ class Hardware(Gpu):
     def remedy(self, device: torch.device | None) -> str:
         raise NotImplementedError
 
-    def open(self, path: Path, remedy: str) -> Library:
-        return Library(path, remedy)
+    def open(self, path: Path) -> Library:
+        return Library(path)
 
     def _built(self) -> list[Path]:
-        return sorted(self._directory.glob(f"libaccelops_{self.name}*.so"), reverse=True)
+        return _store.libraries(self._directory, f"{self.name}[0-9]*")
 
     def probe(self) -> str | None:
+        if not self.torch_runtime():
+            return f"torch {torch.__version__} is not a {self.toolkit} build"
         return self.absence() or (None if self._built() else f"this install has no library for it; {self.remedy(None)}")
+
+    def present(self) -> bool:
+        return bool(self.toolchain().present())
+
+    def diagnose(self) -> list[str]:
+        if not self.present():
+            return []
+        if not self.torch_runtime():
+            built_for = "ROCm" if torch.version.hip else "CUDA" if torch.version.cuda else "the CPU alone"
+            return [
+                f"this node has an {self.vendor} GPU, but torch {torch.__version__} is built for {built_for}; "
+                f"use an environment with torch's {self.toolkit} build here"
+            ]
+        if reason := self.probe():
+            return [f"this node has an {self.vendor} GPU, but {reason}"]
+        if reason := self.driver_trouble():
+            return [reason]
+        misfits = [reason for device in self.devices() if (reason := self.unfit(device))]
+        return misfits or [f"{fault}; {self.remedy(None)}" for fault in _store.faults(self._built())]
+
+    def driver_trouble(self) -> str | None:
+        return None if torch.cuda.is_available() else f"torch cannot start the {self.vendor} GPU; check its driver"
+
+    def devices(self) -> list[torch.device]:
+        return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+
+    def build(self, architectures: Sequence[str]) -> dict[Path, dict[str, Any]]:
+        from ._cache import described
+
+        return described([self.toolchain().target(architectures)])
 
     def library(self, device: torch.device) -> Library:
         index = torch.cuda.current_device() if device.index is None else device.index
@@ -61,25 +106,24 @@ class Hardware(Gpu):
         return None
 
     def _choose(self, device: torch.device) -> Library:
-        reasons = []
-        for path in self._built():
-            try:
-                return self._try(path, device)
-            except (RuntimeError, OSError, ValueError, KeyError) as error:
-                reasons.append(f"{path}: {error}")
-        gpu = f"{device}, {torch.cuda.get_device_name(device)} ({self.architecture(device)})"
-        raise RuntimeError("\n  ".join([f"no library of accelops fits {gpu}; {self.remedy(device)}", *reasons]))
+        def has_machine_code(path: Path) -> bool:
+            return not _store.faults([path]) and self.architecture(device) in _store.manifest(path)["architectures"]
 
-    def _try(self, path: Path, device: torch.device) -> Library:
-        manifest = json.loads(path.with_suffix(".json").read_text(encoding="utf-8"))
-        if reason := self.misfit(manifest["runtime"], manifest["architectures"], device):
-            raise RuntimeError(reason)
-        library, call = self.open(path, self.remedy(device)), Call(device=device.index)
+        gpu = f"{device}, {torch.cuda.get_device_name(device)} ({self.architecture(device)})"
+        paths = sorted(self._built(), key=has_machine_code, reverse=True)
+        return first_that_opens(
+            paths, partial(self._try, device), f"no library of accelops fits {gpu}; {self.remedy(device)}"
+        )
+
+    def _try(self, device: torch.device, path: Path) -> Library:
+        facts = _store.manifest(path)
+        if reason := self.misfit(facts["runtime"], facts["architectures"], device):
+            raise RuntimeError(f"{path}: {reason}")
+        library, call = self.open(path), Call(device=device.index)
         with self.current(device):
             if library.symbols.accelops_fits(ctypes.byref(call)):
-                raise RuntimeError(
-                    f"it was built with {manifest['runtime']}, and the driver says: {call.message.decode()}"
-                )
+                built = f"{self.toolkit} {facts['runtime']}"
+                raise RuntimeError(f"{path}: it was built with {built}, and the driver says: {call.message.decode()}")
         return library
 
     def current(self, device: torch.device) -> AbstractContextManager[object]:

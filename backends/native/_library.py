@@ -1,8 +1,7 @@
 """Calling a native library through the C ABI of `abi.h`."""
 
 import ctypes
-import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import c_char_p, c_double, c_int64, c_void_p
 from functools import lru_cache
 from pathlib import Path
@@ -11,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from . import _store
+
 if TYPE_CHECKING:
     from accelops._plan import Plan
 
 ABI_VERSION = 2
-REINSTALL = "reinstall accelops with a C++17 compiler on the PATH"
 _DTYPES = torch.float64, torch.float32, torch.float16, torch.bfloat16
 _NEEDS_WORKSPACE = 1
 
@@ -43,18 +43,18 @@ class Call(ctypes.Structure):
 
 
 class Library:
-    def __init__(self, path: Path, remedy: str = REINSTALL) -> None:
-        self.path, self.remedy = path, remedy
+    def __init__(self, path: Path) -> None:
+        self.path, self.manifest = path, _store.manifest(path)
         try:
             self.symbols = ctypes.CDLL(str(path))
             version = self.symbols.accelops_abi_version()
         except (OSError, AttributeError) as error:
-            raise RuntimeError(f"cannot load {path} ({error}); {remedy}") from error
+            raise RuntimeError(f"{path}, built for {self.manifest['machine']}, does not load ({error})") from error
         if version != ABI_VERSION:
-            raise RuntimeError(f"{path} has ABI version {version}, not {ABI_VERSION}; {remedy}")
+            raise RuntimeError(f"{path} has ABI version {version}, not {ABI_VERSION}")
 
     def describe(self) -> dict[str, str | None]:
-        return {"library": str(self.path), "library_sha256": hashlib.sha256(self.path.read_bytes()).hexdigest()}
+        return {"library": str(self.path), "library_sha256": self.manifest["sha256"]}
 
     def workspace(self, size: int, device: torch.device) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=device)
@@ -84,6 +84,16 @@ class Library:
         return call
 
 
+def first_that_opens(paths: Sequence[Path], open: Callable[[Path], Library], failure: str) -> Library:
+    reasons = []
+    for path in paths:
+        try:
+            return open(path)
+        except RuntimeError as error:
+            reasons.append(str(error))
+    raise RuntimeError("\n  ".join([failure, *reasons]))
+
+
 @lru_cache(maxsize=1024)
 def _prepare(library: Library, plan: "Plan") -> tuple[Any, bytes]:
     """The kernel, and its call without the pointers."""
@@ -98,7 +108,4 @@ def _prepare(library: Library, plan: "Plan") -> tuple[Any, bytes]:
     scalars = [value for option in plan.options for value in (option if isinstance(option, tuple) else [option])]
     call.integers = tuple(value for value in scalars if not isinstance(value, float))
     call.reals = tuple(value for value in scalars if isinstance(value, float))
-    try:
-        return getattr(library.symbols, f"accelops_{plan.kernel}"), bytes(call)
-    except AttributeError:
-        raise RuntimeError(f"{library.path} has no kernel {plan.kernel}; {library.remedy}") from None
+    return getattr(library.symbols, f"accelops_{plan.kernel}"), bytes(call)

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from accelops._plan import Plan
 
 
+_DEVICES = Path("/dev")
 _NCHW, _ND, _NC1HWC0 = 0, 2, 3
 _PLAIN_FORMATS = _NCHW, 1, _ND, 30  # with NHWC and NCDHW: those that store elements as their strides say
 
@@ -41,6 +43,16 @@ class Npu(Portable):
         # Unlike is_available(), this asks the driver rather than the runtime, so a later fork is safe.
         return None if self._torch_npu.npu.device_count() else "torch-npu sees no NPU"
 
+    def present(self) -> bool:
+        return any(_DEVICES.glob("davinci[0-9]*"))
+
+    def diagnose(self) -> list[str]:
+        reason = self.present() and self.probe()
+        return [f"this node has an Ascend NPU, but {reason}"] if reason else []
+
+    def devices(self) -> list[torch.device]:
+        return [torch.device("npu", index) for index in range(self._torch_npu.npu.device_count())]
+
     @cached_property
     def device(self) -> torch.device:  # type: ignore[override]
         return torch.device("npu")  # the name exists only once torch-npu is imported
@@ -59,6 +71,9 @@ class Npu(Portable):
 
     def rounds_products(self, device: torch.device) -> bool:
         return bool(self._torch_npu.npu.matmul.allow_hf32)
+
+    def rounds_factors(self, device: torch.device) -> bool:
+        return bool(self._torch_npu.npu.conv.allow_hf32) or self.rounds_products(device)
 
     def widens(self, plan: "Plan") -> bool:
         return plan.dtype == torch.bfloat16 and getattr(plan.options, "transposed", False)
@@ -79,8 +94,7 @@ class Npu(Portable):
         self, operator: "Operator", name: str, expected: Tensor, dtype: torch.dtype, usual: Tensor
     ) -> Tensor:
         if dtype == torch.float32:
-            npu = self._torch_npu.npu
-            tolerance = 2e-3 if npu.conv.allow_hf32 or npu.matmul.allow_hf32 else 1e-4
+            tolerance = 2e-3 if self.rounds_factors(self.device) else 1e-4
             return tolerance * (expected.abs() + expected.square().mean().sqrt())
         # No looser than Ascend's own test of these.
         tolerance = {"grad_input": 1e-3, "grad_weight": 1e-2}.get(name, 0)

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 
 import torch
 
@@ -16,14 +17,20 @@ _FILTERS = "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
 
 
 class Rocm(Hardware):
-    name = "rocm"
+    name, vendor, toolkit = "rocm", "AMD", "ROCm"
 
     def __init__(self, directory: Path = Path(__file__).parent) -> None:
         super().__init__(directory)
 
+    def toolchain(self) -> ModuleType:
+        from ..native import _hipcc
+
+        return _hipcc
+
+    def torch_runtime(self) -> str | None:
+        return torch.version.hip
+
     def absence(self) -> str | None:
-        if not torch.version.hip:
-            return f"torch {torch.__version__} is not a ROCm build"
         if not (_kfd.architectures() and os.access("/dev/kfd", os.R_OK | os.W_OK)):
             return "this process may use no AMD GPU; if the node has one, get access to /dev/kfd"
         variable = next((name for name in _FILTERS if name in os.environ), "")
@@ -42,17 +49,17 @@ class Rocm(Hardware):
         return f"it has code for {', '.join(architectures)} only"
 
     def remedy(self, device: torch.device | None) -> str:
-        listed = f" PYTORCH_ROCM_ARCH={self.architecture(device).partition(':')[0]}" if device else ""
-        return f"reinstall accelops with ACCELOPS_BUILD=rocm{listed}, and ROCM_PATH at an install of ROCm {_major()}"
+        listed = f" --arch {self.architecture(device).partition(':')[0]}" if device else ""
+        return f"run `accelops build rocm{listed}`, with ROCM_PATH at an install of ROCm {_major()}"
 
-    def open(self, path: Path, remedy: str) -> Library:
+    def open(self, path: Path) -> Library:
         """The library names no runtime, so it binds to the one that is made global here: a second would not know
         torch's streams."""
         loaded = set(re.findall(r"/.*/libamdhip64[^/\n]*$", Path("/proc/self/maps").read_text(), re.MULTILINE))
         if len(loaded) != 1:
             raise RuntimeError(f"this process has {len(loaded)} HIP runtimes, not just torch's: {sorted(loaded)}")
         ctypes.CDLL(loaded.pop(), os.RTLD_NOLOAD | os.RTLD_GLOBAL)
-        return Library(path, remedy)
+        return Library(path)
 
     def driver(self, version: int) -> str:
         return f"HIP {version // 10_000_000}.{version // 100_000 % 100}"

@@ -1,0 +1,84 @@
+# Every job is one `ci/leg NAME`. docs/architecture.md describes the legs, and docs/testing.md the opt-in for hardware.
+name: ci
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  no-hardware:
+    name: ${{ matrix.leg }}
+    runs-on: ubuntu-latest
+    container: python:3.11-bookworm
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        leg: [lint, cpu, cuda-compile, rocm-compile, cuda-emulated, rocm-emulated, npu-standin, aarch64]
+    env:
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu # torch-npu refuses a CUDA build of torch
+    steps:
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+      - run: ci/leg ${{ matrix.leg }}
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: ${{ matrix.leg }}
+          path: build/${{ matrix.leg }}/*.*
+          if-no-files-found: ignore
+
+  on-request:
+    name: ${{ matrix.leg }}
+    if: github.event_name == 'workflow_dispatch'
+    runs-on: ubuntu-latest
+    container: python:3.11-bookworm
+    timeout-minutes: 120
+    strategy:
+      fail-fast: false
+      matrix:
+        leg: [cpu-full, package]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+      - run: ci/leg ${{ matrix.leg }}
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: ${{ matrix.leg }}
+          path: build/${{ matrix.leg }}/*.*
+          if-no-files-found: ignore
+
+  hardware:
+    name: ${{ matrix.leg }}
+    # A fork's code never runs on our machines.
+    if: >-
+      vars.HARDWARE_LEGS != '' &&
+      (github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository)
+    runs-on: [self-hosted, "${{ matrix.leg }}"]
+    timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        leg: ${{ fromJSON(vars.HARDWARE_LEGS || '[]') }} # any of cuda, rocm and npu
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          persist-credentials: false
+      - run: ci/leg "$LEG"
+        env:
+          LEG: ${{ matrix.leg }}
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: ${{ matrix.leg }}
+          path: build/${{ matrix.leg }}

@@ -1,0 +1,39 @@
+"""`verify` reports as JUnit XML, with a suite for each rank."""
+
+from collections import Counter
+from collections.abc import Sequence
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from ._render import printable
+from ._report import Record
+from ._summary import rank_name
+
+_TAGS = {"mismatch": "failure", "error": "error", "skip": "skipped"}
+
+
+def document(reports: Sequence[Record], problems: Sequence[str] = ()) -> str:
+    root = Element("testsuites", name="accelops verify")
+    for report in reports:
+        name = rank_name(report)
+        suite = SubElement(root, "testsuite", name=printable(name), timestamp=report["created"][:19])
+        emulated = {facts["name"] for facts in report["backends"] if facts["execution"] != "hardware"}
+        for each in report["results"]:
+            where = f"{each['backend']} ({each['device']}{', emulated' * (each['backend'] in emulated)})"
+            case = f"{each['case']}[{each['dtype']}]"
+            _case(suite, f"{name}.{where}.{each['op']}", case, each["status"], each["message"], each["repeat"])
+        for backend, reason in report["unavailable"].items():
+            _case(suite, f"{name}.{backend}", "available", "skip", reason)
+        for number, problem in enumerate([*report["problems"], *problems], 1):
+            _case(suite, name, f"problem {number}", "error", problem)
+    for element in *root, root:
+        counts = Counter(inner.tag for inner in element.iter())
+        tags = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
+        element.attrib |= {key: str(counts[tag]) for key, tag in tags.items()}
+    indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'
+
+
+def _case(suite: Element, group: str, name: str, status: str, message: str, repeat: str = "") -> None:
+    case = SubElement(suite, "testcase", classname=printable(group), name=printable(name))
+    if status in _TAGS:
+        SubElement(case, _TAGS[status], message=printable(message)).text = printable(repeat or message)

@@ -1,0 +1,54 @@
+"""Merge saved reports into one table, Markdown document or HTML page."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from . import _render, _report, _saved, _summary
+from ._report import Record
+
+_FORMATS = {"table": _render.text, "markdown": _render.markdown, "html": _render.page}
+_SUFFIXES = {".md": "markdown", ".html": "html", ".htm": "html"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="reports, or folders of them")
+    parser.add_argument("--expect", type=_count, metavar="N", help="fail unless this many nodes were verified")
+    parser.add_argument("--format", choices=_FORMATS, help="(default: by the suffix of --output, or else table)")
+    parser.add_argument("--output", "-o", metavar="FILE", help="write it here, and print the table of nodes")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of nodes; pass a whole number from 1 up")
+    return int(text)
+
+
+def run(args: argparse.Namespace) -> int:
+    if _report.names_a_folder(args.output):
+        raise ValueError(f"--output {args.output!r} is a directory; name a file")
+    output = _report.destination("--output", args.output, "report")
+    reports: list[Record] = []
+    problems = []
+    for path in {file.resolve(): file for given in args.paths for file in _saved.files(given)}.values():
+        try:
+            reports += _saved.load(path)
+        except ValueError as error:  # the other nodes still have something to say
+            problems.append(str(error))
+            print(f"accelops report: {_render.printable(str(error))}", file=sys.stderr)
+    checks, benches, doctors = (
+        [report for report in reports if report["format"] == f"accelops-{name}"]
+        for name in ("verify", "bench", "doctor")
+    )
+    problems += [f"{report['node']['host']}: {problem}" for report in doctors for problem in report["problems"]]
+    problems += _summary.missing_ranks(checks)
+    if args.expect and (nodes := _summary.count_nodes(checks)) < args.expect:
+        problems.append(f"--expect {args.expect}, but only {nodes} nodes have a verify report")
+
+    name = args.format or _SUFFIXES.get(output.suffix.lower() if output else "", "table")
+    text = _FORMATS[name](_summary.of_reports(checks, benches, problems, wide=name == "html"))
+    if output:
+        _report.write(text + "\n", output)
+        text = _render.text(_summary.of_a_fleet(checks, problems)) if checks or problems else f"wrote {output}"
+    print(text)
+    return _report.EXIT_CODES[_report.status(checks, problems)]

@@ -1,0 +1,84 @@
+"""Reading saved reports. What is not a whole report of a format that we know is refused by name."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from ._report import FORMAT_VERSION, Record
+
+# What the tables read. A list has one kind of element, a set holds the allowed values, and a key with ? may be absent.
+_NODE = {"host": str, "torch": str, "rank?": int, "ranks?": int, "node_index?": int, "job?": str}
+_BACKEND = {"name": str, "device": str, "execution": str}
+_SHARED = {"created": str, "node": _NODE, "backends": [_BACKEND]}
+_RESULT = dict.fromkeys(("backend", "device", "op", "dtype", "case", "rule", "message", "repeat"), str)
+_TIMED = dict.fromkeys(("dtype", "layout", "pass"), str)
+_SHAPES: dict[str, Any] = {
+    "accelops-verify": {
+        **_SHARED,
+        "status": {"pass", "mismatch", "error"},
+        "problems": [str],
+        "results": [
+            {**_RESULT, "status": {"pass", "mismatch", "error", "skip"}, "tensors": [{"tolerance_share": float}]}
+        ],
+    },
+    "accelops-bench": {
+        **_SHARED,
+        "means": [{**_TIMED, "family": str, "ratio": float}],
+        "results": [{**_TIMED, "row": str, "seconds": float, "peers": [{"name": str, "ratio?": float}]}],
+        "steps": [{"row": str, "dtype": str, "peer": str, "seconds": float, "ratio": float}],
+    },
+    "accelops-doctor": {"node": {"host": str}, "problems": [str]},
+    "accelops-fleet": {"reports": [{}]},
+}
+
+
+def files(path: Path) -> list[Path]:
+    """A folder stands for the reports anywhere in it. Names with a leading dot are unfinished, or an archiver's."""
+    if not path.is_dir():
+        return [path]
+    if not (found := sorted(path.rglob("[!.]*.json"))):
+        raise ValueError(f"{path} holds no .json file; write some with `accelops verify --json {path}/`")
+    return found
+
+
+def load(path: Path) -> list[Record]:
+    try:
+        return _reports(json.loads(path.read_bytes()))
+    except OSError as error:
+        raise ValueError(f"{path} cannot be read: {error.strerror}") from None
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ValueError(f"{path} is truncated, or is not JSON ({error}); write or copy it again") from None
+    except ValueError as error:
+        raise ValueError(f"{path} {error}") from None
+
+
+def _reports(content: Any) -> list[Record]:
+    if not isinstance(content, dict) or content.get("format") not in list(_SHAPES):
+        raise ValueError("is not a report of accelops; leave it out")
+    _check(content, {"version": int}, "")
+    if content["version"] > FORMAT_VERSION:
+        raise ValueError(f"has format version {content['version']}, and this accelops reads {FORMAT_VERSION}; upgrade")
+    _check(content, _SHAPES[content["format"]], "")
+    if content["format"] == "accelops-fleet":
+        return [report for each in content["reports"] for report in _reports(each)]
+    if content["format"] == "accelops-bench" and len(content["backends"]) != 1:
+        raise ValueError("is damaged: `backends` is not one backend; write it again")
+    return [content]
+
+
+def _check(value: Any, shape: Any, where: str) -> None:
+    if isinstance(shape, dict) and isinstance(value, dict):
+        for key, inner in shape.items():
+            if (name := key.rstrip("?")) in value or name == key:
+                _check(value.get(name), inner, f"{where}.{name}".lstrip("."))
+    elif isinstance(shape, list) and isinstance(value, list):
+        for index, item in enumerate(value):
+            _check(item, shape[0], f"{where}[{index}]")
+    elif not _fits(value, shape):
+        raise ValueError(f"is damaged: `{where}` is {value!r:.40}; write it again")
+
+
+def _fits(value: Any, shape: Any) -> bool:
+    if shape is float:
+        return (isinstance(value, (int, float)) and value >= 0) or value in ("nan", "inf")
+    return value in list(shape) if isinstance(shape, set) else type(value) is shape

@@ -1,0 +1,150 @@
+"""The pytest plugin: fixtures that run a test on each device and in each dtype of the node.
+
+pytest loads it in every run, so it stands outside the package, and imports torch only once a run has a use for it.
+"""
+
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    import torch
+
+    from accelops._backend import Backend
+
+_DTYPES = "float64", "float32", "float16", "bfloat16"
+_BACKENDS = pytest.StashKey[dict[str, str | None]]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("accelops")
+    helps = {
+        "device": "backends for the accel_device fixture, each of which must be there; `accelerator` is any but the "
+        "CPU, and `present` all that the node has (default: ACCELOPS_BACKEND, or else present)",
+        "dtype": f"dtypes for the accel_dtype fixture: {', '.join(_DTYPES)} (default: all that each device has)",
+    }
+    for name, text in helps.items():
+        group.addoption(f"--accel-{name}", action="append", default=[], metavar="NAME[,NAME]", help=text)
+        parser.addini(f"accel_{name}", f"the default of --accel-{name}", type="args")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "accel(*patterns, dtypes=None): of the selected backends and dtypes, only these")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionstart(session: pytest.Session) -> None:
+    """What was asked for is checked whether or not a test uses it, and under xdist before any worker starts."""
+    if _asked(session.config, "device", ini=False) or _asked(session.config, "dtype", ini=False):
+        _backends(session.config)
+
+
+def _asked(config: pytest.Config, name: str, ini: bool = True) -> list[str]:
+    values = config.getoption(f"--accel-{name}") or (config.getini(f"accel_{name}") if ini else [])
+    return list(dict.fromkeys(part.strip() for value in values for part in value.split(",")))
+
+
+def _backends(config: pytest.Config) -> dict[str, str | None]:
+    """The selected backends, each with the reason to skip it, if any."""
+    if _BACKENDS not in config.stash:
+        try:
+            config.stash[_BACKENDS] = _select(config)
+        except (ValueError, RuntimeError) as error:
+            raise pytest.UsageError(str(error)) from None
+    return config.stash[_BACKENDS]
+
+
+def _select(config: pytest.Config) -> dict[str, str | None]:
+    from accelops import _backend
+
+    names = _asked(config, "device", ini=not _backend.REQUESTED) or [_backend.REQUESTED or "present"]
+    automatic = [each for each in _backend.AVAILABLE.values() if each.automatic]
+    accelerators = [each.name for each in automatic if each.device.type != "cpu"]
+    if "accelerator" in names and not accelerators:
+        raise ValueError("--accel-device accelerator: this node has none that accelops can use; see `accelops doctor`")
+    groups = {
+        "present": ["cpu" if "cpu" in _backend.AVAILABLE else "portable", *accelerators],
+        "accelerator": accelerators,
+    }
+    chosen = [_backend.find(each, "--accel-device") for name in names for each in groups.get(name, [name])]
+    for backend in chosen:
+        backend.describe(backend.device)  # which raises if its library does not fit
+    for name in _asked(config, "dtype"):
+        if name not in _DTYPES:
+            raise ValueError(f"--accel-dtype {name!r} is unknown; choose from {', '.join(_DTYPES)}")
+        if not any(name in _served(backend) for backend in chosen):
+            raise ValueError(f"--accel-dtype {name}: no selected device has it")
+    selected: dict[str, str | None] = dict.fromkeys(backend.name for backend in chosen)
+    if "present" in names:  # hardware that the node has and accelops cannot use must not vanish from the run
+        for name, reason in _backend.UNAVAILABLE.items():
+            known: Any = _backend.KNOWN.get(name)
+            if hasattr(known, "present") and known.present():
+                selected[name] = reason
+    return selected
+
+
+def _served(backend: "Backend") -> list[str]:
+    return [str(dtype).removeprefix("torch.") for dtype in backend.dtypes]
+
+
+@pytest.hookimpl(trylast=True)  # so that the test's own parameters vary slowest
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    own = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize") if mark.args]
+    taken = {name.strip() for names in own for name in (names.split(",") if isinstance(names, str) else names)}
+    taken |= {"accel_backend"} if "accel_device" in taken else set()
+    names = [name for name in ("accel_backend", "accel_dtype") if name in metafunc.fixturenames and name not in taken]
+    if not names:
+        return
+    from accelops import _backend
+
+    mark = metafunc.definition.get_closest_marker("accel")
+    patterns, narrowed = (mark.args, mark.kwargs.get("dtypes")) if mark else ((), None)
+    asked = _asked(metafunc.config, "dtype")
+    dtypes = [name for name in asked or _DTYPES if narrowed is None or name in _names(narrowed)]
+    parameters: dict[tuple[str, ...], Any] = {}
+    for name, absence in _backends(metafunc.config).items():
+        if patterns and not any(fnmatchcase(name, pattern) for pattern in patterns):
+            continue
+        for dtype in dtypes if "accel_dtype" in names else [""]:
+            lacking = dtype and not absence and dtype not in _served(_backend.AVAILABLE[name])
+            reason = absence or (lacking and f"{name} does not serve {dtype}")
+            values = tuple({"accel_backend": name, "accel_dtype": dtype}[each] for each in names)
+            if asked or not lacking:
+                marks = [pytest.mark.skip(reason=reason)] if reason else []
+                parameters.setdefault(values, pytest.param(*values, marks=marks, id="-".join(values)))
+    reason = f"it is for {', '.join([*patterns, *_names(narrowed or ())])}"
+    skipped = pytest.param(*[None] * len(names), marks=pytest.mark.skip(reason=reason), id="none")
+    metafunc.parametrize(names, list(parameters.values()) or [skipped], indirect=True)
+
+
+def _names(dtypes: Sequence[Any]) -> list[str]:
+    names = [str(dtype).removeprefix("torch.") for dtype in dtypes]
+    if unknown := set(names) - set(_DTYPES):
+        raise ValueError(f"pytest.mark.accel has the dtypes {sorted(unknown)}; list some of {', '.join(_DTYPES)}")
+    return names
+
+
+@pytest.fixture
+def accel_backend(request: pytest.FixtureRequest) -> Iterator["Backend"]:
+    """Each selected backend in turn, with its `.name` and `.device`. It is in effect, and never falls back."""
+    import accelops
+
+    with accelops.use_backend(request.param) as backend:
+        yield backend
+
+
+@pytest.fixture
+def accel_device(accel_backend: "Backend") -> "torch.device":
+    """The torch.device of each selected backend in turn."""
+    return accel_backend.device
+
+
+@pytest.fixture
+def accel_dtype(request: pytest.FixtureRequest) -> "torch.dtype":
+    """Each selected torch.dtype in turn."""
+    import torch
+
+    dtype: torch.dtype = getattr(torch, request.param)
+    return dtype
