@@ -3,8 +3,9 @@
 from . import _startup  # noqa: F401  before anything imports torch
 
 # isort: split
-from . import conv2d_gradfix, nn
+from . import compat, conv2d_gradfix, nn
 from ._backend import backend, use_backend
+from .compat._accelerate import accelerate
 from .ops._correlation import correlation
 from .ops._dcnv3 import dcnv3
 from .ops._depthwise_conv2d import depthwise_conv2d
@@ -12,7 +13,9 @@ from .ops._dynamic_conv1d import dynamic_conv1d
 
 __version__ = "0.1.0"
 __all__ = [
+    "accelerate",
     "backend",
+    "compat",
     "conv2d_gradfix",
     "correlation",
     "dcnv3",

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _audit, _autograd, _backend, _gradients
+from . import _audit, _autograd, _backend, _gradients, _onnx
 from ._arguments import check_tensor
 from ._operator import Operator
 from ._plan import Output, make_plan, plan_for, signature
@@ -24,7 +24,9 @@ def register(operator: Operator) -> Callable[[Sequence[Tensor | None], Sequence[
     rules = _gradients.rules(operator, lambda *args: forward.call(*args), lambda *args: backward.call(*args))
     for entry, rule in zip((forward, backward), rules, strict=True):
         kernel, entry.call = _autograd.kernels(entry.op, entry.run, entry.arity, rule)
-        _library.impl(entry.op, kernel, "Autograd", with_keyset=True)
+        _library.impl(
+            entry.op, kernel if entry.backward else partial(entry.lower, kernel), "Autograd", with_keyset=True
+        )
     for device in _AUTOCAST_DEVICES:
         _library.impl(forward.op, partial(_autocast, operator, forward.op, device), _autograd.autocast_key(device))
     op, run, operands = forward.call, forward.run, tuple((each.name, each.optional) for each in operator.operands)
@@ -36,6 +38,8 @@ def register(operator: Operator) -> Callable[[Sequence[Tensor | None], Sequence[
         for (name, optional), tensor in zip(operands, tensors, strict=True):
             if tensor is not None or not optional:
                 check_tensor(name, tensor)
+        if torch.jit.is_tracing() and _onnx.exporting():  # type: ignore[attr-defined, no-untyped-call]
+            return _onnx.lowered(operator, tensors, options)  # the older exporter's tracer would not look inside
         return op(*tensors, *operator.parse(options))
 
     return call
@@ -93,6 +97,13 @@ class _Entry:
         plan = make_plan(self.operator, self.backward, signature(args[: self.arity]), args[self.arity :])
         outputs = tuple(_like(args[0], spec) for spec in plan.outputs)
         return outputs if self.backward else outputs[0]
+
+    def lower(self, kernel: Callable[..., Any], keyset: Any, *args: Any) -> Any:
+        """The ONNX exporter traces a graph again from here down, also one that was exported earlier."""
+        if not _onnx.exporting():
+            return kernel(keyset, *args)
+        make_plan(self.operator, False, signature(args[: self.arity]), args[self.arity :])
+        return _onnx.lowered(self.operator, args[: self.arity], args[self.arity :])
 
     def vmap(self, info: Any, in_dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
         """Fold the mapped axis into each tensor's `fold` axis."""

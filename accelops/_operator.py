@@ -49,6 +49,8 @@ class Operator:
     peers: Sequence[Peer]  # the first is the eager form that speed targets refer to
     #: `(*shapes, options)` gives the floating-point operations of the forward kernel; backward takes twice as many.
     operations: Callable[..., int]
+    #: `(*inputs, options)`: the operator in calls that ONNX has, for any batch size.
+    onnx: Callable[..., Tensor]
 
     # Without these two the operator is bilinear in its first two operands, plus a bias if it has a third.
     #: `(grad_output, *inputs, options, precision)`: the gradients in differentiable ATen calls, for higher orders.

@@ -1,6 +1,9 @@
-"""`accelops verify` on the aarch64 libraries, cross-compiled, with each call sent to a process under qemu.
+"""`accelops verify` on kernels for processors that this machine is not.
 
-python ci/foreign.py DIRECTORY verify --backend cpu-aarch64    # or cuda-emulated-aarch64, for the emulator's fibers
+python ci/foreign.py DIRECTORY verify --backend NAME
+
+`cpu-aarch64` and `cuda-emulated-aarch64` are cross-compiled, and each call goes to a process under qemu.
+`cpu-avx512-lowered` has the 64-byte vectors of the AVX-512 build, in this processor's instructions.
 """
 
 import ctypes
@@ -72,6 +75,15 @@ class Neon(Cpu):
         return super().describe(device) | {"device_name": "qemu"}
 
 
+class Lowered(Cpu):
+    name, isa, automatic, execution = "cpu-avx512-lowered", "lowered", False, "emulated"
+
+    @cached_property
+    def library(self) -> Library:
+        flags = "-DACCELOPS_VECTOR_BYTES=64", "-O1", *_build.AVX2 * ("avx2" in self.runnable)
+        return Library(*_build.build([_build.cpu_target("lowered", flags)], Path(sys.argv[1])))
+
+
 class Fibers(CudaEmulated):
     name = "cuda-emulated-aarch64"
 
@@ -83,5 +95,5 @@ class Fibers(CudaEmulated):
 
 
 if __name__ == "__main__":
-    _backend.AVAILABLE |= {backend.name: backend for backend in (Neon(), Fibers())}
+    _backend.AVAILABLE |= {backend.name: backend for backend in (Neon(), Lowered(), Fibers())}
     sys.exit(main(sys.argv[2:]))

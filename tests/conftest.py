@@ -1,12 +1,14 @@
 import os
+import sys
 from importlib.util import find_spec
 
 import pytest
 import torch
 
-from accelops import _backend
+from accelops import _backend, compat
 from accelops._dispatch import OPERATORS
 from accelops.cli._main import main
+from accelops.compat import _finder
 from accelops.testing._parity import determinism
 
 pytest_plugins = ["pytester"]
@@ -56,6 +58,16 @@ def command(capsys, monkeypatch):
         return code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def stand_ins(monkeypatch):
+    """`compat.install()`, for one test."""
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    compat.install()
+    yield
+    for name in _finder._STAND_INS:
+        sys.modules.pop(name, None)
 
 
 @pytest.fixture

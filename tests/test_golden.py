@@ -1,6 +1,7 @@
 """Values that did not come from this project: recorded results, and sums worked out by hand."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from samples import EACH_DTYPE, results
 
 import accelops
+from accelops.compat._spatial_correlation_sampler import spatial_correlation_sample
 
 FILES = sorted((Path(__file__).parent / "golden").glob("*.npz"))
 assert FILES
@@ -22,11 +24,6 @@ def test_matches_the_original_implementation(device, path, dtype):
         recorded = {key: torch.from_numpy(file[key]).to(device, dtype) for key in file.files if key != "call"}
     target, kwargs = call["target"], call["kwargs"]
 
-    def sampler(input1, input2):
-        return torch.ops.accelops.correlation(
-            input1, input2, 1, kwargs["patch_size"], 1, 0, 1, kwargs["dilation_patch"]
-        )
-
     if target.startswith("nn."):
         function = getattr(accelops.nn, target[3:])(**kwargs).to(device, dtype).eval()
         state = {key[6:]: value for key, value in recorded.items() if key.startswith("state.")}
@@ -35,7 +32,7 @@ def test_matches_the_original_implementation(device, path, dtype):
         if "query" in call["inputs"]:
             function = lambda x, query, layer=function: layer(x, query=query)  # noqa: E731
     elif target == "spatial_correlation_sample":
-        function = sampler
+        function = partial(spatial_correlation_sample, **kwargs)
     else:
         function = lambda *inputs: getattr(accelops, target)(*inputs, **kwargs)  # noqa: E731
     actual = results(function, recorded["grad_output"], [recorded[name] for name in call["inputs"]])

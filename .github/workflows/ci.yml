@@ -46,7 +46,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        leg: [cpu-full, package]
+        leg: [cpu-full, package, clients]
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2

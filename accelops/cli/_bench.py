@@ -16,6 +16,7 @@ from torch import Tensor
 from .. import _audit, _backend
 from .._cases import Case, Peer, Row
 from .._operator import Operator
+from ..compat._finder import ORIGIN
 from ..testing import _inputs
 from ..testing._parity import dtype_name
 from . import _measure, _report, _selection, _terminal
@@ -67,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
     ]
     with _backend.using(backend):
         for bench in _terminal.progress(benches, lambda bench: " ".join(bench.key.values())):
-            peers = [p for p in bench.operator.peers if find_spec(p.requires) and not (p.compiles and args.no_compile)]
+            peers = [p for p in bench.operator.peers if _installed(p.requires) and not (p.compiles and args.no_compile)]
             report["results"] += bench.compare(peers, limits, copies)
             report["scaling"] += bench.scale() if args.scaling else []
         jobs = _terminal.progress(list(itertools.product(dtypes, steps)), lambda job: job[1].name)
@@ -77,6 +78,11 @@ def run(args: argparse.Namespace) -> int:
     print_tables(report)
     _report.write(_report.dumps(report), path)
     return 0
+
+
+def _installed(module: str) -> bool:
+    """Under `accelops run`, that name could be ourselves."""
+    return (spec := find_spec(module)) is not None and spec.origin not in (None, ORIGIN)
 
 
 def _laid_out(row: Row, layout: str) -> Row:

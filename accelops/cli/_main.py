@@ -6,9 +6,9 @@ import traceback
 from collections.abc import Sequence
 
 from .. import __version__
-from . import _bench, _build, _doctor, _merge, _verify
+from . import _bench, _build, _doctor, _merge, _run, _verify
 
-_COMMANDS = {"verify": _verify, "doctor": _doctor, "bench": _bench, "build": _build, "report": _merge}
+_COMMANDS = {"verify": _verify, "doctor": _doctor, "bench": _bench, "build": _build, "report": _merge, "run": _run}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -81,7 +81,7 @@ class DCNv3(nn.Module):
         projected = self.input_proj(input)
         features = self.dw_conv(input.permute(0, 3, 1, 2))
         mask = self.mask(features)
-        mask = mask.unflatten(3, (self.group, mask.shape[3] // self.group)).softmax(4).flatten(3)
+        mask = mask.reshape(*mask.shape[:3], self.group, mask.shape[3] // self.group).softmax(4).reshape(mask.shape)
         options = self.kernel_size, self.stride, self.pad, self.dilation, self.group, self.offset_scale
         output = dcnv3(projected, self._predict_offset(features), mask, *options, self.remove_center)
         if self.center_feature_scale:

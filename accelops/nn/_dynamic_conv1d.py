@@ -11,8 +11,16 @@ from ..ops._dynamic_conv1d import call
 State = dict[str, Any]
 
 
+def own_state() -> State:
+    """What no two layers share: the key of their past, and their last weights, in a list that is quick to assign."""
+    return {"_state_key": uuid.uuid4().hex, "_last_weight": [None]}
+
+
 class _OverTime(nn.Module):
     """What both layers do with their weights: normalise them, drop some, and convolve, in one go or step by step."""
+
+    _state_key: str
+    _last_weight: list[Tensor | None]
 
     def __init__(
         self,
@@ -34,11 +42,11 @@ class _OverTime(nn.Module):
         if not 0 <= real("weight_dropout", weight_dropout) <= 1:
             raise ValueError(f"weight_dropout is {weight_dropout}; pass a probability from 0 to 1")
         self.weight_dropout_module = nn.Dropout(weight_dropout)
-        self._state_key = uuid.uuid4().hex
+        vars(self).update(own_state())
 
     def __setstate__(self, state: State) -> None:
         """A copy of a layer is another layer, with a past of its own."""
-        super().__setstate__(state | {"_state_key": uuid.uuid4().hex})  # type: ignore[no-untyped-call]
+        super().__setstate__(state | own_state())  # type: ignore[no-untyped-call]
 
     def reorder_incremental_state(self, incremental_state: State | None, new_order: Tensor) -> None:
         """Make beam `i` continue what was beam `new_order[i]`. Beams may be repeated or dropped."""
@@ -72,7 +80,8 @@ class _OverTime(nn.Module):
     def _normalised(self, weight: Tensor) -> Tensor:
         weight = weight.softmax(-1) if self.weight_softmax else weight
         dropout = self.weight_dropout_module
-        return dropout(weight) if dropout.training and dropout.p else weight
+        idle = not dropout.p or (type(dropout) is nn.Dropout and not dropout.training)  # fairseq's may stay on
+        return weight if idle else dropout(weight)
 
     def _convolve(
         self, x: Tensor, past: Tensor | None, state: State | None, weight: Tensor, bias: Tensor | None, shared: bool
@@ -116,7 +125,6 @@ class DynamicconvLayer(_OverTime):
         self.renorm_padding = flag("renorm_padding", renorm_padding)
         self.weight_linear = nn.Linear(self.query_size, self.num_heads * self.kernel_size, flag("bias", bias))
         self.conv_bias = nn.Parameter(torch.empty(input_size)) if flag("conv_bias", conv_bias) else None
-        self._last_weight: list[Tensor | None] = [None]  # a module's own attributes are slow to assign
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -190,7 +198,7 @@ class LightconvLayer(_OverTime):
 
     def _load_from_state_dict(self, state_dict: State, prefix: str, *args: Any, **kwargs: Any) -> None:
         weight = state_dict.get(f"{prefix}weight")
-        if isinstance(weight, Tensor) and weight.dim() == 2:  # as fairseq's CUDA layer saves it
+        if isinstance(weight, Tensor) and weight.dim() == 2 < self.weight.dim():  # as fairseq's CUDA layer saves it
             state_dict[f"{prefix}weight"] = weight[:, None]
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 

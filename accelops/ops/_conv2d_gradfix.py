@@ -233,6 +233,7 @@ OPERATOR = Operator(
     tiny=_row("tiny", (1, 4, 8, 8), 4, padding=1),
     peers=[Peer("PyTorch", _plain)],
     operations=_operations,
+    onnx=_plain,
     composite=_composite,
     wanted=_wanted,
     folded=lambda options, count: options._replace(groups=options.groups * count),

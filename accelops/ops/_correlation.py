@@ -42,7 +42,7 @@ def correlation(
     Returns:
         `(N, 2*rh + 1, 2*rw + 1, Ho, Wo)`. It is not divided by `C`.
     """
-    return _call(
+    return call(
         (input1, input2), (kernel_size, patch_size(max_displacement), stride, padding, dilation, dilation_patch)
     )
 
@@ -73,17 +73,21 @@ def output_shape(input1: Shape, input2: Shape, options: Options) -> Shape:
 
 def reference(input1: Tensor, input2: Tensor, options: Options, precision: torch.dtype) -> Tensor:
     _, _, height, width = input1.shape
-    (kh, kw), _, (sh, sw), (ph, pw), (dh, dw), _ = options
-    rows, columns = window_output(height, width, options)
 
     def shifted(dy: int, dx: int) -> Tensor:
         dy, dx = max(-height, min(dy, height)), max(-width, min(dx, width))
         return F.pad(input2, (-dx, dx, -dy, dy)) if input2.numel() else input2
 
     planes = [(input1 * shifted(dy, dx)).sum(1) for dy in options.shifts(0) for dx in options.shifts(1)]
-    volume = F.pad(torch.stack(planes, 1), (pw, pw, ph, ph))
+    return _window_sums(torch.stack(planes, 1), options)
+
+
+def _window_sums(planes: Tensor, options: Options) -> Tensor:
+    (kh, kw), _, (sh, sw), (ph, pw), (dh, dw), _ = options
+    rows, columns = window_output(planes.shape[2], planes.shape[3], options)
+    volume = F.pad(planes, (pw, pw, ph, ph))
     window = [volume[..., i * dh :: sh, j * dw :: sw][..., :rows, :columns] for i in range(kh) for j in range(kw)]
-    return torch.unflatten(torch.stack(window).sum(0), 1, options.patch_size)
+    return torch.stack(window).sum(0).reshape(planes.shape[0], *options.patch_size, rows, columns)
 
 
 def _draw(case: Case, random: Random) -> list[Array]:
@@ -95,8 +99,8 @@ def case(name: str, extent: tuple[int, int, int, int], **options: IntOrPair) -> 
 
 
 def _row(name: str, extent: tuple[int, int, int, int], radius: int, step: int = 1) -> Row:
-    call = partial(correlation, max_displacement=radius, dilation_patch=step)
-    return Row(replace(case(name, extent, patch_size=2 * radius + 1, dilation_patch=step), large=True), call)
+    public = partial(correlation, max_displacement=radius, dilation_patch=step)
+    return Row(replace(case(name, extent, patch_size=2 * radius + 1, dilation_patch=step), large=True), public)
 
 
 ROWS = [
@@ -154,6 +158,16 @@ def _shifted_products(input1: Tensor, input2: Tensor, options: Options) -> Tenso
     return torch.unflatten(torch.stack(planes, 1), 1, options.patch_size)
 
 
+def _onnx(input1: Tensor, input2: Tensor, options: Options) -> Tensor:
+    """It takes a row of displacements at a time, since the exporter takes long over each node."""
+    _, _, height, width = input1.shape
+    ys, xs = options.shifts(0), options.shifts(1)
+    padded = F.pad(input2, (-xs[0], xs[-1], -ys[0], ys[-1]))
+    shifted = torch.stack([padded[..., dx - xs[0] : dx - xs[0] + width] for dx in xs], 1)
+    rows = [(input1[:, None] * shifted[..., dy - ys[0] : dy - ys[0] + height, :]).sum(2) for dy in ys]
+    return _window_sums(torch.cat(rows, 1), options)
+
+
 @compiled
 def _row_of_products(input1: Tensor, band: Tensor, lefts: list[int]) -> Tensor:
     return torch.stack([(input1 * band[..., x : x + input1.shape[3]]).sum(1) for x in lefts], 1)
@@ -195,5 +209,6 @@ OPERATOR = Operator(
         Peer("spatial-correlation-sampler", _sampler, requires="spatial_correlation_sampler"),
     ],
     operations=_operations,
+    onnx=_onnx,
 )
-_call = register(OPERATOR)
+call = register(OPERATOR)

@@ -12,11 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import _sampling
+from .. import _onnx, _sampling
 from .._arguments import Count, Flag, IntOrPair, Margin, Pair, Real, Size, parse_options, window_output
 from .._cases import Array, Case, Extent, Peer, Random, Row, both_tiers, compiled, extension
 from .._dispatch import register
-from .._operator import Operand, Operator, Shape, Terms
+from .._operator import Operand, Operator, Shape, Terms, sum_dtype
 
 
 def dcnv3(
@@ -75,6 +75,15 @@ class Options(NamedTuple):
         (kh, kw), (dh, dw) = self.kernel_size, self.dilation
         grid = [(j * dh - self.centre(0), i * dw - self.centre(1)) for i in range(kw) for j in range(kh)]
         return [step for step in grid if not (self.remove_center and step == (0, 0))]
+
+    def counted_steps(self, like: Tensor) -> list[Tensor]:
+        """`steps` as a tensor for each axis, made on the device: a copy from the host would wait."""
+        (kh, kw), (dh, dw) = self.kernel_size, self.dilation
+        taps = torch.arange(self.tap_count(), device=like.device)
+        if self.remove_center:
+            taps = taps + (taps >= kh * kw // 2).long()
+        steps = taps % kh * dh - self.centre(0), taps // kh * dw - self.centre(1)
+        return [each.to(sum_dtype(like.dtype)) for each in steps]
 
     def anchors(self, axis: int, outputs: int, device: torch.device | None = None) -> Tensor:
         """The centre of each output's taps, shaped to broadcast against `(N, Ho, Wo, G, P)`."""
@@ -285,6 +294,21 @@ def _grid_sample(input: Tensor, offset: Tensor, mask: Tensor, options: Options) 
     return output.view(batch, channels, rows, columns).permute(0, 2, 3, 1).contiguous()
 
 
+def onnx(input: Tensor, offset: Tensor, mask: Tensor, options: Options) -> Tensor:
+    (_, height, width, channels), (_, rows, columns, _) = input.shape, offset.shape
+    groups, taps = options.groups, options.tap_count()
+    pairs, places = offset.reshape(-1, rows, columns, groups, taps, 2), []
+    for axis, steps in enumerate(options.counted_steps(input)):
+        anchors = options.anchors(axis, offset.shape[1 + axis], input.device).to(input.dtype)
+        position = anchors + 0.5 + (steps + pairs[..., 1 - axis]) * options.offset_scale
+        places.append((position / input.shape[1 + axis]).reshape(-1, rows * columns, groups, taps))
+    map, mask = (
+        input.reshape(-1, height, width, groups, channels // groups),
+        mask.reshape(-1, rows * columns, groups, taps),
+    )
+    return _onnx.grid_sampled(map, places[0], places[1], mask).reshape(-1, rows, columns, channels)
+
+
 def _gather(input: Tensor, offset: Tensor, mask: Tensor, options: Options) -> Tensor:
     batch, height, width, _ = input.shape
     y, x = _positions(offset, options)
@@ -346,5 +370,6 @@ OPERATOR = Operator(
         Peer("DCNv3", _original, requires="DCNv3"),
     ],
     operations=_operations,
+    onnx=onnx,
 )
 _call = register(OPERATOR)

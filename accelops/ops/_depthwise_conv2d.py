@@ -146,7 +146,7 @@ CASES = [
 
 
 def _conv2d(input: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> Tensor:
-    return F.conv2d(input, weight, bias, *options[:3], input.shape[1])
+    return F.conv2d(input, weight, bias, *options[:3], int(input.shape[1]))
 
 
 @cache
@@ -191,6 +191,7 @@ OPERATOR = Operator(
         Peer("RepLKNet", _implicit_gemm, requires="depthwise_conv2d_implicit_gemm"),
     ],
     operations=_operations,
+    onnx=_conv2d,
     vendor=lambda plan, inputs: _vendor.convolution(plan, inputs, inputs[plan.backward].shape[1]),
 )
 _call = register(OPERATOR)

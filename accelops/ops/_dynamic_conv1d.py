@@ -58,7 +58,7 @@ def reference(input: Tensor, weight: Tensor, options: Options, precision: torch.
     steps, (_, _, heads, taps) = input.shape[0] - options.history, weight.shape
     zeros = input.new_zeros(taps - 1, *input.shape[1:])
     padded = torch.cat([zeros[: options.padding_l], input, zeros[options.padding_l :]])
-    padded = torch.unflatten(padded, 2, (heads, input.shape[2] // heads))
+    padded = padded.reshape(*padded.shape[:2], heads, input.shape[2] // heads)
     terms = (tap[..., None] * padded.narrow(0, options.history + k, steps) for k, tap in enumerate(weight.unbind(3)))
     return sum(terms, next(terms)).flatten(2)
 
@@ -168,5 +168,6 @@ OPERATOR = Operator(
         Peer("fairseq", _fairseq, requires="dynamicconv_cuda"),
     ],
     operations=_operations,
+    onnx=lambda input, weight, options: reference(input, weight, options, input.dtype),
 )
 call = register(OPERATOR)

@@ -12,19 +12,9 @@ from ._chunks import chunks, precision, read, write
 Box = tuple[range, ...]
 
 
-def _steps(options: Any, like: Tensor) -> list[Tensor]:
-    """Each tap's y and x from the centre. They are counted on the device, since a copy from the host would wait."""
-    (kh, kw), (dh, dw) = options.kernel_size, options.dilation
-    taps = torch.arange(options.tap_count(), device=like.device)
-    if options.remove_center:
-        taps = taps + (taps >= kh * kw // 2)
-    steps = taps % kh * dh - options.centre(0), taps // kh * dw - options.centre(1)
-    return [each.to(precision(like)) for each in steps]
-
-
 def _chunks(options: Any, table: Table, offset: Tensor) -> Iterator[tuple[Box, Taps]]:
     """Boxes of (N, Ho, Wo, G), with their taps."""
-    like, steps = table.map, _steps(options, table.map)
+    like, steps = table.map, options.counted_steps(table.map)
     offset = offset.unflatten(3, (options.groups, -1, 2))
     anchors = [options.anchors(axis, offset.shape[1 + axis], like.device).to(precision(like)) for axis in (0, 1)]
     maps = torch.arange(len(like) * options.groups, device=like.device).view(-1, 1, 1, options.groups, 1)

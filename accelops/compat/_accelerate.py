@@ -1,0 +1,112 @@
+"""Swapping our layers into a model. A module keeps its identity and all that it holds; only its class changes."""
+
+import copy
+import logging
+import warnings
+from collections import OrderedDict
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from .. import _backend
+from ..nn import DepthwiseConv2d
+from ._layers import Known, recognise
+
+_log = logging.getLogger("accelops")
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def accelerate(model: Model) -> Model:
+    """Run the layers that accelops knows on its kernels, in place, and return the model.
+
+    Parameters, `state_dict` keys, hooks and training mode stay as they were, so an optimizer keeps working. The logger
+    `accelops` says at level INFO what was swapped, and why a layer was left alone. Call it before DDP, FSDP or compile.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
+    swapped = 0
+    verdicts: dict[Any, bool] = {}
+    for path, module in list(model.named_modules()):
+        if not (found := recognise(module)) or isinstance(module, found[0].ours):
+            continue
+        known, name = found[0], f"{path or 'the model'} ({type(module).__name__})"
+        if reason := _refusal(module, *found, verdicts):
+            _log.info("left %s alone: %s", name, reason)
+        else:
+            _swap(module, known)
+            swapped += 1
+            _log.info("swapped %s for accelops' %s", name, known.ours.__name__)
+    _log.info("swapped %d layers of %s", swapped, type(model).__name__)
+    return model
+
+
+def _refusal(module: nn.Module, known: Known, base: Any, verdicts: dict[Any, bool]) -> str | bool:
+    if "forward" in vars(module) or type(module).forward is not base.forward:
+        return "it has a forward of its own"
+    if torch.nn.utils.parametrize.is_parametrized(module):
+        return "it is parametrized, and torch keeps that in its class"
+    if reason := known.refusal(module):
+        return reason
+    settings = type(module), repr([item for item in vars(module).items() if isinstance(item[1], (int, float, tuple))])
+    if known.example and settings not in verdicts:
+        verdicts[settings] = _agrees(module, known)
+    return not verdicts.get(settings, True) and "it gives other values than the layer of that name which accelops knows"
+
+
+def _agrees(module: nn.Module, known: Known) -> bool:
+    """A name proves little, since research code is forked and edited. So copies of both run on random numbers.
+
+    One that cannot run, as without its extension, is taken at its word.
+    """
+    assert known.example
+    generator = torch.Generator().manual_seed(0)
+    device = next((each.device for each in module.parameters() if not each.is_meta), torch.device("cpu"))
+
+    def random(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
+
+    # Without the hooks, which would see the trial, and with parameters that are not a new model's zeros.
+    memo: dict[int, Any] = {}
+    for each in module.modules():
+        memo |= {id(value): OrderedDict() for key, value in vars(each).items() if "_hooks" in key and value}
+    for parameter in module.parameters():
+        memo[id(parameter)] = nn.Parameter(random(*parameter.shape) / (parameter.shape or [1])[-1] ** 0.5)
+    inputs = known.example(module, random)
+    with torch.no_grad(), _backend.using(_backend.find("portable")), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            twin = copy.deepcopy(module, memo).float().eval()
+            expected = twin(*inputs)
+        except Exception:
+            return True
+        try:
+            _swap(twin, known)
+            return bool((twin(*inputs) - expected).norm() <= 0.01 * expected.norm())  # which leaves room for TF32
+        except Exception:
+            return False
+
+
+def _swap(module: nn.Module, known: Known) -> None:
+    vars(module).update(known.extras(module))
+    classes: Any = known.ours, type(module)
+    module.__class__ = _joined(*classes)
+
+
+@cache
+def _joined(ours: Any, theirs: Any) -> Any:
+    """Still one of theirs, for the code that asks, and initialised their way."""
+    if theirs is nn.Conv2d:
+        return DepthwiseConv2d
+
+    def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _blank, (ours, theirs), module.__getstate__()
+
+    kept = {name: getattr(theirs, name) for name in ("reset_parameters", "_reset_parameters") if hasattr(theirs, name)}
+    return type(theirs.__name__, (ours, theirs), {**kept, "__reduce_ex__": reduce, "__module__": __name__})
+
+
+def _blank(ours: Any, theirs: Any) -> Any:
+    """Pickled models refer to this function: keep its name and its module."""
+    return object.__new__(_joined(ours, theirs))

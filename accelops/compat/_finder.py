@@ -1,0 +1,92 @@
+"""Answers the imports of the original extensions.
+
+`accelops run` loads this file on its own as each Python starts, so it imports neither torch nor accelops until one of
+those names is asked for: a program may still have environment variables to set for torch.
+"""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+ORIGIN = "a stand-in of accelops"
+#: For each name, the file here whose `__all__` it gets.
+_STAND_INS = {
+    "spatial_correlation_sampler": "_spatial_correlation_sampler",
+    "spatial_correlation_sampler.spatial_correlation_sampler": "_spatial_correlation_sampler",
+    "correlation_cuda": "_correlation_cuda",
+    "DCNv3": "_dcnv3",
+    "dynamicconv_cuda": "_dynamicconv_cuda",
+    "lightconv_cuda": "_lightconv_cuda",
+    "depthwise_conv2d_implicit_gemm": "_implicit_gemm",
+    "mmcv._ext": "_mmcv_ext",
+    "pkg_resources": "_pkg_resources",
+}
+_GRADFIX = ".torch_utils.ops.conv2d_gradfix", ".mmcv.ops.conv2d_gradfix"
+
+
+def install(force: bool = False) -> None:
+    """Make the original extensions' names importable, and put our `conv2d_gradfix` in place of StyleGAN's and mmcv's.
+
+    Call it before the code that imports them. An original that is installed wins, unless `force` is true.
+    """
+    earlier: list[Any] = [finder for finder in sys.meta_path if getattr(finder, "origin", None) == ORIGIN]
+    finder = _Finder(force or any(each.force for each in earlier))
+    sys.meta_path[:] = [finder, *(each for each in sys.meta_path if each not in earlier)]
+    for name, module in list(sys.modules.items()):
+        if _is_gradfix(name) and module.__name__ != "accelops.conv2d_gradfix":
+            warnings.warn(f"{name} is already imported, and stays; call install() before that", stacklevel=2)
+        elif force and name in _STAND_INS and name != "pkg_resources" and not _is_ours(name):
+            warnings.warn(f"the code that has already imported {name} keeps the original", stacklevel=2)
+            del sys.modules[name]
+
+
+def _is_gradfix(name: str) -> bool:
+    return f".{name}".endswith(_GRADFIX)
+
+
+def _is_ours(name: str) -> bool:
+    return getattr(getattr(sys.modules.get(name), "__spec__", None), "origin", None) == ORIGIN
+
+
+class _Finder:
+    origin = ORIGIN
+
+    def __init__(self, force: bool) -> None:
+        self.force = force
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        package = name.partition(".")[0]
+        if name not in _STAND_INS:
+            wanted = _is_gradfix(name)
+        elif name == "pkg_resources":  # only for InternImage's look-up: other code must still find it missing
+            wanted = _is_ours("DCNv3") and not self._installed(name, path)
+        elif package != name and package in _STAND_INS:
+            wanted = _is_ours(package)
+        else:
+            wanted = self.force or not self._installed(name, path)
+        return ModuleSpec(name, self, origin=ORIGIN, is_package=True) if wanted else None  # type: ignore[arg-type]
+
+    def _installed(self, name: str, path: Sequence[str] | None) -> bool:
+        """A bare folder of that name, such as a clone, has no origin."""
+        specs = (finder.find_spec(name, path) for finder in sys.meta_path if finder is not self)
+        return any(spec and spec.origin for spec in specs)
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        name = module.__name__
+        if _is_gradfix(name):  # the very same module, since callers assign its attributes
+            sys.modules[name] = import_module("accelops.conv2d_gradfix")
+            return
+        source = import_module(f"accelops.compat.{_STAND_INS[name]}")
+        vars(module).update({key: getattr(source, key) for key in source.__all__})
+        for child in _STAND_INS:
+            if child.rpartition(".")[0] == name:
+                import_module(child)
+        if name == "DCNv3":
+            import_module("accelops.compat._pkg_resources").declare(name, source.VERSION)

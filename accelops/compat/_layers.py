@@ -1,0 +1,81 @@
+"""The layers of other people's code that `accelerate` knows."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..nn import DCNv3, DepthwiseConv2d, DynamicconvLayer, LightconvLayer
+from ..nn._dynamic_conv1d import own_state
+from ._spatial_correlation_sampler import SpatialCorrelationSampler
+
+
+class Known(NamedTuple):
+    names: Sequence[str]  # of the class that defines `forward`
+    attributes: str  # that it has, and our layer reads
+    ours: type[nn.Module]
+    #: Inputs for a trial of both, given a source of random tensors.
+    example: Callable[[Any, Callable[..., torch.Tensor]], Sequence[Any]] | None
+    #: Why this one must stay as it is.
+    refusal: Callable[[Any], str | bool] = lambda module: False
+    #: The attributes that our layer needs beyond its own.
+    extras: Callable[[Any], dict[str, Any]] = lambda module: {}
+
+
+def _conv_refusal(conv: nn.Conv2d) -> str | bool:
+    if type(conv)._conv_forward is not nn.Conv2d._conv_forward:
+        return "it has a _conv_forward of its own"
+    if conv.weight.is_complex():
+        return "it is complex"
+    return conv.padding_mode != "zeros" and f"its padding_mode is {conv.padding_mode!r}"
+
+
+def _over_time(layer: Any) -> dict[str, Any]:
+    return own_state() | {"padding_l": layer.kernel_size - 1 if layer.padding_l is None else layer.padding_l}
+
+
+_FAIRSEQ = "input_size kernel_size padding_l num_heads weight_softmax weight_dropout_module"
+KNOWN = [
+    Known(["Conv2d"], "_conv_forward", DepthwiseConv2d, None, _conv_refusal),
+    Known(
+        ["DCNv3", "DCNv3_pytorch"],
+        "channels kernel_size stride pad dilation group offset_scale dw_conv offset mask input_proj output_proj",
+        DCNv3,
+        lambda layer, random: [random(2, 5, 6, layer.channels)],
+        extras=lambda layer: {name: getattr(layer, name, False) for name in ("remove_center", "center_feature_scale")},
+    ),
+    Known(
+        ["DynamicConv1dTBC", "DynamicconvLayer"],
+        f"{_FAIRSEQ} query_size renorm_padding weight_linear conv_bias",
+        DynamicconvLayer,
+        lambda layer, random: [random(9, 2, layer.input_size)],
+        lambda layer: layer.weight_linear.out_features != layer.num_heads * layer.kernel_size and "in_proj is set",
+        _over_time,
+    ),
+    Known(
+        ["LightweightConv1dTBC", "LightconvLayer"],
+        f"{_FAIRSEQ} weight bias",
+        LightconvLayer,
+        lambda layer, random: [random(9, 2, layer.input_size)],
+        extras=_over_time,
+    ),
+    Known(
+        ["IterSpatialCorrelationSampler"],
+        "kernel_size patch_size stride padding dilation dilation_patch",
+        SpatialCorrelationSampler,
+        lambda layer, random: [random(2, 3, 9, 11), random(2, 3, 9, 11)],
+    ),
+]
+
+
+def recognise(module: nn.Module) -> tuple[Known, type] | None:
+    """With the class that it is known by, which may be one of its bases."""
+    if isinstance(module, nn.Conv2d):
+        depthwise = 1 < module.groups == module.in_channels
+        return (KNOWN[0], nn.Conv2d) if depthwise else None
+    for base in type(module).__mro__:
+        for known in KNOWN[1:]:
+            if base.__name__ in known.names and all(hasattr(module, name) for name in known.attributes.split()):
+                return known, base
+    return None

@@ -1,0 +1,63 @@
+"""`mmcv._ext`, which mmcv-lite lacks. `import mmcv.ops` asks it for every operator, so others fail only if called."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+from .._arguments import IntOrPair
+from ..ops._correlation import correlation
+from . import _native
+
+__all__ = ["__getattr__", "correlation_backward", "correlation_forward"]
+
+
+def __getattr__(name: str) -> Callable[..., NoReturn]:
+    if name.startswith("__"):
+        raise AttributeError(name)
+
+    def missing(*args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(f"accelops has no stand-in for mmcv._ext.{name}; install the full mmcv for it")
+
+    return missing
+
+
+def _options(*sizes: int, **named: int) -> list[tuple[int, int]]:
+    names = [name + axis for name in ("k", "patch", "pad", "dilation", "dilation_patch", "d") for axis in "HW"]
+    given = dict(zip(names, sizes, strict=False)) | named
+    if sorted(given) != sorted(names):
+        raise TypeError(f"the sizes are {', '.join(given)}; pass {', '.join(names)}")
+    return [(given[f"{name}H"], given[f"{name}W"]) for name in ("k", "patch", "d", "pad", "dilation", "dilation_patch")]
+
+
+def correlation_forward(input1: Tensor, input2: Tensor, output: Tensor, *sizes: int, **named: int) -> None:
+    _native.fill([output], [_native.forward("correlation", (input1, input2), _options(*sizes, **named))])
+
+
+def correlation_backward(
+    grad_output: Tensor,
+    input1: Tensor,
+    input2: Tensor,
+    grad_input1: Tensor,
+    grad_input2: Tensor,
+    *sizes: int,
+    **named: int,
+) -> None:
+    grads = _native.backward("correlation", grad_output, (input1, input2), _options(*sizes, **named))
+    _native.fill([grad_input1, grad_input2], grads)
+
+
+class CorrelationFunction:
+    @staticmethod
+    def apply(
+        input1: Tensor,
+        input2: Tensor,
+        kernel_size: IntOrPair = 1,
+        max_displacement: IntOrPair = 1,
+        stride: IntOrPair = 1,
+        padding: IntOrPair = 1,
+        dilation: IntOrPair = 1,
+        dilation_patch: IntOrPair = 1,
+    ) -> Tensor:
+        """mmcv's, whose padding is 1 by default."""
+        return correlation(input1, input2, kernel_size, max_displacement, stride, padding, dilation, dilation_patch)

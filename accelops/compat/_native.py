@@ -1,0 +1,28 @@
+"""An operator's two kernels as an extension has them: for the caller's `autograd.Function`, blind to autocast."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._dispatch import OPERATORS
+
+
+def forward(name: str, tensors: Sequence[Tensor], options: Sequence[Any]) -> Tensor:
+    with torch.autocast(tensors[0].device.type.replace("meta", "cpu"), enabled=False):
+        output: Tensor = getattr(torch.ops.accelops, name)(*tensors, *OPERATORS[name].parse(options))
+        return output
+
+
+def backward(name: str, grad_output: Tensor, tensors: Sequence[Tensor], options: Sequence[Any]) -> list[Tensor]:
+    op = getattr(torch.ops.accelops, f"{name}_backward")
+    return list(op(grad_output, *tensors, *OPERATORS[name].parse(options), [True] * len(tensors)))
+
+
+def fill(targets: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+    """Copying would broadcast a result over a tensor of another shape."""
+    for target, result in zip(targets, results, strict=True):
+        if target.shape != result.shape:
+            raise ValueError(f"a tensor to fill has shape {tuple(target.shape)}; pass {tuple(result.shape)}")
+        target.copy_(result)

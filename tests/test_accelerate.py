@@ -1,0 +1,153 @@
+"""`accelops.accelerate`, on small models of the layers that it knows. `clients/` has the real ones."""
+
+import copy
+import logging
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+
+import accelops
+from accelops import _audit
+
+
+class Tagged(nn.Conv2d):
+    tag = "kept"
+
+
+class Standardised(nn.Conv2d):
+    def forward(self, x):
+        return self._conv_forward(x, self.weight - self.weight.mean(), self.bias)
+
+
+class Doubled(nn.Conv2d):
+    def _conv_forward(self, *arguments):
+        return 2 * super()._conv_forward(*arguments)
+
+
+def kernels(model, *inputs):
+    with _audit.audit() as audit:
+        model(*inputs)
+    return [kernel.partition(":")[2] for kernel in audit.kernels]
+
+
+def assert_same_training(model, original, *inputs):
+    outputs = [each(*inputs) for each in (model, original)]
+    assert_close(*outputs)
+    assert_close(
+        *(
+            torch.autograd.grad(y.sin().sum(), [*m.parameters()])
+            for y, m in zip(outputs, (model, original), strict=True)
+        )
+    )
+
+
+def test_everything_about_a_model_stays_but_its_kernels(caplog):
+    model = nn.Sequential(
+        nn.Conv2d(4, 8, 3, padding=1),
+        nn.Conv2d(8, 16, (3, 4), padding="same", dilation=(2, 1), groups=8),
+        Tagged(16, 16, 3, 2, groups=16, bias=False).eval(),
+    ).double()
+    original, x, seen = copy.deepcopy(model), torch.randn(2, 4, 9, 9).double(), []
+    modules, parameters, optimizer = [*model], [*model.parameters()], torch.optim.SGD(model.parameters(), 1)
+    model[1].register_forward_hook(lambda *args: seen.append(args[0]))
+    with caplog.at_level(logging.INFO, "accelops"):
+        assert accelops.accelerate(accelops.accelerate(model)) is model
+    assert caplog.messages[1:] == [
+        "swapped 2 (Tagged) for accelops' DepthwiseConv2d",
+        *(f"swapped {count} layers of Sequential" for count in (2, 0)),
+    ]
+    assert list(map(id, [*model, *model.parameters()])) == list(map(id, modules + parameters))
+    assert [each.training for each in model] == [True, True, False]
+    assert (isinstance(model[2], Tagged), model[2].tag) == (True, "kept")
+    assert_close(model.state_dict(), original.state_dict(), rtol=0, atol=0)
+    assert len(kernels(model, x)) == 2
+    assert seen == [model[1]]
+    assert_same_training(model, original, x)
+    model(x).sum().backward(), optimizer.step()
+    assert not torch.equal(model[1].weight, original[1].weight)
+
+
+def patched():
+    conv = nn.Conv2d(4, 4, 3, groups=4)
+    conv.forward = conv.forward
+    return conv
+
+
+@pytest.mark.parametrize(
+    ("build", "reason"),
+    [
+        (lambda: Standardised(4, 4, 3, groups=4), "a forward of its own"),
+        (patched, "a forward of its own"),
+        (lambda: Doubled(4, 4, 3, groups=4), "a _conv_forward of its own"),
+        (lambda: nn.Conv2d(4, 4, 3, padding=1, groups=4, padding_mode="reflect"), "its padding_mode is 'reflect'"),
+        (lambda: nn.utils.parametrizations.weight_norm(nn.Conv2d(4, 4, 3, groups=4)), "it is parametrized"),
+        (lambda: nn.Conv2d(4, 4, 3, groups=2), "swapped 0 layers"),
+        (lambda: nn.LazyConv2d(4, 3, groups=4), "swapped 0 layers"),
+    ],
+)
+def test_what_it_does_not_compute_is_left_alone(build, reason, caplog):
+    with caplog.at_level(logging.INFO, "accelops"):
+        assert not kernels(accelops.accelerate(build()), torch.randn(1, 4, 5, 5))
+    assert reason in caplog.text
+
+
+class DCNv3_pytorch(nn.Module):
+    """With the attributes of InternImage's first release, which had no `remove_center`."""
+
+    def __init__(self, edited=False):
+        super().__init__()
+        ours = accelops.nn.DCNv3(8, group=2)
+        vars(self).update(vars(ours), edited=edited)
+        del self.remove_center, self.center_feature_scale
+
+    def forward(self, x):
+        features = self.dw_conv(x.permute(0, 3, 1, 2))
+        mask = self.mask(features).unflatten(3, (2, 9)).softmax(4).flatten(3)
+        offset = self.offset(features).tanh() if self.edited else self.offset(features)
+        options = accelops.ops._dcnv3.Options(groups=2)
+        return self.output_proj(accelops.ops._dcnv3.reference(self.input_proj(x), offset, mask, options, x.dtype))
+
+
+class LightconvLayer(nn.Module):
+    """As fairseq's CUDA layer, where its extension is missing."""
+
+    def __init__(self):
+        super().__init__()
+        vars(self).update(input_size=4, kernel_size=3, padding_l=2, num_heads=2, weight_softmax=True, bias=None)
+        self.weight, self.weight_dropout_module = nn.Parameter(torch.randn(2, 3)), nn.Dropout(0)
+
+    def forward(self, x, incremental_state=None):
+        raise NameError("lightconv_cuda")
+
+
+def test_a_known_layer_is_swapped_and_can_be_pickled_but_an_edited_one_of_that_name_is_not(caplog):
+    model = nn.Sequential(DCNv3_pytorch(), DCNv3_pytorch(edited=True)).double()
+    original, x, state = copy.deepcopy(model), torch.randn(2, 4, 5, 8).double(), torch.get_rng_state()
+    hook = model[0].offset.register_forward_hook(lambda *args: pytest.fail("a hook saw the trial"))
+    with caplog.at_level(logging.INFO, "accelops"):
+        accelops.accelerate(model)
+    hook.remove()
+    assert torch.equal(state, torch.get_rng_state())
+    assert "left 1 (DCNv3_pytorch) alone: it gives other values" in caplog.text
+    for twin in model, pickle.loads(pickle.dumps(model)), copy.deepcopy(model):
+        assert [isinstance(each, accelops.nn.DCNv3) for each in twin] == [True, False]
+        assert sum("dcnv3" in kernel for kernel in kernels(twin, x)) == 1
+        assert_same_training(twin, original, x)
+
+
+def test_a_layer_that_cannot_run_is_swapped_keeps_its_shapes_and_decodes():
+    layer, x, state = accelops.accelerate(LightconvLayer()), torch.randn(5, 1, 4), {}
+    layer.load_state_dict(LightconvLayer().state_dict())
+    weight = layer.weight.softmax(1).repeat_interleave(2, 0)[:, None]
+    expected = F.conv1d(F.pad(x.permute(1, 2, 0), (2, 0)), weight, groups=4).permute(2, 0, 1)
+    assert_close(layer(x), expected)
+    assert_close(torch.cat([layer(step[None], state) for step in x]), expected)
+
+
+def test_it_takes_a_module():
+    with pytest.raises(TypeError, match=r"model is a dict; pass a torch\.nn\.Module"):
+        accelops.accelerate({})

@@ -1,0 +1,117 @@
+"""What `compat.install()` and `accelops run` make importable, and what they leave alone."""
+
+import importlib
+import signal
+import sys
+from importlib.util import find_spec
+
+import pytest
+from samples import python
+
+import accelops
+from accelops.compat import _finder
+
+
+@pytest.fixture
+def repository(tmp_path, monkeypatch):
+    """Writes files where imports find them."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+
+    def write(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        importlib.invalidate_caches()
+
+    yield write
+    for name in list(sys.modules):
+        if name in _finder._STAND_INS or name.partition(".")[0] in ("mmcv", "torch_utils", "vendored"):
+            del sys.modules[name]
+
+
+def test_nothing_is_importable_until_it_is_asked_for(repository):
+    names = [name for name in _finder._STAND_INS if "." not in name and name != "pkg_resources"]
+    assert not any(map(find_spec, names))
+    accelops.compat.install(), accelops.compat.install()
+    assert all(importlib.import_module(name).__spec__.name == name for name in names)
+    assert sum(isinstance(each, _finder._Finder) for each in sys.meta_path) == 1
+
+
+def test_an_installed_original_wins_unless_forced_and_a_clones_folder_never_does(repository):
+    repository({"correlation_cuda.py": "original = True", "DCNv3/README.md": ""})
+    accelops.compat.install()
+    assert importlib.import_module("correlation_cuda").original
+    assert importlib.import_module("DCNv3").dcnv3_forward
+    with pytest.warns(UserWarning, match="already imported correlation_cuda keeps the original"):
+        accelops.compat.install(force=True)
+    assert not hasattr(importlib.import_module("correlation_cuda"), "original")
+
+
+@pytest.mark.filterwarnings("ignore:pkg_resources is deprecated")
+@pytest.mark.parametrize("setuptools", ["as installed", "without pkg_resources"])
+def test_internimage_finds_version_1_1(repository, monkeypatch, setuptools):
+    monkeypatch.delitem(sys.modules, "pkg_resources", raising=False)
+    accelops.compat.install()
+    if setuptools != "as installed":
+        monkeypatch.setattr(_finder._Finder, "_installed", lambda *args: False)
+        assert sys.meta_path[0].find_spec("pkg_resources", None) is None
+    importlib.import_module("DCNv3")
+    resources = importlib.import_module("pkg_resources")
+    assert float(resources.get_distribution("DCNv3").version) == 1.1
+    assert resources.get_distribution("accelops").version == accelops.__version__
+
+
+def test_mmcv_lite_gets_its_ext_and_both_copies_of_gradfix_are_ours(repository):
+    files = [f"{folder}/conv2d_gradfix.py" for folder in ("mmcv/ops", "torch_utils/ops", "vendored/torch_utils/ops")]
+    repository(
+        dict.fromkeys(files, "raise SystemExit") | {"mmcv/ops/__init__.py": "from .conv2d_gradfix import conv2d"}
+    )
+    accelops.compat.install()
+    extension = importlib.import_module("mmcv._ext")
+    assert find_spec("mmcv._ext").loader
+    with pytest.raises(NotImplementedError, match=r"no stand-in for mmcv\._ext\.nms; install the full mmcv"):
+        extension.nms()
+    assert importlib.import_module("mmcv.ops").conv2d is accelops.conv2d_gradfix.conv2d
+    for package in "torch_utils.ops", "vendored.torch_utils.ops":
+        assert __import__(package, fromlist=["conv2d_gradfix"]).conv2d_gradfix is accelops.conv2d_gradfix
+    assert accelops.conv2d_gradfix.__spec__.name == "accelops.conv2d_gradfix"
+
+
+def test_a_gradfix_that_came_first_is_a_warning(repository):
+    repository({"torch_utils/ops/conv2d_gradfix.py": ""})
+    importlib.import_module("torch_utils.ops.conv2d_gradfix")
+    with pytest.warns(UserWarning, match="is already imported, and stays"):
+        accelops.compat.install()
+
+
+PROGRAM = """
+import multiprocessing, sys
+import beside
+
+def worker():
+    import correlation_cuda
+    print("worker", hasattr(correlation_cuda, "original"), flush=True)
+
+if __name__ == "__main__":
+    print(sys.argv[1:], "torch" in sys.modules, sys.modules["sitecustomize"].mine, flush=True)
+    process = multiprocessing.get_context("spawn").Process(target=worker)
+    process.start(), process.join()
+    sys.exit(7)
+"""
+
+
+def test_run_passes_on_arguments_and_the_exit_code_and_reaches_spawned_workers(repository, tmp_path):
+    repository({"a b/train.py": PROGRAM, "a b/beside.py": "", "sitecustomize.py": "mine = 1"})
+    repository({"correlation_cuda.py": "original = True"})
+    arguments = ["--force", "-m", "--", "-h", "two words"]
+    process = python("-m", "accelops", "run", tmp_path / "a b/train.py", *arguments, PYTHONPATH=str(tmp_path))
+    assert (process.returncode, process.stdout) == (7, f"{arguments} False 1\nworker True\n"), process.stderr
+    process = python("-m", "accelops", "run", "--force", "-m", "train", "-x", PYTHONPATH=f"{tmp_path}:{tmp_path}/a b")
+    assert (process.returncode, process.stdout) == (7, "['-x'] False 1\nworker False\n"), process.stderr
+
+
+def test_a_signal_ends_run_as_it_ends_the_program(tmp_path, command):
+    (tmp_path / "ends.py").write_text("import os; os.kill(os.getpid(), 15)")
+    assert python("-m", "accelops", "run", tmp_path / "ends.py").returncode == -signal.SIGTERM
+    assert command("run")[0] == 2

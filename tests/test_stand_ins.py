@@ -1,0 +1,121 @@
+"""The stand-ins, called as the originals' Python files call them."""
+
+import itertools
+import math
+from importlib import import_module
+
+import pytest
+import torch
+import torch.nn.functional as F
+from samples import leaves, results
+from torch.testing import assert_close
+
+import accelops
+from accelops import compat
+from accelops.compat import _mmcv_ext
+
+pytestmark = pytest.mark.usefixtures("stand_ins")
+
+
+def random(device, *shapes):
+    return [torch.randn(shape).to(device) for shape in shapes]
+
+
+def flownet2(input1, input2, pad, kernel, reach, stride1, stride2):
+    """From its description: windows around the pixels that lie far enough inside the padded maps."""
+    first, second = (F.pad(each, [pad] * 4) for each in (input1, input2))
+    rows, columns = (size - 2 * reach for size in first.shape[2:])
+    shifts = range(-(reach // stride2) * stride2, reach + 1, stride2)
+
+    def crop(tensor, dy, dx):
+        return tensor[..., reach + dy : reach + dy + rows, reach + dx : reach + dx + columns]
+
+    planes = [(crop(first, 0, 0) * crop(second, dy, dx)).mean(1) for dy in shifts for dx in shifts]
+    return F.avg_pool2d(torch.stack(planes, 1), kernel, stride1)
+
+
+def run_flownet2(inputs, grad_output, *settings):
+    module, (output, *grads, scratch) = import_module("correlation_cuda"), [inputs[0].new() for _ in range(4)]
+    module.forward(*inputs, scratch, scratch, output, *settings, 1)
+    module.backward(*inputs, scratch, scratch, grad_output, *grads, *settings, 1)
+    return [output, *grads]
+
+
+def test_correlation_cuda_with_padding_above_and_below_the_displacement(device):
+    inputs = random(device, (2, 3, 13, 14), (2, 3, 13, 14))
+    for settings in itertools.product([0, 3, 4, 7], [1, 3], [0, 4, 5], [1, 2, 3], [2]):
+        grad_output = torch.randn_like(flownet2(*inputs, *settings))
+        expected = results(lambda *x, settings=settings: flownet2(*x, *settings), grad_output, inputs)
+        assert_close(run_flownet2(inputs, grad_output, *settings), expected, msg=str(settings))
+
+
+def test_correlation_cuda_centres_a_window_of_three_and_divides_by_36(device):
+    ones = torch.ones(1, 4, 8, 8, device=device)
+    output = run_flownet2([ones, ones], ones.new_ones(1, 25, 8, 8), 3, 3, 2, 1, 1)[0]
+    assert output.shape == (1, 25, 8, 8)
+    assert (output[0, 12, [0, 0, 3, 7], [0, 3, 3, 7]] * 36).round().tolist() == [16, 24, 36, 16]
+
+
+def test_correlation_cuda_takes_the_mean_before_it_rounds_and_refuses_too_small_a_map(device):
+    large = torch.full((1, 256, 2, 2), 32, dtype=torch.float16, device=device)
+    assert run_flownet2([large, large], large[:, :1], 0, 1, 0, 1, 1)[0].unique().tolist() == [1024]
+    with pytest.raises(ValueError, match="with sides from 9 up"):
+        run_flownet2([large, large], large, 0, 1, 4, 1, 1)
+
+
+@pytest.mark.parametrize("last", [(), (0,), (1,)], ids=["1.0", "1.1", "without the centre"])
+def test_dcnv3_in_both_versions_with_a_batch_that_im2col_step_does_not_divide(device, last):
+    module, taps = import_module("DCNv3"), 15 - sum(last)
+    grad, *inputs = random(device, (300, 2, 3, 6), (300, 4, 5, 6), (300, 2, 3, 4 * taps), (300, 2, 3, 2 * taps))
+    geometry = 3, 5, 2, 1, 2, 1, 2, 1, 2, 3, 1.5
+    expected = results(lambda *x: accelops.dcnv3(*x, (3, 5), (2, 1), (2, 1), (2, 1), 2, 1.5, *last), grad, inputs)
+    with torch.autocast(device.type, torch.float16):  # which the original does not follow either
+        output = module.dcnv3_forward(*inputs, *geometry, 256, *last)
+    assert_close([output, *module.dcnv3_backward(*inputs, *geometry, grad, 256, *last)], expected)
+    assert_close(results(lambda *x: compat.DCNv3Function.apply(*x, *geometry, 256, *last), grad, inputs), expected)
+    assert_close(results(lambda *x: compat.dcnv3_core_pytorch(*x, *geometry, *last), grad, inputs), expected)
+    with pytest.raises(ValueError, match=r"pass \(N, H, W, 2 \* 4\)"):
+        module.dcnv3_forward(*inputs, *geometry[:9], 4, 1.5, 256)
+
+
+@pytest.mark.parametrize("name", ["dynamicconv_cuda", "lightconv_cuda"])
+def test_fairseqs_kernels_with_17_taps(device, name):
+    grad, x, weights = random(device, (2, 6, 20), (2, 6, 20), (2, 3, 17, 20) if "dynamic" in name else (3, 17))
+
+    def plain(x, weights):
+        windows = F.pad(x, (8, 8)).unfold(2, 17, 1).unflatten(1, (3, 2))
+        return torch.einsum(f"bhrtk,{'bhkt' if weights.dim() == 4 else 'hk'}->bhrt", windows, weights).flatten(1, 2)
+
+    module, expected = import_module(name), results(plain, grad, [x, weights])
+    actual = [*module.forward(x, weights, 8), *module.backward(grad, 8, x, weights)]
+    assert_close(actual, expected)
+    assert all(tensor.is_contiguous() for tensor in actual)
+    if "dynamic" in name:
+        assert_close(results(lambda *x: compat.dynamicconvFunction.apply(*x, 8), grad, [x, weights]), expected)
+
+
+def test_mmcvs_correlation_fills_its_outputs_and_pads_by_one_by_default(device):
+    grad, *inputs = random(device, (2, 3, 5, 3, 7), (2, 3, 6, 7), (2, 3, 6, 7))
+    sizes = {"k": (2, 1), "patch": (3, 5), "pad": (1, 0), "dilation": (2, 1), "dilation_patch": (1, 2), "d": (2, 1)}
+    named = {name + axis: size for name, pair in sizes.items() for axis, size in zip("HW", pair, strict=True)}
+    actual = [torch.full_like(each, math.nan) for each in (grad, *inputs)]
+    _mmcv_ext.correlation_forward(*inputs, actual[0], **named)
+    _mmcv_ext.correlation_backward(grad, *inputs, *actual[1:], *named.values())
+    options = (2, 1), (1, 2), (2, 1), (1, 0), (2, 1), (1, 2)
+    assert_close(actual, results(lambda *x: accelops.correlation(*x, *options), grad, inputs))
+    with pytest.raises(ValueError, match="a tensor to fill has shape"):
+        _mmcv_ext.correlation_forward(*inputs, grad.expand(2, *grad.shape), **named)
+    assert_close(compat.CorrelationFunction.apply(*inputs), accelops.correlation(*inputs, padding=1))
+
+
+def test_the_sampler_and_replknets_layer_have_second_gradients():
+    sampler = import_module("spatial_correlation_sampler").SpatialCorrelationSampler(
+        patch_size=(2, 3), dilation_patch=2
+    )
+    x = torch.randn(2, 1, 2, 4, 5, dtype=torch.float64)
+    assert sampler(*x).shape == (1, 2, 3, 4, 5)
+    assert torch.autograd.gradgradcheck(sampler, leaves(x), fast_mode=True)
+    layer = import_module("depthwise_conv2d_implicit_gemm").DepthWiseConv2dImplicitGEMM(2, 7).double()
+    assert list(layer.state_dict()) == ["weight"]
+    assert_close(layer(x[0]), F.conv2d(x[0], layer.weight, padding=3, groups=2))
+    assert torch.autograd.gradgradcheck(layer, leaves(x[:1]), fast_mode=True)
