@@ -8,8 +8,10 @@ from ._backend import backend, use_backend
 from .compat._accelerate import accelerate
 from .ops._correlation import correlation
 from .ops._dcnv3 import dcnv3
+from .ops._dcnv4 import dcnv4
 from .ops._depthwise_conv2d import depthwise_conv2d
 from .ops._dynamic_conv1d import dynamic_conv1d
+from .ops._ms_deform_attn import ms_deform_attn
 
 __version__ = "0.1.0"
 __all__ = [
@@ -19,8 +21,10 @@ __all__ = [
     "conv2d_gradfix",
     "correlation",
     "dcnv3",
+    "dcnv4",
     "depthwise_conv2d",
     "dynamic_conv1d",
+    "ms_deform_attn",
     "nn",
     "use_backend",
 ]

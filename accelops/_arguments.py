@@ -56,6 +56,13 @@ def margin(name: str, value: Any) -> Pair:
     return pair(name, value, 0)
 
 
+def counts(name: str, values: Any) -> tuple[Any, ...]:
+    """Symbolic ones are checked when the graph runs."""
+    if not isinstance(values, (tuple, list)):
+        raise TypeError(f"{name} is {values!r}, a {type(values).__name__}; pass a list of ints")
+    return tuple([each if isinstance(each, torch.SymInt) else count(name, each) for each in values])
+
+
 def real(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, _REALS):
         raise TypeError(f"{name} is {value!r}, a {type(value).__name__}; pass a float")
@@ -74,6 +81,7 @@ def flag(name: str, value: Any) -> bool:
 Size = Annotated[Pair, Kind("int[2]", pair)]
 Margin = Annotated[Pair, Kind("int[2]", margin)]
 Count = Annotated[int, Kind("int", count)]
+Counts = Annotated[tuple[int, ...], Kind("SymInt[]", counts)]
 Steps = Annotated[int, Kind("SymInt", partial(count, least=0))]  # one compiled graph serves every value
 Real = Annotated[float, Kind("float", real)]
 Flag = Annotated[bool, Kind("bool", flag)]

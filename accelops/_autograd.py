@@ -65,6 +65,13 @@ def tracing() -> bool:
     return any(_C._get_dispatch_mode(kind) is not None for kind in (kinds.FAKE, kinds.PROXY))
 
 
+def readable(value: Any) -> bool:
+    """Whether it is a tensor whose values the host can read without waiting, and without freezing them into a graph."""
+    if type(value) is not Tensor or not value.is_cpu or torch.compiler.is_compiling() or _C._get_tracing_state():
+        return False
+    return not (_C._are_functorch_transforms_active() or tracing())
+
+
 def vjp(
     function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], grads: Sequence[Tensor]
 ) -> Sequence[Tensor | None]:

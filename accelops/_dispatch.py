@@ -109,6 +109,9 @@ class _Entry:
         """Fold the mapped axis into each tensor's `fold` axis."""
         size, operator = info.batch_size, self.operator
         folds = [operator.operands[0].fold] * self.backward + [operand.fold for operand in operator.operands]
+        shared = [False] * self.backward + [operand.integer for operand in operator.operands]
+        if shared[-1] and in_dims[self.arity - 1] is not None:
+            raise ValueError(f"vmap cannot map over {operator.operands[-1].name}; pass the same to every call")
         stacks = [
             tensor if tensor is None else tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
             for tensor, dim in zip(args[: self.arity], in_dims, strict=False)
@@ -117,8 +120,8 @@ class _Entry:
         plan = make_plan(operator, self.backward, examples, args[self.arity :])
         if size:
             joined = [
-                stack if stack is None else stack.movedim(0, axis).flatten(axis, axis + 1)
-                for stack, axis in zip(stacks, folds, strict=True)
+                tensor if stack is None or same else stack.movedim(0, axis).flatten(axis, axis + 1)
+                for tensor, stack, axis, same in zip(args, stacks, folds, shared, strict=False)
             ]
             results = self.op(*joined, *operator.folded(plan.options, size), *args[self.arity + len(plan.options) :])
             results = results if self.backward else [results]

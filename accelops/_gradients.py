@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ._autograd import split, tracing, vjp
-from ._operator import Operator, sum_dtype
+from ._operator import Operator, converted, floating, sum_dtype
 
 Tensors = Sequence[Tensor]
 Maybe = Sequence[Tensor | None]
@@ -85,7 +86,7 @@ class _AtenForward(_Forward):
 
     def jvp(self, duals: Tensors, rest: Rest) -> Maybe:
         precision = sum_dtype(duals[0].dtype)
-        output = self.operator.reference(*(t.to(precision) for t in duals), self.operator.options(*rest), precision)
+        output = self.operator.reference(*converted(duals, precision), self.operator.options(*rest), precision)
         return split([output.to(duals[0].dtype)])[1]
 
 
@@ -94,10 +95,10 @@ class _AtenBackward(Rule):
         live = {index: grad for index, grad in enumerate(_needed(grads, rest[-1])) if grad is not None}
 
         def selected(*tensors: Tensor) -> Tensors:
-            results = self._in_aten(tensors, rest)
+            results = self._in_aten([*tensors, *inputs[len(tensors) :]], rest)
             return [results[index] for index in live]
 
-        return _needed(vjp(selected, inputs, list(live.values())), needs)
+        return _needed(vjp(selected, floating(inputs), list(live.values())), needs)
 
     def jvp(self, duals: Tensors, rest: Rest) -> Maybe:
         return _needed(split(self._in_aten(duals, rest))[1], rest[-1])
@@ -105,8 +106,8 @@ class _AtenBackward(Rule):
     def _in_aten(self, tensors: Tensors, rest: Rest) -> Tensors:
         assert self.operator.aten_backward is not None
         precision, options = sum_dtype(tensors[0].dtype), self.operator.options(*rest[:-1])
-        results = self.operator.aten_backward(*(t.to(precision) for t in tensors), options, precision)
-        return [result.to(tensor.dtype) for result, tensor in zip(results, tensors[1:], strict=True)]
+        results = self.operator.aten_backward(*converted(tensors, precision), options, precision)
+        return [result.to(tensor.dtype) for result, tensor in zip(results, floating(tensors[1:]), strict=True)]
 
 
 def rules(operator: Operator, forward: Callable[..., Tensor], backward: Callable[..., Tensors]) -> list[Rule]:
@@ -133,4 +134,5 @@ def _sum(*terms: Tensor | None) -> Tensor | None:
 
 
 def _needed(tensors: Maybe, needs: Flags) -> Maybe:
-    return [tensor if need else None for tensor, need in zip(tensors, needs, strict=True)]
+    """An integer operand may have none in `tensors`."""
+    return [tensor if need else None for tensor, need in zip_longest(tensors, needs)]

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._operator import Operator, sum_dtype
+from ._operator import Operator, converted, sum_dtype
 
 
 def exporting() -> bool:
@@ -20,7 +20,7 @@ def lowered(operator: Operator, tensors: Sequence[Any], options: Sequence[Any]) 
     """Half types sum in float32, but for the convolutions, which are one operator there too."""
     dtype, parsed = tensors[0].dtype, operator.options(*operator.parse(options))
     if not (operator.vendor or operator.composite):
-        tensors = [tensor.to(sum_dtype(dtype)) if tensor.is_floating_point() else tensor for tensor in tensors]
+        tensors = converted(tensors, sum_dtype(dtype))
     return operator.onnx(*tensors, parsed).to(dtype)
 
 

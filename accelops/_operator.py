@@ -23,6 +23,7 @@ class Operand(NamedTuple):
     precise: bool = False  # may be float32 beside half features, and autocast never lowers it
     permuted: tuple[int, ...] | None = None  # the other order of the axes in memory that models produce
     optional: bool = False  # may be None; only the last operand
+    integer: bool = False  # int64, with no gradient and no batch axis; only the last operand
 
 
 class Terms(NamedTuple):
@@ -87,14 +88,23 @@ class Operator:
         """The reference's output, then its gradients by autograd."""
         # Leaving inference mode also turns autograd back on inside a dispatcher kernel.
         with torch.inference_mode(False), torch.enable_grad():
-            leaves = [tensor.detach().clone().requires_grad_() for tensor in inputs]
+            leaves = [tensor.detach().clone().requires_grad_(tensor.is_floating_point()) for tensor in inputs]
             output = self.reference(*self.filled(leaves), options, precision)
-            return [output.detach(), *torch.autograd.grad(output, leaves, grad_output.detach().clone())]
+            return [output.detach(), *torch.autograd.grad(output, floating(leaves), grad_output.detach().clone())]
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     """The precision of sums and coordinates for features of `dtype`."""
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def floating(tensors: Sequence[Tensor | None]) -> list[Tensor]:
+    """Those that can have a gradient, which come first."""
+    return [tensor for tensor in tensors if tensor is not None and tensor.is_floating_point()]
+
+
+def converted(tensors: Sequence[Tensor | None], dtype: torch.dtype) -> list[Any]:
+    return [tensor.to(dtype) if tensor is not None and tensor.is_floating_point() else tensor for tensor in tensors]
 
 
 def memory_format(options: Any) -> torch.memory_format:

@@ -93,7 +93,7 @@ def make_plan(operator: Operator, backward: bool, tensors: Sequence[Any], argume
         raise TypeError(f"{first} has dtype {features.dtype}; convert it to float64, float32, float16 or bfloat16")
     for operand, spec in zip(operator.operands, operands, strict=True):
         if spec is not None:
-            _check_tensor(operand.name, spec, first, features, operand.precise)
+            _check_tensor(operand.name, spec, first, features, operand.precise, operand.integer)
             if len(spec.shape) != len(operand.axes):
                 raise ValueError(f"{operand.name} has shape {tuple(spec.shape)}; pass ({', '.join(operand.axes)})")
 
@@ -108,7 +108,9 @@ def make_plan(operator: Operator, backward: bool, tensors: Sequence[Any], argume
         if len(needs := arguments[-1]) != len(operands):
             raise ValueError(f"needs is {needs}; pass {len(operands)} flags, one for each input")
         outputs = [
-            Output(spec.shape, spec.dtype, memory_format(operand.permuted and options)) if spec and need else None
+            Output(spec.shape, spec.dtype, memory_format(operand.permuted and options))
+            if spec and need and not operand.integer
+            else None
             for operand, spec, need in zip(operator.operands, operands, needs, strict=True)
         ]
     sizes = [*shape, *(size for spec in operands if spec for size in spec.shape)]
@@ -129,13 +131,15 @@ def plan_for(operator: Operator, backward: bool, tensors: Sequence[Tensor | None
     return plan
 
 
-def _check_tensor(name: str, spec: Spec, first: str, features: Spec, precise: bool) -> None:
+def _check_tensor(name: str, spec: Spec, first: str, features: Spec, precise: bool, integer: bool = False) -> None:
     if spec.strides is None:
         raise TypeError(f"{name} is not a strided tensor; convert it with .to_dense()")
     if spec.device != features.device:
         raise ValueError(f"{name} is on {spec.device} but {first} is on {features.device}; move them to one device")
+    if integer and spec.dtype != torch.int64:
+        raise TypeError(f"{name} has dtype {spec.dtype}; convert it to torch.int64")
     allowed = dict.fromkeys([features.dtype, sum_dtype(features.dtype)] if precise else [features.dtype])
-    if spec.dtype not in allowed:
+    if spec.dtype not in allowed and not integer:
         raise TypeError(
             f"{name} has dtype {spec.dtype} but {first} has {features.dtype}; "
             f"convert it to {' or '.join(map(str, allowed))}"

@@ -4,8 +4,9 @@
 whole-pixel positions in the wrong cell.
 """
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,7 +22,7 @@ class Neighbour(NamedTuple):
     pixel: Tensor
     inside: Tensor
     weight: Tensor
-    slope: float  # of the weight, by the offset
+    slope: Any  # of the weight, by the offset
 
 
 class Corner(NamedTuple):
@@ -31,13 +32,15 @@ class Corner(NamedTuple):
     x: Neighbour
 
 
-def locate(anchors: Tensor, rounded: Tensor, offset: Tensor, scale: float, side: int) -> tuple[Neighbour, Neighbour]:
+def locate(
+    anchors: Tensor | int, rounded: Tensor, offset: Tensor, scale: Tensor | float, side: Tensor | int
+) -> tuple[Neighbour, Neighbour]:
     """Place taps at `anchors + rounded`, a distance that grows with `offset` at the rate `scale`."""
     near = rounded.abs() < _FAR
     distance = torch.where(near, rounded, 0).to(offset.dtype)
     cell = distance.floor()
     index = anchors + cell.long()
-    counts = near & (index < side) & (index >= torch.where(distance == cell, 0, -1))
+    counts = near & (side > 0) & (index < side) & (index >= torch.where(distance == cell, 0, -1))
     slide = torch.where(counts, offset - offset.detach(), 0) * scale  # zero, but it carries the derivative
     return (
         Neighbour(index, counts & (index >= 0), ((cell + 1) - distance) - slide, -scale),
@@ -45,14 +48,17 @@ def locate(anchors: Tensor, rounded: Tensor, offset: Tensor, scale: float, side:
     )
 
 
-def corners(ys: Sequence[Neighbour], xs: Sequence[Neighbour], shape: Sequence[int]) -> list[Corner]:
+def corners(
+    ys: Sequence[Neighbour], xs: Sequence[Neighbour], shape: Sequence[int], pitch: Tensor | int, start: Tensor | int = 0
+) -> list[Corner]:
+    """Each tap's own map begins `start` pixels into the sample, and has rows of `pitch`."""
     batch, height, width, groups, _ = shape
     n = torch.arange(batch, device=ys[0].pixel.device).view(batch, 1, 1, 1, 1)
     g = torch.arange(groups, device=n.device).view(groups, 1)
 
     def corner(y: Neighbour, x: Neighbour) -> Corner:
         inside = y.inside & x.inside
-        row = torch.where(inside, ((n * height + y.pixel) * width + x.pixel) * groups + g + 1, 0)
+        row = torch.where(inside, (n * (height * width) + start + y.pixel * pitch + x.pixel) * groups + g + 1, 0)
         return Corner(row, inside, y, x)
 
     return [corner(y, x) for y in ys for x in xs]
@@ -64,7 +70,7 @@ def _rows(input: Tensor) -> Tensor:
 
 
 def _read(rows: Tensor, corner: Corner) -> Tensor:
-    return torch.unflatten(rows.index_select(0, corner.row.flatten()), 0, corner.row.shape)
+    return rows.index_select(0, corner.row.flatten()).reshape(*corner.row.shape, rows.shape[1])
 
 
 def _weight(mask: Tensor, corner: Corner) -> Tensor:
@@ -107,3 +113,12 @@ def terms(grad_output: Tensor, input: Tensor, mask: Tensor, corners: Sequence[Co
     return list(
         zip(magnitudes, (reads.sum(4, keepdim=True), hits, reads[..., None] * depth, reads * depth), strict=True)
     )
+
+
+def edges(side: int) -> list[float]:
+    """Positions for the cases: on and around the ends of an axis."""
+    return [-1.25, -1, -0.75, 0, 0.25, side - 1.25, side - 1, side - 0.25, side]
+
+
+def wild(side: int) -> list[float]:
+    return [math.nan, math.inf, -math.inf, 3e38, -(2.0**31), 2.0**32, 0.5, 1, 1.25, 2, side - 1]

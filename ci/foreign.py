@@ -24,7 +24,7 @@ from accelops.cli._main import main
 from accelops_backends.cpu import Cpu
 from accelops_backends.emulated import CudaEmulated
 from accelops_backends.native import _build, _store
-from accelops_backends.native._library import Call, Library
+from accelops_backends.native._library import MAX_TENSORS, Call, Library
 
 COMPILER = "aarch64-linux-gnu-g++"
 
@@ -43,7 +43,7 @@ class Foreign(Library):
         return partial(self.exchange, symbol)
 
     def launch(self, plan: Any, tensors: Sequence[Tensor | None], *arguments: Any, **named: Any) -> Call:
-        self.tensors = [*tensors, *[None] * (8 - len(tensors))]
+        self.tensors = [*tensors, *[None] * (MAX_TENSORS - len(tensors))]
         return super().launch(plan, tensors, *arguments, **named)
 
     def exchange(self, symbol: str, reference: Any) -> int:
@@ -54,7 +54,7 @@ class Foreign(Library):
         for t in self.tensors:
             extent = (0, 0) if t is None else (t.untyped_storage().nbytes(), t.storage_offset() * t.itemsize)
             requests.write(struct.pack("2q", *extent))
-        requests.writelines([call, *memories])
+        requests.writelines([call, ctypes.string_at(call.integers, 8 * call.integer_count), *memories])
         requests.flush()
         (status,) = struct.unpack("q", answers.read(8))
         answers.readinto(call)

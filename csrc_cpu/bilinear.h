@@ -26,11 +26,15 @@ struct Cells {
 template <class T>
 class Window {
  public:
-  explicit Window(Range pixels)
-      : begin_(Vec<T>{} + T(pixels.begin)),
-        last_(Vec<T>{} + T(std::max(pixels.begin, pixels.end - 2))),
-        span_(Vec<T>{} + (pixels.size() > 1 ? 2 : -std::numeric_limits<T>::infinity())),
-        inner_(IntVec<T>{} - (pixels.begin > 0)) {}
+  explicit Window(Range pixels) : Window(Vec<T>{} + T(pixels.begin), Vec<T>{} + T(pixels.end)) {}
+
+  // Each lane has its own. One with no pixel reads nothing.
+  ACCELOPS_INLINE Window(Vec<T> begin, Vec<T> end)
+      : begin_(begin),
+        last_(greater(begin, end - 2)),
+        span_(end - begin > 1 ? Vec<T>{} + 2 : Vec<T>{} - std::numeric_limits<T>::infinity()),
+        inner_(begin > 0),
+        filled_(end > begin) {}
 
   // Places taps at anchor + t. Each weight is a tent, whose sides are t's distances from the neighbouring pixels; the
   // anchor is left out of them, since adding it would round t. A NaN t ends up with no weight and reads nothing.
@@ -43,7 +47,7 @@ class Window {
     cells.weight[0] = greater(lesser(t - before, next - t), zero);
     cells.weight[1] = greater(lesser(t - cell, after - t), zero);
     // A tap at exactly -1 does not count.
-    cells.read[0] = ((t > before) | (inner_ & (t == before))) & (t < next);
+    cells.read[0] = ((t > before) | (inner_ & (t == before))) & (t < next) & filled_;
     cells.read[1] = (t >= cell) & (t < after);
     cells.slope[0] = t < cell ? one : -one, cells.slope[1] = t < next ? one : -one;
     return cells;
@@ -51,7 +55,7 @@ class Window {
 
  private:
   Vec<T> begin_, last_, span_;
-  IntVec<T> inner_;
+  IntVec<T> inner_, filled_;
 };
 
 // One sample's map, cut to a window.
@@ -143,21 +147,22 @@ template <class T, int Lanes, int Count>
 struct Channels {
   using V = Vec<T, Lanes>;
 
-  // output = the weighted sum of the corners of the taps in `range`.
-  template <bool Guarded>
-  static ACCELOPS_INLINE void gather(const Map<const T>& map, Index channel, const Taps<T>& taps, Range range,
-                                     T* output) {
+  // output = the weighted sum of the taps' corners. each_map(body) calls body(map, range) with each map's taps.
+  template <bool Guarded, class EachMap>
+  static ACCELOPS_INLINE void gather(EachMap each_map, Index channel, const Taps<T>& taps, T* output) {
     constexpr int kChains = Count > 2 ? 2 : 4;  // of sums, which hide the latency of a multiply-add
     V sums[kChains][Count] = {};
-    const Corners<const T> corners(map, channel);
-    const T* weights = taps.weights + range.begin;
-    for (Index tap = range.begin; tap < range.end; ++tap, weights = opaque(weights + 1)) {
-      corners.template each<Guarded>(taps, tap, 0, [&](int corner, auto pixel) ACCELOPS_LAMBDA {
-        const T weight = weights[corner * taps.pitch];
-        unroll<Count>([&](int v)
-                          ACCELOPS_LAMBDA { sums[corner % kChains][v] += weight * load_as<V>(pixel(v * Lanes)); });
-      });
-    }
+    each_map([&](const Map<const T>& map, Range range) ACCELOPS_LAMBDA {
+      const Corners<const T> corners(map, channel);
+      const T* weights = taps.weights + range.begin;
+      for (Index tap = range.begin; tap < range.end; ++tap, weights = opaque(weights + 1)) {
+        corners.template each<Guarded>(taps, tap, 0, [&](int corner, auto pixel) ACCELOPS_LAMBDA {
+          const T weight = weights[corner * taps.pitch];
+          unroll<Count>([&](int v)
+                            ACCELOPS_LAMBDA { sums[corner % kChains][v] += weight * load_as<V>(pixel(v * Lanes)); });
+        });
+      }
+    });
     unroll<Count>([&](int v) ACCELOPS_LAMBDA {
       V sum = sums[0][v] + sums[1][v];
       if constexpr (kChains == 4) sum += sums[2][v] + sums[3][v];

@@ -5,78 +5,49 @@
 // a fixed order. That needs no atomics and no copy per thread, and gives the same bits on every run.
 #include "dcnv3.h"
 
+#include "staging.h"
+
 namespace accelops::dcnv3 {
+
+using bilinear::direct;
 
 template <class T>
 Map<T> sample_of(const Tensor& map, Index n, Range rows) {
   return {static_cast<T*>(map.data) + map.at(n), map.strides[1], map.strides[2], rows, {0, map.shape[2]}};
 }
 
-// Whether the inner loops can take this map as it is.
-template <class T>
-bool direct(const Tensor& map) {
-  return map.holds<T>() && (map.strides[3] == 1 || map.shape[3] == 1);
-}
-
-template <class T>
-Index staged_bytes(const Tensor& map) {
-  return map.shape[0] * map.shape[1] * map.shape[2] * map.shape[3] * sizeof(T);
-}
-
-// A dense map of T in workspace, with the shape of `map`.
-template <class T>
-Tensor staging(const Launch& launch, Tensor map) {
-  map.data = launch.call.workspace, map.dtype = kDtype<T>;
-  for (Index axis = 3, stride = 1; axis >= 0; stride *= map.shape[axis--]) map.strides[axis] = stride;
-  return map;
-}
-
-// The input as the inner loops need it. Each pixel is read 4 * taps times, so converting it once beats converting it
-// on the way.
-template <class T>
-Tensor staged_input(Launch& launch, const Tensor& input) {
-  if (direct<T>(input)) return input;
-  const Tensor copy = staging<T>(launch, input);
-  const Index height = input.shape[1], width = input.shape[2], channels = input.shape[3], runs = ceil_div(width, 64);
-  launch.parallel_runs(input.shape[0] * height * runs, [&] {
-    return [&](Index item) {
-      const Range run = piece(width, runs, peel(item, runs));
-      const Index y = peel(item, height), n = item;
-      const Tile tile{input.at(n, y, run.begin), run.size(), input.strides[2], channels, input.strides[3]};
-      input.read(tile, static_cast<T*>(copy.data) + copy.at(n, y, run.begin), channels);
-    };
-  });
-  return copy;
-}
-
 template <class T>
 struct Output {
   Block<T> block;
-  const Tensor &input, &output;
+  const Tensor& input;
+  const Part& output;
 
   void operator()(Index index) {
     if (!block.select(index)) return;
     const Range rows = block.problem.y.whole();
     const Map<const T> map = sample_of<const T>(input, block.n, rows);
     block.read_taps(), block.look_ahead(input, output);
-    T* features = block.target(output, block.problem.depth, block.feature_buffer);
+    T* features = block.target(output, block.feature_buffer);
     gather<false>(map, rows, features);
     if (!block.finite(features)) gather<true>(map, rows, features);
-    block.write(output, block.problem.depth, features);
+    block.write(output, features);
   }
 
   template <bool Guarded>
   ACCELOPS_NOINLINE void gather(const Map<const T> map, Range rows, T* features) {
     block.template weigh<Guarded>(map, rows);
-    block.each_unit(features, [&, taps = block.taps()](auto width, Index channel, Range range, T* sums)
-                                  ACCELOPS_LAMBDA { width.template gather<Guarded>(map, channel, taps, range, sums); });
+    block.each_unit(
+        features, [&, taps = block.taps()](auto width, Index channel, Range range, T* sums) ACCELOPS_LAMBDA {
+          width.template gather<Guarded>([&](auto body) ACCELOPS_LAMBDA { body(map, range); }, channel, taps, sums);
+        });
   }
 };
 
 template <class T>
 struct GradTaps {
   Block<T> block;
-  const Tensor &input, &grad_output, &grad_offset, &grad_mask;
+  const Tensor& input;
+  const Part &grad_output, &grad_offset, &grad_mask;
   Buffer<T> dots{4 * block.capacity};
 
   void operator()(Index index) {
@@ -88,20 +59,19 @@ struct GradTaps {
     block.locate(rows, [&, taps = block.taps()](Index tap, const Cells<T>& ys, const Cells<T>& xs)
                            ACCELOPS_LAMBDA { taps.place(tap, ys, xs, map); });
     block.look_ahead(input, grad_output);
-    block.look_ahead(grad_offset, 2 * problem.taps), block.look_ahead(grad_mask, problem.taps);
-    dot(map, block.read(grad_output, problem.depth, block.feature_buffer));
+    block.look_ahead(grad_offset), block.look_ahead(grad_mask);
+    dot(map, block.read(grad_output, block.feature_buffer));
 
     // In the buffers, each vector's gradients take the place of its offsets and masks.
-    T* grad_offsets = block.target(grad_offset, 2 * problem.taps, block.offset_buffer);
-    T* grad_masks = block.target(grad_mask, problem.taps, block.mask_buffer);
+    T* grad_offsets = block.target(grad_offset, block.offset_buffer);
+    T* grad_masks = block.target(grad_mask, block.mask_buffer);
     const T scale = T(problem.scale), *sums = dots, *masks = block.masks;
     block.locate(rows, [&](Index tap, const Cells<T>& ys, const Cells<T>& xs) ACCELOPS_LAMBDA {
       const auto grads = bilinear::tap_gradients<T>(sums + 4 * tap, ys, xs, load(masks + tap) * scale);
       store_zipped(grad_offsets + 2 * tap, grads.x, grads.y);
       store(grad_masks + tap, grads.mask);
     });
-    block.write(grad_offset, 2 * problem.taps, grad_offsets);
-    block.write(grad_mask, problem.taps, grad_masks);
+    block.write_taps({grad_offset, grad_mask}, grad_offsets, grad_masks);
   }
 
   ACCELOPS_NOINLINE void dot(const Map<const T> map, const T* features) {
@@ -126,7 +96,7 @@ struct Survey {
   Buffer<T> offsets{kRun + kLanes<T>};
 
   void operator()(Index item) {
-    const Tensor& offset = problem.offset;
+    const Part& offset = problem.offset;
     const Axis& y = problem.y;
     const Index row = item % y.outputs, n = item / y.outputs;
     Vec<T> low{}, high{};
@@ -143,7 +113,8 @@ struct Survey {
       });
     });
     T least = 0, most = 0;
-    for (int i = 1; i < kLanes<T>; i += 2) least = std::min(least, low[i]), most = std::max(most, high[i]);
+    const bool pairs = offset.pitch == offset.count;  // a packed tensor has its y in any lane
+    for (int i = pairs; i < kLanes<T>; i += 1 + pairs) least = std::min(least, low[i]), most = std::max(most, high[i]);
     // The taps' own arithmetic, which is monotonic.
     const auto position = [&](Index step, T offset) {
       const T distance = (T(step) + offset) * T(problem.scale);
@@ -173,7 +144,7 @@ class GradInput {
  public:
   // `sums` is the gradient itself if that holds T, or else workspace of its shape. `reaches` is null for one band.
   GradInput(const Problem& problem, const Blocking& blocking, Index bands, const Reach* reaches,
-            const Tensor& grad_output, const Tensor& grad_input, const Tensor& sums)
+            const Part& grad_output, const Tensor& grad_input, const Tensor& sums)
       : block_(problem, blocking),
         bands_(bands),
         reaches_(reaches),
@@ -211,7 +182,7 @@ class GradInput {
       block_.template weigh<true>(map, band);
       const Index count = list_live();
       if (!count) continue;
-      const T* grad = block_.read(grad_output_, problem.depth, block_.feature_buffer);
+      const T* grad = block_.read(grad_output_, block_.feature_buffer);
       block_.look_ahead(sums_, grad_output_);
       const bool finite = block_.finite(grad) && all_finite(block_.masks, block_.count);
       finite ? scatter<false>(map, channel, grad, count) : scatter<true>(map, channel, grad, count);
@@ -254,62 +225,82 @@ class GradInput {
   Block<T> block_;
   const Index bands_;
   const Reach* reaches_;
-  const Tensor &grad_output_, &grad_input_, &sums_;
+  const Part& grad_output_;
+  const Tensor &grad_input_, &sums_;
   Buffer<Index> live_;
   Buffer<Unit> units_;
 };
 
 template <class T>
-const char* forward(Launch& launch) {
-  const Problem problem(launch.call, 0);
+Route forward(Launch& launch, const Problem& problem, const Tensor& result) {
   const bool staged = !direct<T>(problem.input);
-  if (!launch.has_workspace(staged ? staged_bytes<T>(problem.input) : 0)) return nullptr;
+  if (!launch.has_workspace(staged * bilinear::staged_bytes<T>(problem.input))) return Route::kNeedsWorkspace;
   launch.expect_work(problem.multiply_adds());
-  const Tensor input = staged_input<T>(launch, problem.input), output(launch.call, 3);
+  const Tensor input = staged ? bilinear::staged_copy<T>(launch, problem.input) : problem.input;
+  const Part output(result, problem.depth);
   const Blocking blocking(problem, problem.groups);
   launch.parallel_runs(blocking.count(problem), [&] { return Output<T>{{problem, blocking}, input, output}; });
-  return staged ? "dcnv3_staged" : "dcnv3_direct";
+  return staged ? Route::kStaged : Route::kDirect;
 }
 
 template <class T>
-const char* backward(Launch& launch) {
-  const accelops_call& call = launch.call;
-  const Problem problem(call, 1);
-  const Tensor grad_output(call, 0), grad_input(call, 4), grad_offset(call, 5), grad_mask(call, 6);
+Route backward(Launch& launch, const Problem& problem, const Tensor& grad, const Tensor& grad_input,
+               const TapValues& grads) {
+  const Part grad_output(grad, problem.depth), &grad_offset = grads.offset, &grad_mask = grads.mask;
   launch.expect_work(problem.multiply_adds());
   const Owners owners(problem, launch);
 
   // The staged input and the sums of its gradient take turns in one piece of workspace.
   const bool grad_taps = grad_offset || grad_mask;
   const bool staged = (grad_taps && !direct<T>(problem.input)) || (grad_input && !direct<T>(grad_input));
-  const Index map_bytes = staged ? staged_bytes<T>(problem.input) : 0;
+  const Index map_bytes = staged * bilinear::staged_bytes<T>(problem.input);
   const Index surveyed = grad_input && owners.bands > 1 ? problem.batch * problem.y.outputs : 0;
-  if (!launch.has_workspace(map_bytes + surveyed * sizeof(Reach))) return nullptr;
+  if (!launch.has_workspace(map_bytes + surveyed * sizeof(Reach))) return Route::kNeedsWorkspace;
 
   if (grad_taps) {
-    const Tensor input = staged_input<T>(launch, problem.input);
+    const Tensor input = direct<T>(problem.input) ? problem.input : bilinear::staged_copy<T>(launch, problem.input);
     const Blocking blocking(problem, problem.groups);
     launch.parallel_runs(blocking.count(problem),
                          [&] { return GradTaps<T>{{problem, blocking}, input, grad_output, grad_offset, grad_mask}; });
   }
   if (grad_input) {
-    const Tensor sums = direct<T>(grad_input) ? grad_input : staging<T>(launch, grad_input);
+    const Tensor sums = direct<T>(grad_input) ? grad_input : bilinear::staging<T>(launch, grad_input);
     const Blocking blocking(problem, owners.groups);
-    Reach* reaches = surveyed ? reinterpret_cast<Reach*>(static_cast<char*>(call.workspace) + map_bytes) : nullptr;
+    Reach* reaches =
+        surveyed ? reinterpret_cast<Reach*>(static_cast<char*>(launch.call.workspace) + map_bytes) : nullptr;
     if (surveyed) launch.parallel_runs(surveyed, [&] { return Survey<T>{problem, reaches}; });
     launch.parallel(problem.batch * blocking.chunks * owners.bands, [&] {
       return GradInput<T>(problem, blocking, owners.bands, reaches, grad_output, grad_input, sums);
     });
   }
-  return staged ? "dcnv3_backward_staged" : "dcnv3_backward_direct";
+  return staged ? Route::kStaged : Route::kDirect;
+}
+
+template Route forward<float>(Launch&, const Problem&, const Tensor&);
+template Route forward<double>(Launch&, const Problem&, const Tensor&);
+template Route backward<float>(Launch&, const Problem&, const Tensor&, const Tensor&, const TapValues&);
+template Route backward<double>(Launch&, const Problem&, const Tensor&, const Tensor&, const TapValues&);
+
+// The offset and the mask are the call's tensors from `first` on.
+static TapValues separate(const accelops_call& call, int first) {
+  const Index taps = Problem::count_taps(call);
+  return {{{call, first}, 2 * taps}, {{call, first + 1}, taps}};
 }
 
 ACCELOPS_EXPORT int accelops_dcnv3(accelops_call* call) {
-  return run(call, [](Launch& launch, auto zero) { return forward<decltype(zero)>(launch); });
+  return run(call, [](Launch& launch, auto zero) {
+    const Problem problem(launch.call, 0, separate(launch.call, 1));
+    return variant(forward<decltype(zero)>(launch, problem, {launch.call, 3}), "dcnv3_direct", "dcnv3_staged");
+  });
 }
 
 ACCELOPS_EXPORT int accelops_dcnv3_backward(accelops_call* call) {
-  return run(call, [](Launch& launch, auto zero) { return backward<decltype(zero)>(launch); });
+  return run(call, [](Launch& launch, auto zero) {
+    const accelops_call& call = launch.call;
+    const Problem problem(call, 1, separate(call, 2));
+    const Route route = backward<decltype(zero)>(launch, problem, {call, 0}, {call, 4}, separate(call, 5));
+    return variant(route, "dcnv3_backward_direct", "dcnv3_backward_staged");
+  });
 }
 
 }  // namespace accelops::dcnv3

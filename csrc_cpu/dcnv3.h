@@ -23,27 +23,39 @@ struct Axis {
   Index anchor(Index output) const { return output * stride - padding + centre(); }
 };
 
-struct Problem {
-  Tensor input, offset, mask;
+// Some of a tensor's values at each pixel of the output: `count` for each group, `pitch` apart, from `first` on.
+struct Part : Tensor {
+  Index first, count, pitch;
+
+  Part(const Tensor& tensor, Index first, Index count, Index pitch)
+      : Tensor(tensor), first(first), count(count), pitch(pitch) {}
+  Part(const Tensor& tensor, Index count) : Part(tensor, 0, count, count) {}
+};
+
+struct TapValues {
+  Part offset, mask;
+};
+
+struct Problem : TapValues {
+  Tensor input;
   Axis y, x;
   Index batch, groups, depth, taps;
   bool remove_center;
   double scale;
 
-  // The operands are the call's tensors from `first` on.
-  Problem(const accelops_call& call, int first)
-      : input(call, first),
-        offset(call, first + 1),
-        mask(call, first + 2),
+  Problem(const accelops_call& call, int input_index, const TapValues& values)
+      : TapValues(values),
+        input(call, input_index),
         y(axis(call, 0)),
         x(axis(call, 1)),
         batch(input.shape[0]),
         groups(call.integers[8]),
         depth(input.shape[3] / groups),
-        taps(mask.shape[3] / groups),
+        taps(count_taps(call)),
         remove_center(call.integers[9]),
         scale(call.reals[0]) {}
 
+  static Index count_taps(const accelops_call& call) { return call.integers[0] * call.integers[1] - call.integers[9]; }
   Index channels() const { return groups * depth; }
   double multiply_adds() const {
     return 4.0 * batch * y.outputs * x.outputs * groups * taps * std::max<Index>(depth, 8);
@@ -55,6 +67,18 @@ struct Problem {
     return {input.shape[1 + i], offset.shape[1 + i], option[0], option[2], option[4], option[6]};
   }
 };
+
+// The passes, for float and double. DCNv4 has them too.
+enum class Route { kNeedsWorkspace, kDirect, kStaged };
+template <class T>
+Route forward(Launch& launch, const Problem& problem, const Tensor& output);
+template <class T>
+Route backward(Launch& launch, const Problem& problem, const Tensor& grad_output, const Tensor& grad_input,
+               const TapValues& grads);
+
+inline const char* variant(Route route, const char* direct, const char* staged) {
+  return route == Route::kDirect ? direct : route == Route::kStaged ? staged : nullptr;
+}
 
 // The largest divisor of `whole` up to `most`, or 1.
 inline Index divisor(Index whole, Index most) {
@@ -125,42 +149,61 @@ class Block {
     return pixels_ > 0;
   }
 
-  // These reach the block's part of a tensor that has `per_group` values for each pixel and group: in place if it is
-  // one run of whole vectors of T, or else through the buffer.
-  T* target(const Tensor& tensor, Index per_group, T* buffer) const {
-    const bool run = tensor.strides[3] == 1 && (pixels_ == 1 || tensor.strides[2] == blocking.groups * per_group);
-    if (!tensor || !run || count % kLanes<T> || !tensor.holds<T>()) return buffer;
-    return static_cast<T*>(tensor.data) + tile(tensor, per_group, row).origin;
+  // These reach the block's share of a part: in place if it is one run of whole vectors of T, or else through the
+  // buffer.
+  T* target(const Part& part, T* buffer) const {
+    const bool run = part.strides[3] == 1 && (pixels_ == 1 || part.strides[2] == blocking.groups * part.count);
+    if (!part || !run || part.pitch != part.count || count % kLanes<T> || !part.holds<T>()) return buffer;
+    return static_cast<T*>(part.data) + tile(part, row).origin;
   }
-  const T* read(const Tensor& tensor, Index per_group, T* buffer) const {
-    const T* values = target(tensor, per_group, buffer);
-    if (values == buffer) tensor.read(tile(tensor, per_group, row), buffer, blocking.groups * per_group);
+  const T* read(const Part& part, T* buffer) const {
+    const T* values = target(part, buffer);
+    if (values == buffer)
+      each_tile(part, [&](const Tile& tile, Index at, Index pitch) { part.read(tile, buffer + at, pitch); });
     return values;
   }
-  void write(const Tensor& tensor, Index per_group, const T* target) const {
-    if (!tensor) return;
-    const Tile part = tile(tensor, per_group, row);
-    if (target != tensor.address(part.origin)) tensor.write(part, target, part.columns);
+  void write(const Part& part, const T* target) const {
+    if (!part || target == part.address(tile(part, row).origin)) return;
+    each_tile(part, [&](const Tile& tile, Index at, Index pitch) { part.write(tile, target + at, pitch); });
   }
   void read_taps() {
-    offsets = read(problem.offset, 2 * problem.taps, offset_buffer),
-    masks = read(problem.mask, problem.taps, mask_buffer);
+    const bool unpacked = each_packed(problem.offset, [&](T* group, Index first, auto taps) ACCELOPS_LAMBDA {
+      copy<2 * taps>(offset_buffer + 2 * first, group), copy<taps>(mask_buffer + first, group + 2 * taps);
+    });
+    offsets = unpacked ? offset_buffer : read(problem.offset, offset_buffer);
+    masks = unpacked ? mask_buffer : read(problem.mask, mask_buffer);
+  }
+  void write_taps(const TapValues& grads, const T* offsets, const T* masks) const {
+    const bool packed = each_packed(grads.offset, [&](T* group, Index first, auto taps) ACCELOPS_LAMBDA {
+      copy<2 * taps>(group, offsets + 2 * first), copy<taps>(group + 2 * taps, masks + first);
+    });
+    if (!packed) write(grads.offset, offsets), write(grads.mask, masks);
+    clear_padding(grads.offset);
+  }
+
+  // Clears what follows the last group in a packed gradient.
+  void clear_padding(const Part& part) const {
+    const Index used = problem.groups * part.pitch;
+    if (!part || group_ || used == part.shape[3]) return;
+    const Tile tail{part.at(n, row, column_, used), pixels_, part.strides[2], part.shape[3] - used, 1};
+    if (!part.holds<T>()) return part.clear(tail);
+    for (Index column = 0; column < tail.columns; ++column) {  // a few values, which are not worth a memset each
+      for (Index i = 0; i < tail.rows; ++i) static_cast<T*>(part.data)[tail.origin + i * tail.row_stride + column] = 0;
+    }
   }
 
   // Queues what the block below this one will read: its offsets, masks and features, and the map further down.
-  void look_ahead(const Tensor& map, const Tensor& per_output) {
+  void look_ahead(const Tensor& map, const Part& per_output) {
     lookahead.restart(pixels_);
     const Index top = problem.y.anchor(row) + kRowsAhead, left = problem.x.anchor(column_);
     for (Index y = top; y < top + std::min<Index>(problem.y.stride, 2); ++y) {
       const Index columns = pixels_ * std::min<Index>(problem.x.stride, 2), channels = blocking.groups * problem.depth;
       lookahead.add(map, {map.at(n, y, left, group_ * problem.depth), columns, map.strides[2], channels, 1});
     }
-    look_ahead(problem.offset, 2 * problem.taps);
-    look_ahead(problem.mask, problem.taps);
-    look_ahead(per_output, problem.depth);
+    look_ahead(problem.offset), look_ahead(problem.mask), look_ahead(per_output);
   }
-  void look_ahead(const Tensor& tensor, Index per_group) {
-    if (tensor && tensor.strides[3] == 1) lookahead.add(tensor, tile(tensor, per_group, row + 1));
+  void look_ahead(const Part& part) {
+    if (part && part.strides[3] == 1 && !part.first) lookahead.add(part, tile(part, row + 1));
   }
 
   bilinear::Taps<T> taps() const { return taps_.view(); }
@@ -218,9 +261,50 @@ class Block {
   Index n = 0, row = 0, count = 0;  // the block's sample, output row and number of taps
 
  private:
-  Tile tile(const Tensor& tensor, Index per_group, Index row) const {
-    const Index origin = tensor.at(n, row, column_, group_ * per_group);
-    return {origin, pixels_, tensor.strides[2], blocking.groups * per_group, tensor.strides[3]};
+  template <int Count>
+  static ACCELOPS_INLINE void copy(T* to, const T* from) {
+    constexpr int kRun = std::min(kLanes<T>, 8);
+    unroll<ceil_div(Count, kRun)>([&](int i) ACCELOPS_LAMBDA {
+      const int at = std::min(i * kRun, Count - kRun);
+      store(to + at, load_as<Vec<T, kRun>>(from + at));
+    });
+  }
+
+  // Calls body(a group's values, its first tap, the number of taps as a constant) if that is a packed tensor of T for
+  // a 3 by 3 kernel. Tiles of any shape cost a tenth of the whole pass.
+  template <class F>
+  ACCELOPS_INLINE bool each_packed(const Part& part, F body) const {
+    if (!part || part.pitch == part.count || part.strides[3] != 1 || !part.holds<T>()) return false;
+    const auto with = [&](auto taps) ACCELOPS_LAMBDA {
+      T* pixel = static_cast<T*>(part.data) + tile(part, row).origin;
+      for (Index tap = 0, end = count, groups = blocking.groups, stride = part.strides[2]; tap < end; pixel += stride) {
+        for (Index i = 0; i < groups; ++i, tap += taps) body(pixel + i * 3 * taps, tap, taps);
+      }
+      return true;
+    };
+    return problem.taps == 9 ? with(Constant<9>{}) : problem.taps == 8 && with(Constant<8>{});
+  }
+
+  // With whatever lies between the part's groups.
+  Tile tile(const Part& part, Index row) const {
+    const Index origin = part.at(n, row, column_, part.first + group_ * part.pitch);
+    return {origin, pixels_, part.strides[2], blocking.groups * part.pitch, part.strides[3]};
+  }
+
+  // Calls body(tile, its place in a buffer, the buffer's pitch) for the fewest tiles that hold just the part.
+  template <class F>
+  void each_tile(const Part& part, F body) const {
+    const Tile whole = tile(part, row);
+    const Index groups = blocking.groups, step = part.pitch * whole.column_stride;
+    if (part.pitch == part.count) return body(whole, 0, whole.columns);
+    const auto rows = [&](Index origin, Index count, Index stride) {
+      return Tile{whole.origin + origin, count, stride, part.count, whole.column_stride};
+    };
+    if (whole.row_stride == groups * step) return body(rows(0, pixels_ * groups, step), 0, part.count);
+    for (Index i = 0; i < std::min(pixels_, groups); ++i) {
+      pixels_ < groups ? body(rows(i * whole.row_stride, groups, step), i * groups * part.count, part.count)
+                       : body(rows(i * step, pixels_, whole.row_stride), i * part.count, groups * part.count);
+    }
   }
 
   bilinear::TapBuffer<T> taps_;

@@ -4,7 +4,7 @@
 // lanes take turns: each places one tap, and then all of them visit those taps, whose cells and weights travel by
 // shuffle. So a tap is placed once for its group, and no shared memory takes room from the cache that serves the map.
 //
-// `Sites` says where the taps are: see `dcnv3.cu`.
+// `Sites` says where the taps are: see `dcnv3.cu`, and `ms_deform_attn.cu` for a map of several levels.
 #pragma once
 
 #include "launch.h"
@@ -25,10 +25,15 @@ struct Neighbours {
     t = near ? t : 0;
     const S cell = floor(t);
     const int first = anchor + int(cell);
-    const bool counts = near && first < side && first >= (t == cell ? 0 : -1);
+    const bool counts = near && side > 0 && first < side && first >= (t == cell ? 0 : -1);
     const int inside = int(first >= 0) | int(first + 1 < side) << 1;
     return {counts ? first : 0, counts ? inside : 0, {(cell + 1) - t, t - cell}};
   }
+};
+
+// Where a tap's own map lies among the sample's pixels.
+struct Level {
+  int start, width;
 };
 
 // Corner 2 * j + i of a cell is its row j and column i.
@@ -36,36 +41,34 @@ template <class S>
 struct Tap {
   Neighbours<S> y, x;
   S mask;
+  Level level;
 
+  DEVICE Index pixel() const { return level.start + Index(y.first) * level.width + x.first; }  // of its first corner
   DEVICE int corners() const { return (y.inside & 1) * x.inside | (y.inside & 2) * x.inside << 1; }
   DEVICE S weight(int j, int i) const { return y.weight[j] * mask * x.weight[i]; }
 };
 
 struct Map {
-  int height, width;
+  Index pixels;  // of one sample
   Count groups;
-  Index depth, pixel_stride, row_stride;
+  Index depth, pixel_stride;
 
   template <class Slot>
   DEVICE Index origin(const Slot& slot) const {
-    return slot.sample * height * row_stride + slot.group * depth;
+    return slot.sample * pixels * pixel_stride + slot.group * depth;
   }
 };
 
 // A tap's first corner, from its slot's channels at the sample's first pixel, and in the low bits the corners it reads.
 struct Cell {
   long long packed;
-
-  template <class S>
-  static DEVICE Cell of(const Map& map, const Tap<S>& tap) {
-    return {(Index(tap.y.first) * map.width + tap.x.first) * (map.pixel_stride * 16) + tap.corners()};
-  }
+  Index row_stride;
 
   DEVICE bool reads(int corner) const { return int(packed) >> corner & 1; }
 
   template <class Cursor>
   DEVICE Array<Cursor, 4> corners(Cursor origin, const Map& map) const {
-    const Cursor upper = origin + (packed >> 4), lower = upper + map.row_stride;
+    const Cursor upper = origin + (packed >> 4), lower = upper + row_stride;
     return {upper, upper + map.pixel_stride, lower, lower + map.pixel_stride};
   }
 
@@ -100,20 +103,31 @@ struct BySlot {
     return slot.live && first + lane() < sites.taps ? sites.tap(slot, first + lane()) : Tap<S>{};
   }
 
+  DEVICE Cell cell_of(const Tap<S>& tap) const {
+    return {tap.pixel() * (sites.map.pixel_stride * 16) + tap.corners(), tap.level.width * sites.map.pixel_stride};
+  }
+  DEVICE Cell from_lane(const Cell& own, int turn) const {
+    if constexpr (Sites::kLevels) {
+      return {shuffle(own.packed, turn, lanes), shuffle(static_cast<long long>(own.row_stride), turn, lanes)};
+    } else {
+      return {shuffle(own.packed, turn, lanes), sites.row_stride};
+    }
+  }
+
   // Calls body(cell, weights) for each tap of the slot. A corner that is not read has a weight of zero.
   template <class Body>
   DEVICE void each_tap(const Slot& slot, bool reading, Body body) const {
 #pragma unroll 1
     for (int first = 0; first < sites.taps; first += lanes) {
       const Tap<S> tap = own_tap(slot, first);
-      const Cell own = Cell::of(sites.map, tap);
+      const Cell own = cell_of(tap);
       Array<S, 4> own_weights;
       UNROLLED(c, 4) own_weights[c] = own.reads(c) ? tap.weight(c / 2, c % 2) : 0;
 #pragma unroll 1
       for (int turn = 0; turn < lesser(int(lanes), sites.taps - first); ++turn) {
         Array<S, 4> weights;
         UNROLLED(c, 4) weights[c] = shuffle(own_weights[c], turn, lanes);
-        const Cell cell{shuffle(own.packed, turn, lanes)};
+        const Cell cell = from_lane(own, turn);
         if (reading) body(cell, weights);
       }
     }
@@ -188,11 +202,11 @@ struct TapGradients : BySlot<Sites> {
 #pragma unroll 1
     for (int first = 0; first < sites.taps; first += lanes) {
       const Tap<S> tap = this->own_tap(slot, first);
-      const Cell own = Cell::of(sites.map, tap);
+      const Cell own = this->cell_of(tap);
       Dots own_dots{};
 #pragma unroll 1
       for (int turn = 0; turn < lesser(lanes, sites.taps - first); ++turn) {
-        const Cell cell{shuffle(own.packed, turn, lanes)};
+        const Cell cell = this->from_lane(own, turn);
         Dots dots{};
         if (channel < depth) add_dots(dots, cell, origin, grads);
 #pragma unroll 1

@@ -1,7 +1,8 @@
 // The map's gradient with the same bits on every run.
 //
-// Taps are chained into a list for each cell, in whatever order they arrive. Each list is then sorted, and each pixel
-// gathers from the four cells around it. That takes a word for each tap and each cell, and no sum is atomic.
+// Each tap joins the list of the first pixel that it reads, in whatever order they arrive. Each list is then sorted,
+// and each pixel gathers from the four lists that may reach it. That takes a word for each tap and each pixel of a
+// group, and no sum is atomic.
 #pragma once
 
 #include "bilinear.h"
@@ -10,12 +11,10 @@ namespace accelops::bilinear {
 
 struct Lists {
   static constexpr Index kEnd = -1;
-  Index *heads, *next;  // of each cell, and of each tap
+  Index *heads, *next;  // of each pixel of a group, and of each tap
 
-  // Cells start at -1.
-  static Index cells(const Map& map, Index batch) { return batch * (map.height + 1) * (map.width + 1) * map.groups; }
-  DEVICE Index& head(const Map& map, Index sample, int y, int x, Index group) const {
-    return heads[((sample * (map.height + 1) + y + 1) * (map.width + 1) + x + 1) * map.groups + group];
+  DEVICE Index& head(const Map& map, Index sample, Index pixel, Index group) const {
+    return heads[(sample * map.pixels + pixel) * map.groups + group];
   }
 };
 
@@ -32,12 +31,13 @@ struct Chain : PerThread {
     const auto slot = sites.slot(index);
     const auto tap = sites.tap(slot, position);
     if (!tap.corners()) return;
-    Index& head = lists.head(sites.map, slot.sample, tap.y.first, tap.x.first, slot.group);
+    const Index pixel = tap.pixel() + (tap.y.first < 0) * tap.level.width + (tap.x.first < 0);
+    Index& head = lists.head(sites.map, slot.sample, pixel, slot.group);
     lists.next[item] = Index(atomicExch(reinterpret_cast<unsigned long long*>(&head), item));
   }
 };
 
-// A thread for each cell merges ever longer runs, so even a list of all the taps takes n log n steps.
+// A thread for each list merges ever longer runs, so even a list of all the taps takes n log n steps.
 struct SortLists : PerThread {
   Lists lists;
 
@@ -77,24 +77,28 @@ struct GatherLists : PerThread {
   Sites sites;
   Lists lists;
   V grad, result;
-  Count taps, vectors, width, height;
+  Count taps, vectors, pixels;
 
   DEVICE void operator()(Index item) const {
     const Map& map = sites.map;
     Index sample = item;
     const Index channel = vectors.peel(sample) * V::kWidth, group = map.groups.peel(sample);
-    const int x = int(width.peel(sample)), y = int(height.peel(sample));
+    const Index pixel = pixels.peel(sample);
+    const Level level = sites.level_of(pixel);
     typename V::Values sums{};
 #pragma unroll 1
-    for (int c = 0; c < 4; ++c) {
-      const int j = c / 2, i = c % 2;
-      for (Index link = lists.head(map, sample, y - j, x - i, group); link != Lists::kEnd; link = lists.next[link]) {
+    for (int list = 0; list < 4; ++list) {
+      const Index first = pixel - list / 2 * Index(level.width) - list % 2;
+      if (first < level.start || (list % 2 && level.width == 1)) continue;
+      for (Index link = lists.head(map, sample, first, group); link != Lists::kEnd; link = lists.next[link]) {
         Index index = link;
         const int position = int(taps.peel(index));
         const auto grads = (grad + (index * map.depth + channel)).load();
         const auto tap = sites.tap(sites.slot(index), position);
-        const auto weight = j ? (i ? tap.weight(1, 1) : tap.weight(1, 0)) : (i ? tap.weight(0, 1) : tap.weight(0, 0));
-        UNROLLED(k, V::kWidth) add_product(sums[k], weight, grads[k]);
+        UNROLLED(c, 4) {
+          if (!(tap.corners() >> c & 1) || tap.pixel() + c / 2 * Index(level.width) + c % 2 != pixel) continue;
+          UNROLLED(k, V::kWidth) add_product(sums[k], tap.weight(c / 2, c % 2), grads[k]);
+        }
       }
     }
     (result + item * V::kWidth).store(sums);

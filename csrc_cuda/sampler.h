@@ -28,10 +28,16 @@ void tap_gradients(Launch& launch, const Sites& sites, Scalars<S> grad, Scalars<
   });
 }
 
+template <class S>
+bool is_half(const Scalars<S>& tensor) {
+  return tensor.dtype == ACCELOPS_FLOAT16 || tensor.dtype == ACCELOPS_BFLOAT16;
+}
+
 template <class Sites, class S>
-void scatter(Launch& launch, const Sites& sites, Scalars<S> grad, Scalars<S> result, Index elements) {
-  const bool half = result.dtype == ACCELOPS_FLOAT16 || result.dtype == ACCELOPS_BFLOAT16;
-  S* const sums = half ? launch.workspace<S>(elements) : static_cast<S*>(result.data);
+void scatter(Launch& launch, const Sites& sites, Scalars<S> grad, Scalars<S> result, void* workspace) {
+  const Index elements = sites.batch * sites.map.pixels * sites.map.pixel_stride;
+  const bool half = is_half(result);
+  S* const sums = static_cast<S*>(half ? workspace : result.data);
   launch.fill(sums, 0, elements * sizeof(S));
   const auto add = [&](auto grads) {
     by_slot(launch, Scatter<Sites, decltype(grads)>{{sites, grads.kWidth}, grads, sums});
@@ -59,22 +65,46 @@ void scatter(Launch& launch, const Sites& sites, Scalars<S> grad, Scalars<S> res
 }
 
 template <class Sites, class S>
-void gather(Launch& launch, const Sites& sites, Scalars<S> grad, Scalars<S> result, Index elements) {
+void gather(Launch& launch, const Sites& sites, Scalars<S> grad, Scalars<S> result, void* workspace) {
   const Map& map = sites.map;
-  const Index cells = Lists::cells(map, sites.batch), taps = sites.slots() * sites.taps;
-  Index* const words = launch.workspace<Index>(cells + taps);
-  const Lists lists{words, words + cells};
-  launch.fill(lists.heads, 0xff, cells * sizeof(Index));
-  launch.threads(Chain<Sites>{{}, sites, lists, sites.taps}, taps);
-  launch.threads(SortLists{{}, lists}, cells);
+  const Index heads = sites.batch * map.pixels * map.groups;
+  const Lists lists{static_cast<Index*>(workspace), static_cast<Index*>(workspace) + heads};
+  launch.fill(lists.heads, 0xff, heads * sizeof(Index));
+  launch.threads(Chain<Sites>{{}, sites, lists, sites.taps}, sites.slots() * sites.taps);
+  launch.threads(SortLists{{}, lists}, heads);
   with_widest(result, map.depth, [&](auto access) {
     using V = decltype(access(result));
     const Index vectors = map.depth / V::kWidth;
     launch.threads(
-        GatherLists<Sites, V>{
-            {}, sites, lists, access(grad), access(result), sites.taps, vectors, map.width, map.height},
-        elements / V::kWidth);
+        GatherLists<Sites, V>{{}, sites, lists, access(grad), access(result), sites.taps, vectors, map.pixels},
+        heads * vectors);
   });
+}
+
+// The bytes of workspace that `gradients` needs.
+template <class Sites, class S>
+Index gradient_workspace(const Launch& launch, const Sites& sites, Scalars<S> grad_input) {
+  const Index heads = sites.batch * sites.map.pixels * sites.map.groups;
+  if (!grad_input.data) return 0;
+  if (launch.call.deterministic) return (heads + sites.slots() * sites.taps) * sizeof(Index);
+  return is_half(grad_input) * heads * sites.map.depth * sizeof(S);
+}
+
+// The map's, if it has data, and those of the taps that `sites` has room for.
+template <class Sites, class S>
+void gradients(Launch& launch, const Sites& sites, Scalars<S> grad, Scalars<S> input, Scalars<S> grad_input,
+               void* workspace) {
+  const auto method = launch.call.deterministic ? gather<Sites, S> : scatter<Sites, S>;
+  if (grad_input.data) method(launch, sites, grad, grad_input, workspace);
+  if (sites.grad_offset.data || sites.grad_mask.data) tap_gradients(launch, sites, grad, input);
+}
+
+// How many groups share a line of the cache. Blocks take those together.
+inline Index groups_in_a_line(const Map& map, int element_bytes) {
+  constexpr int kLineBytes = 128;
+  Index near = 1;
+  while (map.groups % (2 * near) == 0 && 2 * near * map.depth * element_bytes <= kLineBytes) near *= 2;
+  return near;
 }
 
 }  // namespace accelops::bilinear

@@ -33,7 +33,7 @@ def sample(operator, device="cpu", dtype=torch.float64, extent=(2, 2, 3, 4), see
 
 def reference(operator):
     """The definition, for the inputs of `sample`, as ordinary PyTorch."""
-    return lambda *inputs: operator.reference(*inputs, operator.tiny.case.options, inputs[0].dtype)
+    return lambda *inputs: operator.reference(*operator.filled(inputs), operator.tiny.case.options, inputs[0].dtype)
 
 
 def leaves(tensors):

@@ -3,6 +3,7 @@
 import copy
 import logging
 import pickle
+from functools import wraps
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch.testing import assert_close
 
 import accelops
 from accelops import _audit
+from accelops.ops import _ms_deform_attn
 
 
 class Tagged(nn.Conv2d):
@@ -151,3 +153,31 @@ def test_a_layer_that_cannot_run_is_swapped_keeps_its_shapes_and_decodes():
 def test_it_takes_a_module():
     with pytest.raises(TypeError, match=r"model is a dict; pass a torch\.nn\.Module"):
         accelops.accelerate({})
+
+
+def multi_scale_deformable_attention(value, shapes, locations, weights):
+    options = _ms_deform_attn.Options([locations.shape[4]] * len(shapes), sum(shapes, ()))
+    return _ms_deform_attn._grid_sample(value, locations.flatten(3, 4), weights.flatten(3), None, options)
+
+
+class Caller(nn.Module):
+    """As Mask2Former's layer, which calls a function of its module."""
+
+    def __init__(self):
+        super().__init__()
+        self.locations = nn.Parameter(torch.rand(1, 3, 2, 1, 4, 2))
+
+    def forward(self, value, *, scale=2):
+        return scale * multi_scale_deformable_attention(value, [(2, 3)], self.locations, self.locations[..., 0])
+
+
+def test_a_layer_that_calls_its_modules_function_gets_ours_and_no_other_model_does(monkeypatch):
+    original, value = Caller(), torch.randn(1, 6, 2, 4)
+    model = accelops.accelerate(accelops.accelerate(copy.deepcopy(original)))
+    compiled = [torch.compile(each, fullgraph=True, backend="eager") for each in (original, model)]
+    twins = original, compiled[0], model, compiled[1], pickle.loads(pickle.dumps(model))
+    assert [len(kernels(each, value)) for each in twins] == [0, 0, 1, 1, 1]
+    assert_same_training(model, original, value)
+    function = multi_scale_deformable_attention
+    monkeypatch.setitem(globals(), function.__name__, wraps(function)(lambda *args: -function(*args)))
+    assert not kernels(accelops.accelerate(Caller()), value)

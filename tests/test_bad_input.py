@@ -14,6 +14,13 @@ MAP = 1, 2, 4, 5
 GOOD = {
     "correlation": {"input1": MAP, "input2": MAP},
     "dcnv3": {"input": (1, 4, 5, 6), "offset": (1, 4, 5, 18), "mask": (1, 4, 5, 9)},
+    "dcnv4": {"input": (1, 4, 5, 6), "offset_mask": (1, 4, 5, 32)},
+    "ms_deform_attn": {
+        "value": (1, 7, 2, 4),
+        "spatial_shapes": [(2, 3), (1, 1)],
+        "sampling_locations": (1, 5, 2, 2, 3, 2),
+        "attention_weights": (1, 5, 2, 2, 3),
+    },
     "dynamic_conv1d": {"input": (4, 2, 6), "weight": (4, 2, 2, 3), "padding_l": 2},
     "depthwise_conv2d": {"input": MAP, "weight": (4, 1, 3, 3)},
     "conv2d": {"input": MAP, "weight": (3, 2, 3, 3)},
@@ -58,6 +65,17 @@ BAD = [
     ("dcnv3", {"offset_scale": 1e39}, ValueError, "offset_scale is 1e.39"),
     ("dcnv3", {"offset_scale": ones(())}, TypeError, "offset_scale is tensor.*pass a float"),
     ("dcnv3", {"input": ones(1).expand(1, 1, 16_000_000, 1)}, ValueError, "padded side is at most"),
+    ("dcnv4", {"offset_mask": ones(1, 4, 5, 40)}, ValueError, r"pass \(1, 4, 5, 27\), or pad that to 32"),
+    ("dcnv4", {"stride": 2}, ValueError, r"offset_mask has shape \(1, 4, 5, 32\); pass \(1, 2, 3, 27\)"),
+    ("ms_deform_attn", {"spatial_shapes": [(2, 3), (1, 2)]}, ValueError, r"value has shape .*; pass 8 pixels"),
+    ("ms_deform_attn", {"spatial_shapes": [(7, 1), (0, 5)]}, ValueError, "spatial_shapes is 0; pass a value from 1"),
+    ("ms_deform_attn", {"spatial_shapes": [(2, 3.0), (1, 1)]}, TypeError, "spatial_shapes is 3.0, a float"),
+    ("ms_deform_attn", {"spatial_shapes": [2, 3]}, ValueError, r"spatial_shapes is \[2, 3\]; pass an \(H, W\) pair"),
+    ("ms_deform_attn", {"spatial_shapes": [(7, 1)]}, ValueError, r"sampling_locations has .*\(N, Q, M, 1, P, 2\)"),
+    ("ms_deform_attn", {"attention_weights": ones(1, 5, 2, 3, 2)}, ValueError, r"weights has .*\(1, 5, 2, 2, 3\)"),
+    ("ms_deform_attn", {"value": ones(1, 7, 1, 8)}, ValueError, "sampling_locations has shape"),
+    ("ms_deform_attn", {"points_per_level": [3, 3]}, ValueError, r"pass \(N, Q, M, L\*P, 2\)"),
+    ("ms_deform_attn", {"attention_weights": None}, TypeError, "attention_weights is a NoneType"),
     ("dynamic_conv1d", {"input": ones(4, 6)}, ValueError, r"input has shape \(4, 6\); pass \(T, B, C\)"),
     ("dynamic_conv1d", {"weight": ones(1, 1, 2, 3)}, ValueError, r"weight has shape \(1, 1, 2, 3\); pass \(4, 2, H"),
     ("dynamic_conv1d", {"weight": ones(4, 2, 4, 3)}, ValueError, "weight has 4 heads; pass a divisor of input's 6"),
@@ -117,12 +135,12 @@ ROUTES = {
 @pytest.mark.parametrize("route", ROUTES)
 def test_no_call_through_torch_ops_gets_past_the_checks(device, operator, route):
     _, grad_output, inputs = sample(operator, device)
-    options, needs = operator.tiny.case.options, [True] * len(inputs)
+    options, inputs, needs = operator.tiny.case.options, operator.filled(inputs), [True] * len(operator.operands)
     forward, backward = (getattr(torch.ops.accelops, operator.name + suffix) for suffix in ("", "_backward"))
     first, pairs = options._fields[0], isinstance(options[0], tuple)
     for error, message, *call in [
         (ValueError, f"{first} is -1", forward, *inputs, (1, -1) if pairs else -1, *options[1:]),
-        (ValueError, f"{first} is", forward, *inputs, (1, 1, 1) if pairs else 2**30, *options[1:]),
+        (ValueError, f"{first}( is|, )", forward, *inputs, (1, 1, 1) if pairs else 2**30, *options[1:]),
         (ValueError, "has shape", forward, inputs[0][0], *inputs[1:], *options),
         (ValueError, "has shape", backward, grad_output, inputs[0][0], *inputs[1:], *options, needs),
         (ValueError, "has shape", forward, inputs[0], inputs[1][:1], *inputs[2:], *options),

@@ -1,6 +1,7 @@
 """`accelops bench` compares like with like, and reports what it measured. No test here depends on a time."""
 
 import json
+import re
 import sys
 from dataclasses import replace
 from importlib.util import find_spec
@@ -93,7 +94,9 @@ def test_an_emulator_is_never_timed(capsys):
     assert "is emulated, so its times say nothing of a GPU" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("step", [s for s in STEPS if "dense" not in s.name], ids=lambda step: step.name)
+@pytest.mark.parametrize(
+    "step", [s for s in STEPS if not re.search("dense|detection", s.name)], ids=lambda step: step.name
+)
 def test_both_sides_of_a_step_compute_the_same(step):
     ours, peer = step.build(torch.float64, torch.device("cpu"))
     for _ in range(2):

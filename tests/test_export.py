@@ -26,13 +26,19 @@ class Everything(nn.Module):
         self.deformable = accelops.nn.DCNv3(3, group=1, center_feature_scale=True, remove_center=True)
         self.dynamic = accelops.nn.DynamicconvLayer(3, 3, 1, weight_softmax=True, renorm_padding=True)
         self.light = accelops.nn.LightconvLayer(3, 2, num_heads=3, bias=True)
+        self.packed = accelops.nn.DCNv4(3, group=1)
+        self.attention = accelops.nn.MSDeformAttn(3, n_levels=2, n_heads=1, n_points=2)
+        self.register_buffer("levels", torch.tensor([[2, 5], [5, 2]]))
         for parameter in self.parameters():
             nn.init.normal_(parameter, std=0.5)
 
     def forward(self, x):
         x = self.depthwise(accelops.conv2d_gradfix.conv_transpose2d(x, self.up, stride=2))
         x = self.deformable(self.correlation(x, x.sin())[:, :, 0].permute(0, 2, 3, 1))
-        return self.light(self.dynamic(x.flatten(1, 2).transpose(0, 1))).transpose(0, 1)
+        x = self.packed(x.flatten(1, 2), (4, 5))
+        for levels in self.levels, [(4, 4), (2, 2)]:
+            x = self.attention(x, x[:, :, None, :2].sigmoid(), x, levels)
+        return self.light(self.dynamic(x.transpose(0, 1))).transpose(0, 1)
 
 
 @pytest.fixture
@@ -79,9 +85,11 @@ def test_onnx_has_standard_operators_any_batch_size_and_the_same_values(model, r
 
 def test_what_is_exported_equals_the_operator_in_every_case():
     for operator, case in SMALL_CASES:
-        if case.exact and case.extent.batch:
+        if case.exact and all(case.extent):
             inputs = operator.filled(_inputs.draw(operator, case, torch.float32, 0)[1:])
             expected = getattr(torch.ops.accelops, operator.name)(*inputs, *case.options)
-            slack = 1e-5 * max(*case.extent[2:], 100)  # GridSample's coordinates are relative to the map
+            slack = 1e-5 * max(
+                *case.extent[2:], *getattr(case.options, "spatial_shapes", ()), 100
+            )  # GridSample's coordinates are relative to the map
             actual = _onnx.lowered(operator, inputs, case.options)
             assert_close(actual, expected, rtol=0, atol=slack * bool(operator.aten_backward), msg=case.name)

@@ -34,7 +34,7 @@ def test_matches_the_original_implementation(device, path, dtype):
     elif target == "spatial_correlation_sample":
         function = partial(spatial_correlation_sample, **kwargs)
     else:
-        function = lambda *inputs: getattr(accelops, target)(*inputs, **kwargs)  # noqa: E731
+        function = lambda *x: getattr(accelops, target)(**dict(zip(call["inputs"], x, strict=True)), **kwargs)  # noqa: E731
     actual = results(function, recorded["grad_output"], [recorded[name] for name in call["inputs"]])
     expected = [recorded["output"], *(recorded[f"grad_{name}"] for name in call["inputs"])]
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)

@@ -9,6 +9,7 @@ from samples import EACH_DTYPE, SMALL_CASES, leaves, named, python, results, sam
 import accelops
 from accelops import _audit
 from accelops._dispatch import OPERATORS
+from accelops._operator import floating
 from accelops._plan import make_plan, signature
 from accelops.testing import _inputs
 from accelops.testing._parity import _results, determinism
@@ -58,7 +59,7 @@ def test_workspace_is_at_most_the_inputs_in_float32_and_two_words_for_a_sorted_t
             continue
         with determinism(case.deterministic):
             call = backend.library(backend.device).launch(plan, [*inputs, *plan.allocate()], stream=0)
-        words = 2 * tensors[-1].numel() if case.deterministic else 0
+        words = 2 * floating(tensors)[-1].numel() if case.deterministic else 0
         assert call.workspace_bytes <= 4 * sum(tensor.numel() for tensor in tensors) + 8 * words, case.name
 
 
@@ -124,6 +125,21 @@ def test_a_captured_graph_replays_forward_and_backward(device, operator, ordered
                 tensor.detach().copy_(torch.randint_like(tensor, -2, 3))
             graph.replay()
             torch.testing.assert_close(captured, results(call, grad_output, inputs))
+
+
+@on_hardware
+def test_shapes_on_the_device_cause_no_synchronisation(device):
+    operator = OPERATORS["ms_deform_attn"]
+    case = named(operator, "shapes-on-the-device")
+    grad_output, *inputs, shapes = (tensor.to(device) for tensor in _inputs.draw(operator, case, torch.float32, 0))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        actual = results(
+            lambda v, *taps: accelops.ms_deform_attn(v, shapes, *taps, case.options[0]), grad_output, inputs
+        )
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(tensor.isfinite().all() for tensor in actual)
 
 
 @on_hardware

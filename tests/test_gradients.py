@@ -33,7 +33,7 @@ def test_gradcheck_and_gradgradcheck(device, operator, name):
     inputs = leaves(tensor.to(device) for tensor in _inputs.draw(operator, case, torch.float64, 0)[1:])
 
     def call(*inputs):
-        return getattr(torch.ops.accelops, operator.name)(*inputs, *case.options)
+        return getattr(torch.ops.accelops, operator.name)(*operator.filled(inputs), *case.options)
 
     assert torch.autograd.gradcheck(call, inputs, check_forward_ad=True, check_batched_grad=True, fast_mode=True)
     assert torch.autograd.gradgradcheck(call, inputs, check_fwd_over_rev=True, check_batched_grad=True, fast_mode=True)

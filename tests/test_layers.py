@@ -7,11 +7,16 @@ from samples import results
 from torch.testing import assert_close
 
 import accelops
-from accelops.nn import Correlation, DCNv3, DepthwiseConv2d, DynamicconvLayer, LightconvLayer
+from accelops.nn import Correlation, DCNv3, DCNv4, DepthwiseConv2d, DynamicconvLayer, LightconvLayer, MSDeformAttn
 
 
-def trained(**options):
-    layer = DCNv3(channels=8, group=2, **options)
+class Attention(MSDeformAttn):
+    def forward(self, query, reference_points, pixels):
+        return super().forward(query, reference_points, pixels, [(2, 3), (1, 2)])
+
+
+def trained(kind=DCNv3, **options):
+    layer = kind(channels=8, group=2, **options)
     for parameter in layer.parameters():
         torch.nn.init.normal_(parameter, std=0.3)
     return layer
@@ -20,6 +25,11 @@ def trained(**options):
 LAYERS = {
     "Correlation": lambda: (Correlation(3, (1, 2), 2, 1, 1, 2), [torch.randn(2, 3, 6, 7) for _ in range(2)]),
     "DCNv3": lambda: (trained(center_feature_scale=True, offset_scale=1.5), [torch.randn(2, 5, 6, 8)]),
+    "DCNv4": lambda: (trained(DCNv4, dw_kernel_size=3, center_feature_scale=True), [torch.randn(2, 16, 8)]),
+    "MSDeformAttn": lambda: (
+        Attention(8, 2, 2, 3),
+        [torch.randn(2, 5, 8), torch.rand(2, 5, 2, 2), torch.randn(2, 8, 8)],
+    ),
     "DepthwiseConv2d": lambda: (DepthwiseConv2d(3, (2, 3), padding="same", multiplier=2), [torch.randn(2, 3, 6, 7)]),
     "DynamicconvLayer": lambda: (DynamicconvLayer(8, 5, 1, True, 2, 0, True, True, True), [torch.randn(6, 3, 8)]),
     "LightconvLayer": lambda: (LightconvLayer(8, 5, None, True, 2, bias=True), [torch.randn(6, 3, 8)]),
@@ -60,6 +70,21 @@ def test_dcnv3_starts_as_internimage_does():
             assert 0.95 < parameter.abs().max() / (6 / 128) ** 0.5 <= 1
         elif not name.startswith("dw_conv"):
             assert not parameter.any(), name
+
+
+def test_dcnv4_has_the_originals_keys_and_weighs_its_taps_without_a_softmax():
+    layer = DCNv4(4, group=1, dw_kernel_size=3, center_feature_scale=True, output_bias=False)
+    assert {key: value.shape[0] for key, value in layer.state_dict().items() if key.endswith("bias")} == {
+        "center_feature_scale_proj_bias": 1,
+        "offset_mask_dw.bias": 4,
+        "offset_mask.bias": 32,
+        "value_proj.bias": 4,
+    }
+    layer, x = DCNv4(4, group=1, without_pointwise=True), torch.randn(1, 6, 4)
+    layer.offset_mask.bias.data[[8, 18 + 4]] = torch.tensor([1.0, 3.0])  # the centre tap, a pixel to the right
+    assert_close(layer(x, (2, 3)), 3 * torch.nn.functional.pad(x.view(2, 3, 4), (0, 0, -1, 1)).view(1, 6, 4))
+    with pytest.raises(ValueError, match=r"shape is None; pass the \(H, W\) of input's 6 pixels"):
+        layer(x)
 
 
 def test_batch_norm_has_internimages_keys():

@@ -65,7 +65,7 @@ def test_autocast_lowers_features_and_never_coordinates(device, operator):
     call, grad_output, inputs = sample(operator, device, torch.float32)
     with torch.autocast("npu", torch.float16):
         actual = results(call, grad_output.half(), inputs)
-    cast = [tensor if op.precise else tensor.half() for tensor, op in zip(inputs, operator.operands, strict=True)]
+    cast = [tensor if op.precise else tensor.half() for tensor, op in zip(inputs, operator.operands, strict=False)]
     assert [tensor.dtype for tensor in actual] == [torch.float16, *[torch.float32] * len(inputs)]
     assert torch.equal(actual[0].cpu(), call(*cast).cpu())
 
@@ -85,6 +85,7 @@ def test_second_gradients_equal_the_cpus_and_stay_on_the_device(standin, device,
 def test_the_layers_train(standin, device):
     layers = {
         accelops.nn.DCNv3(8, group=2): (2, 5, 6, 8),
+        accelops.nn.DCNv4(8, group=2): (2, 9, 8),
         accelops.nn.DepthwiseConv2d(4, 3): (2, 4, 5, 6),
         accelops.nn.DynamicconvLayer(8, 3, weight_softmax=True, num_heads=2): (7, 2, 8),
         accelops.nn.LightconvLayer(8, 3, weight_softmax=True, num_heads=2): (7, 2, 8),
@@ -195,8 +196,8 @@ for operator in accelops._dispatch.OPERATORS.values():
     backward = getattr(torch.ops.accelops, f"{operator.name}_backward")
     with FakeTensorMode():
         fakes = [torch.empty(each.shape, device="npu:0") for each in (grad_output, *inputs)]
-        rest = *operator.tiny.case.options, [True] * len(inputs)
-        graph = make_fx(lambda g, *x: (call(*x), *backward(g, *x, *rest)))(*fakes)
+        rest = *operator.tiny.case.options, [True] * len(operator.operands)
+        graph = make_fx(lambda g, *x: (call(*x), *backward(g, *operator.filled(x), *rest)[: len(x)]))(*fakes)
         assert [(each.shape, each.device) for each in graph(*fakes)] == [(each.shape, each.device) for each in fakes]
     assert f"accelops.{operator.name}.default" in graph.code and f"{operator.name}_backward" in graph.code
 

@@ -59,6 +59,5 @@ def test_the_aten_gradients_equal_the_references():
         if op.aten_backward and case.exact:
             tensors = _inputs.draw(op, case, torch.float64, 0)
             _, *expected = op.reference_results(*tensors, options=case.options, precision=torch.float64)
-            torch.testing.assert_close(
-                op.aten_backward(*tensors, case.options, torch.float64), expected, rtol=0, atol=0
-            )
+            actual = op.aten_backward(tensors[0], *op.filled(tensors[1:]), case.options, torch.float64)
+            torch.testing.assert_close(actual, expected, rtol=0, atol=0)

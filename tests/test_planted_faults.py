@@ -8,12 +8,15 @@ import torch
 from samples import EACH_DTYPE, Altered, named
 
 from accelops._dispatch import OPERATORS
+from accelops._operator import converted, floating
 from accelops._plan import make_plan, signature
 from accelops.testing._parity import Trial
 
 ORDINARY = {
     "correlation": "pwc",
     "dcnv3": "plain",
+    "dcnv4": "plain",
+    "ms_deform_attn": "plain",
     "dynamic_conv1d": "causal",
     "depthwise_conv2d": "plain",
     "conv2d_gradfix": "depthwise",
@@ -44,6 +47,10 @@ def swapped_x_and_y(run, plan, inputs):
     first, second, *others = inputs
     if plan.operator.name == "dcnv3":
         second = second.unflatten(3, (-1, 2)).flip(4).flatten(3)
+    elif plan.operator.name == "dcnv4":  # the first tap's
+        second = torch.cat([second[..., :2].flip(3), second[..., 2:]], 3)
+    elif plan.operator.name == "ms_deform_attn":
+        second = second.flip(4)
     else:  # time has one axis, which can only be reversed
         second = second.flip(3) if plan.operator.name == "dynamic_conv1d" else second.mT.contiguous()
     return run(plan, [first, second, *others])
@@ -53,10 +60,10 @@ def half_accumulation(run, plan, inputs):
     """The sum is taken in two parts, and the first is rounded to half precision on the way."""
     if plan.backward:
         return run(plan, inputs)
-    linear = 2 if plan.operator.name == "dcnv3" else 1  # the weights, and after them any bias
-    chosen = [torch.rand(tensor.shape) < 0.5 for tensor in inputs]
+    linear = {"dcnv3": [2], "dcnv4": [0], "ms_deform_attn": [2]}.get(plan.operator.name, [1, 2])  # with any bias
+    chosen = {i: torch.rand(inputs[i].shape) < 0.5 for i in linear if i < len(inputs)}
     parts = [
-        run(plan, [t if i < linear else t * (chosen[i] == keep) for i, t in enumerate(inputs)])[0]
+        run(plan, [t * (chosen[i] == keep) if i in chosen else t for i, t in enumerate(inputs)])[0]
         for keep in (True, False)
     ]
     return [parts[0].to(plan.dtype if plan.dtype.itemsize == 2 else torch.float16) + parts[1]]
@@ -65,14 +72,15 @@ def half_accumulation(run, plan, inputs):
 def unwritten_element(run, plan, inputs):
     outputs = plan.allocate()
     for output, right in zip(outputs, run(plan, inputs), strict=True):
-        output.view(-1)[1:] = right.view(-1)[1:]
+        if output is not None:
+            output.view(-1)[1:] = right.view(-1)[1:]
     return outputs
 
 
 def wrong_gradient(which, run, plan, inputs):
     outputs = run(plan, inputs)
     if plan.backward:
-        outputs[which % len(outputs)].mul_(1 + 2**-6)
+        floating(outputs)[which].mul_(1 + 2**-6)
     return outputs
 
 
@@ -93,7 +101,7 @@ def truncation(run, plan, inputs):
     """Rounds toward zero instead of to nearest."""
     if plan.backward:
         return run(plan, inputs)
-    wide = with_inputs(run, plan, [tensor.float() for tensor in inputs])[0]
+    wide = with_inputs(run, plan, converted(inputs, torch.float32))[0]
     return [(wide.view(torch.int32) >> 16 << 16).view(torch.float32).to(plan.dtype)]
 
 
@@ -101,7 +109,7 @@ FAULTS = {
     "dropped edge tap": (dropped_edge_tap, "output["),
     "swapped x and y": (swapped_x_and_y, "output["),
     "unwritten element": (unwritten_element, "is nan"),
-    "wrong first gradient": (lambda *args: wrong_gradient(0, *args), "grad_input"),
+    "wrong first gradient": (lambda *args: wrong_gradient(0, *args), "grad_"),
     "wrong second gradient": (lambda *args: wrong_gradient(1, *args), "grad_"),
     "wrong last gradient": (lambda *args: wrong_gradient(-1, *args), "grad_"),
     "overrun": (overrun, "outside its output"),

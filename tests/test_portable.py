@@ -16,7 +16,7 @@ from accelops_backends.portable import _chunks
 pytestmark = pytest.mark.accel("portable")
 
 
-@pytest.fixture(params=["correlation", "dcnv3", "dynamic_conv1d"])
+@pytest.fixture(params=["correlation", "dcnv3", "dcnv4", "dynamic_conv1d", "ms_deform_attn"])
 def operator(request):
     return OPERATORS[request.param]
 
@@ -37,7 +37,7 @@ def test_temporaries_stay_under_the_bound(backend, operator):
     for row in filter(lambda row: row.on_cpu, operator.rows):
         grad_output, *inputs = _inputs.draw(operator, replace(row.case, exact=True), torch.float32, 0)
         peak = peak_bytes(lambda: results(row.call, grad_output, inputs), backend.device)  # noqa: B023
-        bordered = 2 * 1.5 * inputs[0].nbytes * (operator.name == "dcnv3")  # the map and its gradient
+        bordered = 2 * 1.5 * inputs[0].nbytes * bool(operator.aten_backward)  # the map and its gradient
         assert peak - sum(t.nbytes for t in (grad_output, *inputs)) <= _chunks.CPU_BYTES + bordered, row.case.name
 
 
@@ -45,7 +45,7 @@ def test_the_number_of_calls_does_not_grow_with_the_size_of_one_chunk(backend, o
     monkeypatch.setattr(_chunks, "CPU_BYTES", _chunks.ACCELERATOR_BYTES)
     small, large = (sample(operator, extent=extent) for extent in ((2, 4, 65, 18), (5, 16, 135, 42)))
     few, as_few = (aten_calls(lambda each=each: results(*each)) for each in (small, large))
-    assert 10 < few < 200
+    assert 10 < few < (240 if operator.name == "ms_deform_attn" else 200)  # whose corners each need a test
     assert abs(as_few - few) <= 8  # padding comes and goes with the sizes
 
 
@@ -53,10 +53,12 @@ def test_no_value_is_read_on_the_host(backend, operator):
     """Meta tensors have none."""
     _, grad_output, inputs = sample(operator, "meta", torch.float16)
     for backward in False, True:
-        tensors = [grad_output] * backward + inputs
-        plan = accelops._plan.plan_for(operator, backward, tensors, [*operator.tiny.case.options, [True] * len(inputs)])
+        tensors, needs = [grad_output] * backward + operator.filled(inputs), [True] * len(operator.operands)
+        plan = accelops._plan.plan_for(operator, backward, tensors, [*operator.tiny.case.options, needs])
         outputs, _ = backend.run(plan, tensors)
-        assert [each.shape for each in outputs] == [each.shape for each in (inputs if backward else [grad_output])]
+        assert [each.shape for each in outputs[: len(inputs)]] == [
+            each.shape for each in (inputs if backward else [grad_output])
+        ]
 
 
 def test_a_lowered_matmul_is_declared(backend):

@@ -12,7 +12,15 @@ from samples import assert_agrees
 
 from accelops import _audit, _backend
 from accelops._plan import DTYPES
-from accelops.ops import _conv2d_gradfix, _correlation, _dcnv3, _depthwise_conv2d, _dynamic_conv1d
+from accelops.ops import (
+    _conv2d_gradfix,
+    _correlation,
+    _dcnv3,
+    _dcnv4,
+    _depthwise_conv2d,
+    _dynamic_conv1d,
+    _ms_deform_attn,
+)
 from accelops.testing import _inputs
 from accelops.testing._parity import _results, determinism
 
@@ -63,6 +71,24 @@ def deformations(draw):
 
 
 @st.composite
+def packed_deformations(draw):
+    _, case = draw(deformations())
+    return _dcnv4.OPERATOR, _dcnv4.packed(case, padded=case.layout != "expanded" and draw(st.booleans()))
+
+
+@st.composite
+def pyramids(draw):
+    levels = draw(st.lists(pairs(1, 9), min_size=1, max_size=5))
+    points = [draw(st.integers(1, 5)) for _ in levels]
+    depth = draw(st.integers(1, 20) | st.integers(21, 130) | st.just(32))
+    sizes = draw(st.integers(1, 2)), draw(st.integers(1, 70)), draw(st.integers(1, 4)), depth
+    operator, case = finish(draw, _ms_deform_attn.OPERATOR, _ms_deform_attn.case("drawn", sizes, levels, points))
+    if case.layout != "expanded" and draw(st.booleans()):
+        case = replace(case, options=case.options._replace(spatial_shapes=()))
+    return operator, replace(case, deterministic=draw(st.booleans()))
+
+
+@st.composite
 def sequences(draw):
     heads = draw(st.integers(1, 5))
     depth = draw(st.integers(1, 20) | st.integers(21, 140) | st.sampled_from([8, 16, 24, 64]))
@@ -104,9 +130,12 @@ def convolutions(draw):
     return finish(draw, _conv2d_gradfix.OPERATOR, case)
 
 
+COORDINATES = "offset", "offset_mask", "sampling_locations", "shapes"
 STRATEGIES = {
     "correlation": correlations(),
     "dcnv3": deformations(),
+    "dcnv4": packed_deformations(),
+    "ms_deform_attn": pyramids(),
     "dynamic_conv1d": sequences(),
     "depthwise_conv2d": depthwise(),
     "conv2d_gradfix": convolutions(),
@@ -141,7 +170,9 @@ def test_a_non_finite_value_shows_in_what_reads_it_and_nowhere_else(tuned, opera
     case = replace(case, exact=False, layout="contiguous")
     tensors = _inputs.draw(operator, case, dtype, seed=0)
     names = ["grad_output", *(operand.name for operand in operator.operands)]
-    which = data.draw(st.sampled_from([index for index, name in enumerate(names[: len(tensors)]) if name != "offset"]))
+    which = data.draw(
+        st.sampled_from([index for index, name in enumerate(names[: len(tensors)]) if name not in COORDINATES])
+    )
     element = data.draw(st.integers(0, tensors[which].numel() - 1))
 
     def run(backend, value):

@@ -119,3 +119,30 @@ def test_the_sampler_and_replknets_layer_have_second_gradients():
     assert list(layer.state_dict()) == ["weight"]
     assert_close(layer(x[0]), F.conv2d(x[0], layer.weight, padding=3, groups=2))
     assert torch.autograd.gradgradcheck(layer, leaves(x[:1]), fast_mode=True)
+
+
+def test_dcnv4s_package(device):
+    package = import_module("DCNv4")
+    grad, *inputs = random(device, (2, 3, 3, 6), (2, 5, 6, 6), (2, 3, 3, 48))
+    geometry = 3, 3, 2, 2, 1, 1, 1, 1, 2, 3, 1.5, 256
+    expected = results(lambda *x: accelops.dcnv4(*x, 3, 2, 1, 1, 2, 1.5, True), grad, inputs)
+    output = package.ext.dcnv4_forward(*inputs, *geometry, 1, 8, 256, False)
+    assert_close([output, *package.ext.dcnv4_backward(*inputs, *geometry, grad, 1, 2, 256, False)], expected)
+    assert_close(results(lambda *x: package.functions.DCNv4Function.apply(*x, *geometry, 1), grad, inputs), expected)
+    assert package.modules.dcnv4.DCNv4(32, group=2, act_layer="GELU").group == 2
+
+
+def test_deformable_attention_as_deformable_detr_and_mmcv_call_it(device):
+    module, table = (
+        import_module("MultiScaleDeformableAttention"),
+        (torch.tensor([[2, 3], [1, 2]]), torch.tensor([0, 6])),
+    )
+    grad, value, *taps = random(device, (3, 5, 8), (3, 8, 2, 4), (3, 5, 2, 2, 3, 2), (3, 5, 2, 2, 3))
+    expected = results(lambda v, *x: accelops.ms_deform_attn(v, table[0], *x), grad, [value, *taps])
+    arguments = value, *(each.to(device) for each in table), *taps
+    assert_close(
+        [module.ms_deform_attn_forward(*arguments, 2), *module.ms_deform_attn_backward(*arguments, grad, 2)], expected
+    )
+    grads = [torch.zeros_like(each) for each in (value, *taps)]
+    _mmcv_ext.ms_deform_attn_backward(*arguments, grad, *grads, im2col_step=2)
+    assert_close([_mmcv_ext.ms_deform_attn_forward(*arguments, im2col_step=2), *grads], expected)

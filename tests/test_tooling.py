@@ -28,17 +28,19 @@ def _fresh_compiler():
 def test_opcheck(device, operator):
     _, grad_output, inputs = sample(operator, device, torch.float32)
     options, ops = operator.tiny.case.options, torch.ops.accelops
-    torch.library.opcheck(getattr(ops, operator.name), (*leaves(inputs), *options))
-    needs = [index != 1 for index in range(len(inputs))]
+    torch.library.opcheck(getattr(ops, operator.name), (*operator.filled(leaves(inputs)), *options))
+    needs = [index != 1 for index in range(len(operator.operands))]
     checks = "test_schema", "test_autograd_registration", "test_faketensor"  # higher orders are promised in eager mode
     backward = getattr(ops, f"{operator.name}_backward")
-    torch.library.opcheck(backward, (grad_output, *inputs, *options, needs))
-    torch.library.opcheck(backward, (*leaves([grad_output, *inputs]), *options, needs), test_utils=checks)
+    torch.library.opcheck(backward, (grad_output, *operator.filled(inputs), *options, needs))
+    torch.library.opcheck(
+        backward, (*leaves([grad_output]), *operator.filled(leaves(inputs)), *options, needs), test_utils=checks
+    )
 
 
 def test_one_compiled_graph_serves_every_size(device, operator):
     compiled = torch.compile(lambda *inputs: operator.tiny.call(*inputs) * 2, fullgraph=True, dynamic=True)
-    for index, extent in enumerate([(2, 5, 6, 7), (3, 4, 11, 8)]):
+    for index, extent in enumerate([(9, 5, 6, 7), (3, 4, 11, 8)]):
         call, grad_output, inputs = sample(operator, device, torch.float32, extent)
         with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
             assert_same(results(compiled, grad_output, inputs), [t * 2 for t in results(call, grad_output, inputs)])
@@ -172,7 +174,7 @@ def test_autocast_lowers_features_and_never_coordinates(device, operator, low, c
     call, grad_output, inputs = sample(operator, device, torch.float32)
 
     def cast(*inputs):
-        return call(*(t if op.precise else t.to(low) for t, op in zip(inputs, operator.operands, strict=True)))
+        return call(*(t if op.precise else t.to(low) for t, op in zip(inputs, operator.operands, strict=False)))
 
     def autocast(*inputs):
         with torch.autocast(device.type, low):

@@ -189,7 +189,7 @@ def _step(step: Step, dtype: torch.dtype, device: torch.device) -> Record:
 
 def _overhead(operator: Operator, device: torch.device) -> Record:
     _, *inputs = _Bench(operator, operator.tiny, torch.float32, device, 0).tensors(operator.tiny.case)
-    inputs = [tensor for tensor, operand in zip(inputs, operator.operands, strict=True) if not operand.optional]
+    inputs = [tensor for tensor, operand in zip(inputs, operator.operands, strict=False) if not operand.optional]
     image, weight = torch.ones(1, 4, 8, 8, device=device), torch.ones(4, 4, 3, 3, device=device)
     ours, conv2d = _measure.seconds([lambda: operator.tiny.call(*inputs), lambda: F.conv2d(image, weight)], device)
     return {"op": operator.name, "seconds": ours, "conv2d_seconds": conv2d, "ratio": ours / conv2d}

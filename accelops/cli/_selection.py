@@ -51,7 +51,7 @@ def matching(flag: str, values: Sequence[str], names: Iterable[str]) -> list[str
 
 
 def operators(args: argparse.Namespace) -> list[Operator]:
-    return [OPERATORS[name] for name in matching("--op", args.op, OPERATORS)]
+    return [OPERATORS[name] for name in matching("--op", args.op, sorted(OPERATORS))]
 
 
 def dtypes(values: Sequence[str]) -> list[torch.dtype]:

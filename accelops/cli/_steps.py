@@ -9,8 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import conv2d_gradfix
+from .. import conv2d_gradfix, dcnv3, dcnv4
+from .._cases import Row
 from ..nn import DynamicconvLayer
+from ..ops import _dcnv4
+from ..testing import _inputs
 from ._measure import Work
 
 
@@ -69,6 +72,20 @@ def _discriminator(
     )
 
 
+def _packing(row: Row, backward: bool, dtype: Any, device: Any) -> tuple[Work, Work]:
+    """DCNv4, and DCNv3 on the same numbers."""
+    grad, input, packed = (tensor.to(device) for tensor in _inputs.draw(_dcnv4.OPERATOR, row.case, dtype, 0))
+    groups, parts = row.case.options.groups, _dcnv4.unpacked(packed, row.case.options)
+
+    def work(function: Callable[..., Tensor], *tensors: Tensor) -> Work:
+        leaves = [tensor.clone().requires_grad_(backward) for tensor in tensors]
+        if backward:
+            return lambda: torch.autograd.grad(function(*leaves, groups=groups), leaves, grad)[:1]
+        return lambda: (function(*leaves, groups=groups),)
+
+    return work(dcnv4, input, packed), work(dcnv3, input, *parts)
+
+
 _LEAKY = partial(F.leaky_relu, negative_slope=0.2)
 _BLOCKS = [(32, 32, 1, 1), (32, 64, 2, 1), (64, 64, 1, 1), (64, 128, 2, 1)]  # two of StyleGAN's
 _STACKS = {  # the images' side; each layer's inputs, outputs, stride and groups; the activation
@@ -85,5 +102,11 @@ STEPS = [
         Step("conv2d_gradfix", f"{kind}-{name}", "PyTorch", partial(_discriminator, *stack, kind == "r1"))
         for kind in ("r1", "train")
         for name, stack in _STACKS.items()
+    ),
+    *(
+        Step("dcnv4", f"packed-{row.case.name}{'-backward' * backward}", "our DCNv3", partial(_packing, row, backward))
+        for row in _dcnv4.OPERATOR.rows
+        for backward in (False, True)
+        if row.on_cpu
     ),
 ]

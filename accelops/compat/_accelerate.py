@@ -1,18 +1,16 @@
 """Swapping our layers into a model. A module keeps its identity and all that it holds; only its class changes."""
 
-import copy
 import logging
-import warnings
-from collections import OrderedDict
 from functools import cache
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from .. import _backend
 from ..nn import DepthwiseConv2d
 from ._layers import Known, recognise
+from ._transformers import CallsDeformableAttention, rebound
+from ._trial import agree, random_source, random_twin
 
 _log = logging.getLogger("accelops")
 Model = TypeVar("Model", bound=nn.Module)
@@ -56,36 +54,15 @@ def _refusal(module: nn.Module, known: Known, base: Any, verdicts: dict[Any, boo
 
 
 def _agrees(module: nn.Module, known: Known) -> bool:
-    """A name proves little, since research code is forked and edited. So copies of both run on random numbers.
-
-    One that cannot run, as without its extension, is taken at its word.
-    """
     assert known.example
-    generator = torch.Generator().manual_seed(0)
-    device = next((each.device for each in module.parameters() if not each.is_meta), torch.device("cpu"))
+    random = random_source(next((each.device for each in module.parameters() if not each.is_meta), torch.device("cpu")))
+    inputs, twin = known.example(module, random), cache(lambda: random_twin(module, random))
 
-    def random(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
+    def ours() -> Any:
+        _swap(twin(), known)
+        return twin()(*inputs)
 
-    # Without the hooks, which would see the trial, and with parameters that are not a new model's zeros.
-    memo: dict[int, Any] = {}
-    for each in module.modules():
-        memo |= {id(value): OrderedDict() for key, value in vars(each).items() if "_hooks" in key and value}
-    for parameter in module.parameters():
-        memo[id(parameter)] = nn.Parameter(random(*parameter.shape) / (parameter.shape or [1])[-1] ** 0.5)
-    inputs = known.example(module, random)
-    with torch.no_grad(), _backend.using(_backend.find("portable")), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        try:
-            twin = copy.deepcopy(module, memo).float().eval()
-            expected = twin(*inputs)
-        except Exception:
-            return True
-        try:
-            _swap(twin, known)
-            return bool((twin(*inputs) - expected).norm() <= 0.01 * expected.norm())  # which leaves room for TF32
-        except Exception:
-            return False
+    return agree(lambda: twin()(*inputs), ours)
 
 
 def _swap(module: nn.Module, known: Known) -> None:
@@ -104,6 +81,8 @@ def _joined(ours: Any, theirs: Any) -> Any:
         return _blank, (ours, theirs), module.__getstate__()
 
     kept = {name: getattr(theirs, name) for name in ("reset_parameters", "_reset_parameters") if hasattr(theirs, name)}
+    if ours is CallsDeformableAttention:
+        kept["forward"] = rebound(theirs.forward)
     return type(theirs.__name__, (ours, theirs), {**kept, "__reduce_ex__": reduce, "__module__": __name__})
 
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._arguments import count
-from .._operator import sum_dtype
+from .._operator import converted, sum_dtype
 from ..ops._correlation import OPERATOR, Options, output_shape
 from . import _native
 
@@ -43,7 +43,7 @@ def _translate(
     for axis in -1, -2:
         kept = (input1.shape[axis] + 2 * excess - window) // stride1 + 1
         margins += before, output_shape(input1.shape, input2.shape, options)[axis] - before - kept
-    inputs = [each.to(sum_dtype(each.dtype)) if each.is_floating_point() else each for each in (input1, input2)]
+    inputs = converted((input1, input2), sum_dtype(input1.dtype))
     return _Call(inputs, options, margins, kernel_size**2 * input1.shape[1])
 
 

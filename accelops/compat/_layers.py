@@ -1,6 +1,8 @@
 """The layers of other people's code that `accelerate` knows."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from inspect import signature
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +10,9 @@ from torch import nn
 
 from ..nn import DCNv3, DepthwiseConv2d, DynamicconvLayer, LightconvLayer
 from ..nn._dynamic_conv1d import own_state
+from . import _transformers
 from ._spatial_correlation_sampler import SpatialCorrelationSampler
+from ._trial import agree, random_source
 
 
 class Known(NamedTuple):
@@ -33,6 +37,39 @@ def _conv_refusal(conv: nn.Conv2d) -> str | bool:
 
 def _over_time(layer: Any) -> dict[str, Any]:
     return own_state() | {"padding_l": layer.kernel_size - 1 if layer.padding_l is None else layer.padding_l}
+
+
+_LEVELS = [(3, 4), (2, 2)]
+
+
+def _attention_example(layer: Any, random: Callable[..., torch.Tensor]) -> list[Any]:
+    taps = random(2, 5, 3, 2, 4, 2).sigmoid(), random(2, 5, 3, 2, 4)
+    return [random(2, 16, 3, 4), torch.tensor(_LEVELS), _LEVELS, torch.tensor([0, 12]), *taps, 64]
+
+
+def _attention_refusal(layer: nn.Module) -> str | bool:
+    """mmcv has a whole layer of this name."""
+    ours, theirs = (
+        list(signature(kind.forward).parameters) for kind in (_transformers.MultiScaleDeformableAttention, type(layer))
+    )
+    return ours != theirs and "its forward is not that of transformers' submodule"
+
+
+def _caller_refusal(layer: nn.Module) -> str | bool:
+    if (method := getattr(layer, "method", getattr(layer, "decoder_method", "default"))) != "default":
+        return f"its method is {method!r}"
+    value, *_, locations, weights, _ = _attention_example(layer, random_source(torch.device("cpu")))
+    for name, function in _transformers.called(layer).items():
+        taps = (locations.flatten(3, 4), weights.flatten(3), [5, 3]) if name.endswith("v2") else (locations, weights)
+        ours = partial(_transformers.FUNCTIONS[name], value, _LEVELS, *taps)
+        if not agree(partial(function, value, _LEVELS, *taps), ours):
+            return f"its {name} gives other values than transformers'"
+    return False
+
+
+def _caller_extras(layer: nn.Module) -> dict[str, Any]:
+    core = vars(layer).get(_transformers.CORE)
+    return {_transformers.CORE: _transformers.FUNCTIONS.get(core.__name__, core)} if core else {}
 
 
 _FAIRSEQ = "input_size kernel_size padding_l num_heads weight_softmax weight_dropout_module"
@@ -66,7 +103,15 @@ KNOWN = [
         SpatialCorrelationSampler,
         lambda layer, random: [random(2, 3, 9, 11), random(2, 3, 9, 11)],
     ),
+    Known(
+        ["MultiScaleDeformableAttention"],
+        "forward",
+        _transformers.MultiScaleDeformableAttention,
+        _attention_example,
+        _attention_refusal,
+    ),
 ]
+_CALLER = Known([], "", _transformers.CallsDeformableAttention, None, _caller_refusal, _caller_extras)
 
 
 def recognise(module: nn.Module) -> tuple[Known, type] | None:
@@ -74,6 +119,8 @@ def recognise(module: nn.Module) -> tuple[Known, type] | None:
     if isinstance(module, nn.Conv2d):
         depthwise = 1 < module.groups == module.in_channels
         return (KNOWN[0], nn.Conv2d) if depthwise else None
+    if _transformers.called(module):
+        return _CALLER, type(module)
     for base in type(module).__mro__:
         for known in KNOWN[1:]:
             if base.__name__ in known.names and all(hasattr(module, name) for name in known.attributes.split()):

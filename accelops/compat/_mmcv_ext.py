@@ -7,9 +7,16 @@ from torch import Tensor
 
 from .._arguments import IntOrPair
 from ..ops._correlation import correlation
-from . import _native
+from . import _ms_deform_attn, _native
+from ._ms_deform_attn import ms_deform_attn_forward
 
-__all__ = ["__getattr__", "correlation_backward", "correlation_forward"]
+__all__ = [
+    "__getattr__",
+    "correlation_backward",
+    "correlation_forward",
+    "ms_deform_attn_backward",
+    "ms_deform_attn_forward",
+]
 
 
 def __getattr__(name: str) -> Callable[..., NoReturn]:
@@ -45,6 +52,12 @@ def correlation_backward(
 ) -> None:
     grads = _native.backward("correlation", grad_output, (input1, input2), _options(*sizes, **named))
     _native.fill([grad_input1, grad_input2], grads)
+
+
+def ms_deform_attn_backward(*tensors: Tensor, im2col_step: int = 0) -> None:
+    """Deformable DETR's arguments up to grad_output, and then the three gradients to fill."""
+    given: Any = tensors[:6]
+    _native.fill(tensors[6:9], _ms_deform_attn.ms_deform_attn_backward(*given))
 
 
 class CorrelationFunction:

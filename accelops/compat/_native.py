@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._dispatch import OPERATORS
+from .._operator import floating
 
 
 def forward(name: str, tensors: Sequence[Tensor], options: Sequence[Any]) -> Tensor:
@@ -17,7 +18,8 @@ def forward(name: str, tensors: Sequence[Tensor], options: Sequence[Any]) -> Ten
 
 def backward(name: str, grad_output: Tensor, tensors: Sequence[Tensor], options: Sequence[Any]) -> list[Tensor]:
     op = getattr(torch.ops.accelops, f"{name}_backward")
-    return list(op(grad_output, *tensors, *OPERATORS[name].parse(options), [True] * len(tensors)))
+    grads = op(grad_output, *tensors, *OPERATORS[name].parse(options), [True] * len(tensors))
+    return list(grads[: len(floating(tensors))])
 
 
 def fill(targets: Sequence[Tensor], results: Sequence[Tensor]) -> None:

@@ -2,10 +2,12 @@
 
 from ._correlation import Correlation
 from ._dcnv3 import DCNv3
+from ._dcnv4 import DCNv4
 from ._depthwise_conv2d import DepthwiseConv2d
 from ._dynamic_conv1d import DynamicconvLayer, LightconvLayer
+from ._ms_deform_attn import MSDeformAttn
 
-__all__ = ["Correlation", "DCNv3", "DepthwiseConv2d", "DynamicconvLayer", "LightconvLayer"]
+__all__ = ["Correlation", "DCNv3", "DCNv4", "DepthwiseConv2d", "DynamicconvLayer", "LightconvLayer", "MSDeformAttn"]
 
 for _name in __all__:  # pickles name a class by its module, and this is the name that stays
     globals()[_name].__module__ = __name__

@@ -1,9 +1,9 @@
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._arguments import IntOrPair, count, flag, margin, pair
+from .._arguments import IntOrPair, check_tensor, count, flag, margin, pair
 from ..ops._dcnv3 import OPERATOR, Options, dcnv3
+from ._deformable import check_same_size, predict, reset_projections, same_size_depthwise, with_centre
 
 _ACTIVATIONS = {"GELU": nn.GELU, "ReLU": nn.ReLU, "SiLU": nn.SiLU}
 
@@ -33,7 +33,7 @@ class DCNv3(nn.Module):
         super().__init__()
         values = kernel_size, stride, margin("pad", pad), dilation, count("group", group), offset_scale, remove_center
         options = Options(*OPERATOR.parse(values))
-        _check_same_size(options)
+        check_same_size(options)
         if count("channels", channels) % group:
             raise ValueError(f"group is {group}; pass a divisor of channels, {channels}")
         if act_layer not in _ACTIVATIONS:
@@ -53,9 +53,7 @@ class DCNv3(nn.Module):
             if norm_layer == "LN"
             else nn.Sequential(nn.BatchNorm2d(channels), _ChannelsLast())
         )
-        kh, kw = pair("dw_kernel_size", self.dw_kernel_size)
-        same = (kh // 2, kw // 2) if kh % 2 and kw % 2 else "same"
-        depthwise = nn.Conv2d(channels, channels, (kh, kw), padding=same, groups=channels)
+        depthwise = same_size_depthwise(channels, pair("dw_kernel_size", self.dw_kernel_size))
         self.dw_conv = nn.Sequential(depthwise, norm, _ACTIVATIONS[act_layer]())
         self.offset = nn.Linear(channels, group * options.tap_count() * 2)
         self.mask = nn.Linear(channels, group * options.tap_count())
@@ -67,15 +65,12 @@ class DCNv3(nn.Module):
         self._reset_parameters()
 
     def _reset_parameters(self) -> None:
-        for projection in self.input_proj, self.output_proj:
-            nn.init.xavier_uniform_(projection.weight)
-            nn.init.zeros_(projection.bias)
+        reset_projections(self.input_proj, self.output_proj)
         for parameter in *self.offset.parameters(), *self.mask.parameters(), *self.parameters(recurse=False):
             nn.init.zeros_(parameter)
 
     def forward(self, input: Tensor) -> Tensor:
-        if not isinstance(input, Tensor):
-            raise TypeError(f"input is a {type(input).__name__}; pass a torch.Tensor")
+        check_tensor("input", input)
         if input.dim() != 4 or input.shape[3] != self.channels:
             raise ValueError(f"input has shape {tuple(input.shape)}; pass (N, H, W, {self.channels}), channels last")
         projected = self.input_proj(input)
@@ -83,24 +78,10 @@ class DCNv3(nn.Module):
         mask = self.mask(features)
         mask = mask.reshape(*mask.shape[:3], self.group, mask.shape[3] // self.group).softmax(4).reshape(mask.shape)
         options = self.kernel_size, self.stride, self.pad, self.dilation, self.group, self.offset_scale
-        output = dcnv3(projected, self._predict_offset(features), mask, *options, self.remove_center)
-        if self.center_feature_scale:
-            share = F.linear(features, self.center_feature_scale_proj_weight, self.center_feature_scale_proj_bias)
-            share = share.sigmoid().repeat_interleave(self.group_channels, 3)
-            output = output * (1 - share) + projected * share
+        output = dcnv3(projected, predict(self.offset, features), mask, *options, self.remove_center)
+        output = with_centre(self, output, projected, features) if self.center_feature_scale else output
         result: Tensor = self.output_proj(output)
         return result
-
-    def _predict_offset(self, features: Tensor) -> Tensor:
-        """In at least float32: bfloat16 would round an offset of 40 pixels to a quarter of a pixel."""
-        device, weight = features.device.type, self.offset.weight
-        if device != "meta" and torch.is_autocast_enabled(device):
-            with torch.autocast(device, enabled=False):
-                return self._predict_offset(features)
-        if weight.dtype in (torch.float16, torch.bfloat16):
-            return F.linear(features.float(), weight.float(), self.offset.bias.float())
-        offset: Tensor = self.offset(features.to(weight.dtype))
-        return offset
 
     def extra_repr(self) -> str:
         names = "channels", "kernel_size", "pad", "dilation", "group", "offset_scale", "remove_center"
@@ -112,14 +93,3 @@ class _ChannelsLast(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         return input.permute(0, 2, 3, 1)
-
-
-def _check_same_size(options: Options) -> None:
-    reason = "the layer predicts offsets at its input's size (accelops.dcnv3 has no such limit)"
-    if options.stride != (1, 1):
-        raise ValueError(f"stride is {options.stride}; pass 1: {reason}")
-    spans = [dilation * (size - 1) for dilation, size in zip(options.dilation, options.kernel_size, strict=True)]
-    if any(span % 2 for span in spans):
-        raise ValueError(f"kernel_size is {options.kernel_size}; pass odd sizes, or an even dilation: {reason}")
-    if options.padding != (same := (spans[0] // 2, spans[1] // 2)):
-        raise ValueError(f"pad is {options.padding}; pass {same} for this kernel_size and dilation: {reason}")

@@ -91,22 +91,27 @@ class Options(NamedTuple):
         return centres.view(outputs, *[1] * (3 - axis))
 
 
-def output_shape(input: Shape, offset: Shape, mask: Shape, options: Options) -> Shape:
+def sampled_shape(input: Shape, options: Options) -> Shape:
     batch, height, width, channels = input
-    groups, taps = options.groups, options.tap_count()
-    if channels % groups:
-        raise ValueError(f"groups is {groups}; pass a divisor of input's {channels} channels, which are its last axis")
+    if channels % options.groups:
+        raise ValueError(
+            f"groups is {options.groups}; pass a divisor of input's {channels} channels, which are its last axis"
+        )
     for side, padding in zip((height, width), options.padding, strict=True):
         if isinstance(side, int) and side + 2 * padding > _sampling.MAX_SIDE:
             raise ValueError(f"input has shape {tuple(input)}; split it: a padded side is at most {_sampling.MAX_SIDE}")
-    pixels = (batch, *window_output(height, width, options))
+    return batch, *window_output(height, width, options), channels
+
+
+def output_shape(input: Shape, offset: Shape, mask: Shape, options: Options) -> Shape:
+    groups, taps, output = options.groups, options.tap_count(), sampled_shape(input, options)
     for name, shape, per_tap in ("offset", offset, 2), ("mask", mask, 1):
-        if tuple(shape) != (expected := (*pixels, groups * taps * per_tap)):
+        if tuple(shape) != (expected := (*output[:3], groups * taps * per_tap)):
             raise ValueError(
                 f"{name} has shape {tuple(shape)}; pass {expected}: "
                 f"{per_tap} for each of {taps} taps and {groups} groups at each pixel of the output"
             )
-    return (*pixels, channels)
+    return output
 
 
 def _corners(input: Tensor, offset: Tensor, options: Options, precision: torch.dtype) -> list[_sampling.Corner]:
@@ -118,7 +123,7 @@ def _corners(input: Tensor, offset: Tensor, options: Options, precision: torch.d
         rounded = (steps[:, axis] + along.detach().to(precision)) * options.offset_scale
         anchors = options.anchors(axis, offset.shape[1 + axis], input.device)
         axes.append(_sampling.locate(anchors, rounded, along, options.offset_scale, input.shape[1 + axis]))
-    return _sampling.corners(axes[0], axes[1], _by_group(input, options).shape)
+    return _sampling.corners(axes[0], axes[1], _by_group(input, options).shape, input.shape[2])
 
 
 def _by_group(tensor: Tensor, options: Options) -> Tensor:
@@ -191,8 +196,7 @@ def _draw_at(positions: Callable[[int], list[float]], case: Case, random: Random
     return _flat(input, np.stack(offsets, -1), mask)
 
 
-_edges = partial(_draw_at, lambda side: [-1.25, -1, -0.75, 0, 0.25, side - 1.25, side - 1, side - 0.25, side])
-_wild = partial(_draw_at, lambda side: [np.nan, np.inf, -np.inf, 3e38, -(2.0**31), 2.0**32, 0.5, 1, 1.25, 2, side - 1])
+_edges, _wild = partial(_draw_at, _sampling.edges), partial(_draw_at, _sampling.wild)
 _one_cell = partial(_draw_at, lambda side: [1.25, 1.5, 1.75])
 
 

@@ -23,6 +23,8 @@ def draw(operator: Operator, case: Case, dtype: torch.dtype, seed: int) -> list[
     dtypes = [dtype, *(wide if case.mixed and operand.precise else dtype for operand in operator.operands)]
     # Through float32 on purpose: whether torch rounds a double to half once or twice depends on its version.
     tensors = [torch.from_numpy(array).to(wide).to(each) for array, each in zip(arrays, dtypes, strict=False)]
+    if len(tensors) > len(operator.operands) and operator.operands[-1].integer:
+        tensors[-1] = torch.from_numpy(arrays[-1]).long()
     if case.layout == "expanded":
         tensors = [_expanded(tensor, index).contiguous() for index, tensor in enumerate(tensors)]
     return tensors
@@ -60,5 +62,6 @@ def _expanded(tensor: Tensor, index: int) -> Tensor:
 def _slice_of_nans(like: Tensor, step: int, device: torch.device) -> Tensor:
     """A misaligned view whose surroundings spoil any sum that strays into them."""
     *outer, last = like.shape
-    whole = torch.full([*(size + 2 for size in outer), last * step + 3], math.nan, dtype=like.dtype, device=device)
+    filler = math.nan if like.is_floating_point() else -1
+    whole = torch.full([*(size + 2 for size in outer), last * step + 3], filler, dtype=like.dtype, device=device)
     return whole[(*[slice(1, -1)] * len(outer), slice(1, 1 + last * step, step))]

@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import _audit, _backend
 from .._backend import Backend
 from .._cases import Case
-from .._operator import Operator, Terms, memory_format, sum_dtype
+from .._operator import Operator, Terms, converted, floating, memory_format, sum_dtype
 from . import _inputs
 from ._tolerance import Deviation, bound, compare, vendor_bound
 
@@ -65,7 +65,7 @@ class Trial:
 
     @property
     def names(self) -> list[str]:
-        return ["output", *(f"grad_{operand.name}" for operand in self.operator.operands)][: len(self.inputs)]
+        return ["output", *(f"grad_{operand.name}" for operand in self.operator.operands)][: len(floating(self.inputs))]
 
     @property
     def expected_from(self) -> str:
@@ -73,7 +73,7 @@ class Trial:
         return "cpu" if self.case.large and self.dtype != torch.float64 else "reference"
 
     def _evaluate(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        wide, options = [tensor.double() for tensor in tensors], self.case.options
+        wide, options = converted(tensors, torch.float64), self.case.options
         if self.expected_from == "cpu":
             return _results(_backend.find("cpu"), self.operator, wide, options)
         return self.operator.reference_results(*wide, options=options, precision=sum_dtype(self.dtype))
@@ -86,7 +86,10 @@ class Trial:
     @cached_property
     def _terms(self) -> Sequence[Terms]:
         if self.operator.terms:
-            return self.operator.terms(*(t.double() for t in self.inputs), self.case.options, sum_dtype(self.dtype))
+            grad_output, *inputs = converted(self.inputs, torch.float64)
+            return self.operator.terms(
+                grad_output, *self.operator.filled(inputs), self.case.options, sum_dtype(self.dtype)
+            )
         # A sum of products gives its magnitudes on absolute values, and counts its terms on ones.
         return list(map(Terms, *(self._evaluate(list(map(f, self.inputs))) for f in (torch.abs, torch.ones_like))))
 
@@ -147,7 +150,7 @@ class Trial:
 
     def _judge(self, actual: Sequence[Tensor], result: Result, backend: Backend) -> list[str]:
         faults = []
-        columns = self.names, actual, self.inputs, self.expected, self.allowed(result, backend)
+        columns = self.names, actual, floating(self.inputs), self.expected, self.allowed(result, backend)
         for name, tensor, like, value, allowed in zip(*columns, strict=True):
             if (tensor.shape, tensor.dtype) != (like.shape, like.dtype):
                 faults.append(f"{name} is {tensor.dtype} {list(tensor.shape)}, not {like.dtype} {list(like.shape)}")
@@ -160,7 +163,7 @@ class Trial:
 
 def _results(backend: Backend, operator: Operator, tensors: Sequence[Tensor], options: Any) -> list[Tensor]:
     """The output and the gradients, by the path that a user's call takes."""
-    leaves = [tensor.detach().requires_grad_() for tensor in tensors[1:]]
+    leaves = [tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in tensors[1:]]
     with _backend.using(backend), torch.enable_grad():
         output = getattr(torch.ops.accelops, operator.name)(*operator.filled(leaves), *options)
-        return [output.detach(), *torch.autograd.grad(output, leaves, tensors[0])]
+        return [output.detach(), *torch.autograd.grad(output, floating(leaves), tensors[0])]

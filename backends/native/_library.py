@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from ctypes import c_char_p, c_double, c_int64, c_void_p
+from ctypes import POINTER, c_char_p, c_double, c_int64, c_void_p
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,8 +15,9 @@ from . import _store
 if TYPE_CHECKING:
     from accelops._plan import Plan
 
-ABI_VERSION = 2
-_DTYPES = torch.float64, torch.float32, torch.float16, torch.bfloat16
+ABI_VERSION = 3
+MAX_TENSORS = 9
+_DTYPES = torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64
 _NEEDS_WORKSPACE = 1
 
 
@@ -26,7 +27,7 @@ class _Tensor(ctypes.Structure):
 
 class Call(ctypes.Structure):
     _fields_ = (
-        ("data", c_void_p * 8),
+        ("data", c_void_p * MAX_TENSORS),
         ("stream", c_void_p),
         ("device", c_int64),
         ("deterministic", c_int64),
@@ -36,8 +37,9 @@ class Call(ctypes.Structure):
         ("message", c_char_p),
         ("tasks", c_int64),
         ("passes", c_int64),
-        ("tensors", _Tensor * 8),
-        ("integers", c_int64 * 16),
+        ("tensors", _Tensor * MAX_TENSORS),
+        ("integers", POINTER(c_int64)),
+        ("integer_count", c_int64),
         ("reals", c_double * 2),
     )
 
@@ -95,8 +97,8 @@ def first_that_opens(paths: Sequence[Path], open: Callable[[Path], Library], fai
 
 
 @lru_cache(maxsize=1024)
-def _prepare(library: Library, plan: "Plan") -> tuple[Any, bytes]:
-    """The kernel, and its call without the pointers."""
+def _prepare(library: Library, plan: "Plan") -> tuple[Any, Call]:
+    """The kernel, and its call without the tensors' pointers. That keeps the integers alive for its copies."""
     call = Call(device=plan.device.index or 0)
     specs: list[Any] = [spec and (spec.shape, spec.dtype, spec.strides) for spec in plan.inputs]
     for out in plan.outputs:
@@ -106,6 +108,7 @@ def _prepare(library: Library, plan: "Plan") -> tuple[Any, bytes]:
             shape, dtype, strides = spec
             packed.dtype, packed.shape, packed.strides = _DTYPES.index(dtype), tuple(shape), strides
     scalars = [value for option in plan.options for value in (option if isinstance(option, tuple) else [option])]
-    call.integers = tuple(value for value in scalars if not isinstance(value, float))
+    integers = [value for value in scalars if not isinstance(value, float)]
+    call.integers, call.integer_count = (c_int64 * len(integers))(*integers), len(integers)
     call.reals = tuple(value for value in scalars if isinstance(value, float))
-    return getattr(library.symbols, f"accelops_{plan.kernel}"), bytes(call)
+    return getattr(library.symbols, f"accelops_{plan.kernel}"), call

@@ -10,12 +10,12 @@
 
 #include <stdint.h>
 
-#define ACCELOPS_ABI_VERSION 2
+#define ACCELOPS_ABI_VERSION 3
 #define ACCELOPS_EXPORT extern "C" __attribute__((visibility("default")))
 
-enum { ACCELOPS_MAX_TENSORS = 8, ACCELOPS_MAX_RANK = 6, ACCELOPS_MAX_INTEGERS = 16, ACCELOPS_MAX_REALS = 2 };
+enum { ACCELOPS_MAX_TENSORS = 9, ACCELOPS_MAX_RANK = 6, ACCELOPS_MAX_REALS = 2 };
 
-enum accelops_dtype { ACCELOPS_FLOAT64, ACCELOPS_FLOAT32, ACCELOPS_FLOAT16, ACCELOPS_BFLOAT16 };
+enum accelops_dtype { ACCELOPS_FLOAT64, ACCELOPS_FLOAT32, ACCELOPS_FLOAT16, ACCELOPS_BFLOAT16, ACCELOPS_INT64 };
 
 enum accelops_status {
   ACCELOPS_OK,
@@ -41,6 +41,7 @@ struct accelops_call {
   int64_t tasks;        // out: the fewest pieces that any parallel phase was split into
   int64_t passes;       // out: the most pieces that any block of a GPU took in turn
   struct accelops_tensor tensors[ACCELOPS_MAX_TENSORS];
-  int64_t integers[ACCELOPS_MAX_INTEGERS];
+  const int64_t* integers;
+  int64_t integer_count;
   double reals[ACCELOPS_MAX_REALS];
 };

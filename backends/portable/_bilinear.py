@@ -1,38 +1,88 @@
 """Bilinear sampling as a gather of rows and a batched matmul. `grid_sample` would move whole pixels to other cells.
 
-A slot is one group of channels at one output pixel. Each group's map is a table of pixels inside a border of zeros, so
-a corner needs no test of its own, and a tap that does not count has a cell in the border.
+A slot is one group of channels at one output pixel or query. Each group's map is a table of pixels, with rows of zeros
+for the corners that lie outside it.
 """
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._chunks import precision
+from ._chunks import precision, read, write
 
-_BORDER = 0, 0, 1, 2, 1, 2  # as F.pad takes it: a whole cell fits after the last row and column
+Box = tuple[range, ...]
 _FAR = 2.0**24  # outside any map
 
 
 class Table:
-    """Of a map (N, H, W, G, D)."""
+    """Of a map (N, ..., G, D). `border` is the zeros around each group's pixels, as F.pad takes them."""
 
-    def __init__(self, map: Tensor) -> None:
-        self.map = map
-        _, self.height, self.width, _, self.depth = map.shape
-        self.pitch, self.area = self.width + 3, (self.height + 3) * (self.width + 3)
-        self.corners = 0, 1, self.pitch, self.pitch + 1
+    height: Any
+    width: Any
+
+    def __init__(self, map: Tensor, border: tuple[int, ...]) -> None:
+        self.map, self.depth, self.border = map, map.shape[-1], border
+        self.margins = list(zip(border[-2::-2], border[::-2], strict=True))
+        self.sides = [side + sum(pair) for side, pair in zip(map.shape[1:-2], self.margins, strict=True)]
+        self.area = torch.Size(self.sides).numel()
+
+    def cost(self, taps: int) -> int:
+        """Of a slot's temporaries, in sums."""
+        return taps * (4 * self.depth + 48) + 2 * self.depth
 
     def rows(self) -> Tensor:
-        return F.pad(self.map.movedim(3, 1).to(precision(self.map)), _BORDER).reshape(-1, self.depth)
+        return F.pad(self.map.movedim(-2, 1).to(precision(self.map)), (0, 0, *self.border)).reshape(-1, self.depth)
 
     def zeros(self) -> Tensor:
-        return self.map.new_zeros(len(self.map) * self.map.shape[3] * self.area, self.depth, dtype=precision(self.map))
+        return self.map.new_zeros(len(self.map) * self.map.shape[-2] * self.area, self.depth, dtype=precision(self.map))
 
     def without_border(self, rows: Tensor) -> Tensor:
-        return rows.view(len(self.map), -1, self.height + 3, self.pitch, self.depth)[:, :, 1:-2, 1:-2].movedim(1, 3)
+        rows = rows.view(len(self.map), -1, *self.sides, self.depth)
+        for axis, (before, _) in enumerate(self.margins, 1):
+            rows = rows.narrow(axis + 1, before, self.map.shape[axis])
+        return rows.movedim(1, -2)
+
+    def corners(self, maps: Tensor, y: Tensor, x: Tensor, counts: Tensor) -> list[Tensor]:
+        """The rows of the cells that start at these pixels."""
+        raise NotImplementedError
+
+
+class Bordered(Table):
+    """A corner needs no test of its own, and a tap that does not count has a whole cell in the border."""
+
+    def __init__(self, map: Tensor) -> None:
+        super().__init__(map, (1, 2, 1, 2))
+        self.height, self.width = map.shape[1:3]
+
+    def corners(self, maps: Tensor, y: Tensor, x: Tensor, counts: Tensor) -> list[Tensor]:
+        y, x, pitch = (
+            torch.where(counts, y, self.height).long(),
+            torch.where(counts, x, self.width).long(),
+            self.sides[1],
+        )
+        cells = y * pitch + x + (maps * self.area + (pitch + 1))
+        return [cells + corner for corner in (0, 1, pitch, pitch + 1)]
+
+
+class Pyramid(Table):
+    """Levels one after another, with a size and a start for each tap. The host may not know those, so no level has a
+    border, and one row of zeros follows them all."""
+
+    def __init__(self, map: Tensor, height: Tensor, width: Tensor, start: Tensor) -> None:
+        super().__init__(map, (0, 1))
+        self.height, self.width, self.start = height, width, start
+
+    def cost(self, taps: int) -> int:
+        return super().cost(taps) + 16 * taps
+
+    def corners(self, maps: Tensor, y: Tensor, x: Tensor, counts: Tensor) -> list[Tensor]:
+        y, x = torch.where(counts & (self.width > 0), y, -2).long(), torch.where(counts, x, 0).long()
+        cells, zeros = y * self.width + x + (maps * self.area + self.start), (maps + 1) * self.area - 1
+        rows, columns = (y >= 0, (y >= -1) & (y + 1 < self.height)), (x >= 0, x + 1 < self.width)
+        return [torch.where(rows[j] & columns[i], cells + (j * self.width + i), zeros) for j in (0, 1) for i in (0, 1)]
 
 
 class Taps(NamedTuple):
@@ -62,7 +112,7 @@ class Taps(NamedTuple):
         return [torch.where(self.counts, each, 0) for each in results]
 
 
-def place(table: Table, maps: Tensor, anchors: tuple[Tensor, Tensor], distances: tuple[Tensor, Tensor]) -> Taps:
+def place(table: Table, maps: Tensor, anchors: tuple[Any, Any], distances: tuple[Tensor, Tensor]) -> Taps:
     """Taps at `anchors + distances`, as (y, x), in the maps with these numbers. All of them broadcast."""
     firsts, counts, weights = [], [], []
     for anchor, distance, side in zip(anchors, distances, (table.height, table.width), strict=True):
@@ -73,6 +123,33 @@ def place(table: Table, maps: Tensor, anchors: tuple[Tensor, Tensor], distances:
         counts.append((first < side) & (distance > -1 - anchor))
         weights.append(((cell + 1) - distance, distance - cell))
     count = counts[0] & counts[1]
-    y, x = (torch.where(count, first, side).long() for first, side in zip(firsts, table.map.shape[1:3], strict=True))
-    cells = y * table.pitch + x + (maps * table.area + (table.pitch + 1))
-    return Taps(torch.stack([cells + corner for corner in table.corners], -1).flatten(), count, weights[0], weights[1])
+    return Taps(
+        torch.stack(table.corners(maps, firsts[0], firsts[1], count), -1).flatten(), count, weights[0], weights[1]
+    )
+
+
+def sample(table: Table, chunks: Iterable[tuple[Box, Taps]], mask: Tensor, output: Tensor) -> None:
+    rows = table.rows()
+    for box, taps in chunks:
+        write(output, box, torch.bmm(taps.weights(read(mask, box)), taps.pixels(rows)).view(*map(len, box), -1))
+
+
+def gradients(
+    table: Table, chunks: Iterable[tuple[Box, Taps]], grad: Tensor, mask: Tensor, scale: Any, *results: Tensor | None
+) -> None:
+    """Of the map, the (x, y) pairs and the mask. A position grows with its pair at the rate `scale`."""
+    for_map, for_pairs, for_mask = results
+    rows = None if for_pairs is None and for_mask is None else table.rows()
+    sums = None if for_map is None else table.zeros()
+    for box, taps in chunks:
+        grads, masks = read(grad, box).reshape(-1, 1, table.depth), read(mask, box)
+        if sums is not None:
+            sums.index_add_(0, taps.rows, (taps.weights(masks).mT * grads).view(-1, table.depth))
+        if rows is not None:
+            by_y, by_x, by_mask = taps.gradients(torch.bmm(grads, taps.pixels(rows).mT), masks)
+            if for_pairs is not None:
+                write(for_pairs, box, torch.stack([by_x, by_y], -1) * scale)
+            if for_mask is not None:
+                write(for_mask, box, by_mask)
+    if for_map is not None and sums is not None:
+        for_map.copy_(table.without_border(sums))

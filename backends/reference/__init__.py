@@ -26,7 +26,7 @@ class Reference:
 
     def run(self, plan: "Plan", inputs: Sequence[Tensor | None]) -> tuple[Sequence[Tensor | None], str]:
         operator, options, precision = plan.operator, plan.options, plan.precision
-        wide = [tensor.detach().to(precision) for tensor in inputs if tensor is not None]
+        wide = [t.detach().to(precision if t.is_floating_point() else t.dtype) for t in inputs if t is not None]
         with torch.autocast(plan.device.type, enabled=False):
             if plan.backward:
                 results = operator.reference_results(*wide, options=options, precision=precision)[1:]

@@ -6,6 +6,9 @@ import torch
 
 import accelops
 
+SIZE = 512, 640  # of a detector's image
+BATCH = 8  # of a classifier
+
 
 def flow(name):
     import ptlflow
@@ -17,7 +20,7 @@ def flow(name):
 def classifier(name):
     import timm
 
-    images = torch.randn(8, 3, 224, 224)
+    images = torch.randn(BATCH, 3, 224, 224)
     model = timm.create_model(name)
     for key, parameter in model.named_parameters():
         if key.endswith("gamma"):  # ConvNeXt starts with its blocks all but switched off
@@ -25,11 +28,30 @@ def classifier(name):
     return model, lambda model: model(images.to(dtype_of(model)))
 
 
+def detector(name):
+    import transformers
+
+    backbone = {"backbone_config": transformers.ResNetConfig(out_features=["stage2", "stage3", "stage4"])}
+    kind, config = {
+        "deformable_detr": ("DeformableDetrModel", lambda: transformers.DeformableDetrConfig(**backbone, dropout=0)),
+        "mask2former": ("Mask2FormerModel", transformers.Mask2FormerConfig),
+        "rt_detr_v2": ("RTDetrV2Model", transformers.RTDetrV2Config),
+        "d_fine": ("DFineModel", transformers.DFineConfig),
+    }[name]
+    model, images = getattr(transformers, kind)(config()), torch.randn(1, 3, *SIZE)
+    for key, parameter in model.named_parameters():
+        if "sampling_offsets" in key or "attention_weights" in key:  # they start on whole pixels
+            torch.nn.init.normal_(parameter, std=0.02 if parameter.dim() > 1 else 2)
+    field = "transformer_decoder_last_hidden_state" if name == "mask2former" else "last_hidden_state"
+    return model, lambda model: model(images.to(dtype_of(model)))[field]
+
+
 def dtype_of(model):
     return next(model.parameters()).dtype
 
 
 BUILDERS = {"pwcnet": flow, "liteflownet": flow, "convnext_tiny": classifier, "mobilenetv3_large_100": classifier}
+BUILDERS |= dict.fromkeys(["deformable_detr", "mask2former", "rt_detr_v2", "d_fine"], detector)
 
 
 def pair(name):

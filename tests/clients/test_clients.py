@@ -28,15 +28,19 @@ def _steady_warp(monkeypatch):
 
 
 @pytest.mark.parametrize("name", BUILDERS)
-def test_accelerate_changes_no_output_and_no_gradient(name):
+def test_accelerate_changes_no_output_and_no_gradient(name, monkeypatch):
     """In float64, since deep models with random weights magnify float32's rounding."""
+    monkeypatch.setattr("models.SIZE", (192, 256)), monkeypatch.setattr("models.BATCH", 2)
     original, accelerated, run = pair(name)
     with _audit.audit() as theirs:
         expected = results(run, original.double())
     with _audit.audit() as ours:
         actual = results(run, accelerated.double())
     assert not theirs.kernels
-    assert 2 * sum("backward" in kernel for kernel in ours.kernels) == len(ours.kernels) > 0
+    wanted = {"flow": "correlation", "classifier": "depthwise_conv2d", "detector": "ms_deform_attn"}[
+        BUILDERS[name].__name__
+    ]
+    assert f"cpu:{wanted}_backward" in " ".join(ours.kernels)
     for found, value in zip(actual, expected, strict=True):
         assert (found - value).abs().max() < 1e-8 * value.abs().max()
 

@@ -1,0 +1,70 @@
+"""Deformable attention in the three styles of the package `transformers`."""
+
+from collections.abc import Sequence
+from types import FunctionType
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..ops._ms_deform_attn import ms_deform_attn
+
+
+class MultiScaleDeformableAttention(nn.Module):
+    """As a submodule. Pickled models refer to this module's names: keep them."""
+
+    def forward(
+        self,
+        value: Tensor,
+        value_spatial_shapes: Tensor,
+        value_spatial_shapes_list: Sequence[Sequence[int]],
+        level_start_index: Tensor,
+        sampling_locations: Tensor,
+        attention_weights: Tensor,
+        im2col_step: int,
+    ) -> Tensor:
+        return ms_deform_attn(value, value_spatial_shapes_list, sampling_locations, attention_weights)
+
+
+def multi_scale_deformable_attention(
+    value: Tensor, value_spatial_shapes: Any, sampling_locations: Tensor, attention_weights: Tensor
+) -> Tensor:
+    return ms_deform_attn(value, value_spatial_shapes, sampling_locations, attention_weights)
+
+
+def multi_scale_deformable_attention_v2(
+    value: Tensor,
+    value_spatial_shapes: Any,
+    sampling_locations: Tensor,
+    attention_weights: Tensor,
+    num_points_list: Sequence[int],
+    method: str = "default",
+) -> Tensor:
+    if method != "default":
+        raise ValueError(f"method is {method!r}, which does not interpolate; set it before `accelerate`")
+    return ms_deform_attn(value, value_spatial_shapes, sampling_locations, attention_weights, num_points_list)
+
+
+FUNCTIONS = {each.__name__: each for each in (multi_scale_deformable_attention, multi_scale_deformable_attention_v2)}
+CORE = "ms_deformable_attn_core"  # where D-FINE keeps its function
+
+
+class CallsDeformableAttention(nn.Module):
+    """A layer whose `forward` calls one of those functions, and is kept."""
+
+
+def called(module: nn.Module) -> dict[str, Any]:
+    """The functions that the layer calls, by our name for them."""
+    forward: Any = type(module).forward
+    names = FUNCTIONS.keys() & getattr(getattr(forward, "__code__", None), "co_names", ())
+    found: list[Any] = [*(forward.__globals__.get(name) for name in names), vars(module).get(CORE)]
+    return {each.__name__: each for each in found if getattr(each, "__name__", None) in FUNCTIONS}
+
+
+def rebound(forward: Any) -> Any:
+    """The same code with our functions among its globals. Patching its module would change every other model too."""
+    # torch.compile would look the globals up again in the module that `__name__` names.
+    names = {key: value for key, value in forward.__globals__.items() if key != "__name__"}
+    code = forward.__code__.replace()  # which also keeps their compiled graphs apart
+    twin = FunctionType(code, names | FUNCTIONS, forward.__name__, forward.__defaults__, forward.__closure__)
+    twin.__kwdefaults__, twin.__module__ = forward.__kwdefaults__, forward.__module__
+    return twin

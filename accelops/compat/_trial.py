@@ -1,0 +1,42 @@
+"""Trying someone's layer beside ours. A name proves little, since research code is forked and edited."""
+
+import copy
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _backend
+
+
+def random_source(device: torch.device) -> Callable[..., Tensor]:
+    """It leaves torch's own generator as it is."""
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape: torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
+
+
+def random_twin(module: nn.Module, random: Callable[..., Tensor]) -> nn.Module:
+    """Without the hooks, which would see the trial, and with parameters that are not a new model's zeros."""
+    memo: dict[int, Any] = {}
+    for each in module.modules():
+        memo |= {id(value): OrderedDict() for key, value in vars(each).items() if "_hooks" in key and value}
+    for parameter in module.parameters():
+        memo[id(parameter)] = nn.Parameter(random(*parameter.shape) / (parameter.shape or [1])[-1] ** 0.5)
+    return copy.deepcopy(module, memo).float().eval()
+
+
+def agree(theirs: Callable[[], Tensor], ours: Callable[[], Tensor]) -> bool:
+    """Code that cannot run, as without its extension, is taken at its word."""
+    with torch.no_grad(), _backend.using(_backend.find("portable")), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            expected = theirs()
+        except Exception:
+            return True
+        try:
+            return bool((ours() - expected).norm() <= 0.01 * expected.norm())  # which leaves room for TF32
+        except Exception:
+            return False
