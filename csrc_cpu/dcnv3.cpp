@@ -3,8 +3,7 @@
 // The output and the taps' gradients are gathers, so any thread takes any block. The input's gradient is a scatter:
 // there a task owns a band of its rows, for some of the groups, and goes through every block that reaches the band in
 // a fixed order. That needs no atomics and no copy per thread, and gives the same bits on every run.
-#include "dcnv3.h"
-
+#include "dcnv3_block.h"
 #include "staging.h"
 
 namespace accelops::dcnv3 {

@@ -84,29 +84,33 @@ struct Sites {
   }
 };
 
-// A thread for each of a few levels, whose options travel as arguments.
+// For a few levels, whose options travel as arguments. Threads take each one's points in turn.
 struct Tabulate : PerThread {
-  static constexpr int kLevels = 8;
+  static constexpr int kLevels = 8, kItems = 32;
   struct Known {
     int first_tap, points;
-    Entry entry;  // unless `shapes` has the sizes
+    Entry entry;  // empty if `shapes` has the sizes
   } known[kLevels];
   Entry* table;
   const Index* shapes;
   Index first, levels, pixels;
 
   DEVICE void operator()(Index item) const {
-    Known own{};
-    UNROLLED(i, kLevels) own = i == item ? known[i] : own;  // an index would move the arguments to local memory
-    if (shapes) {
-      Index start = 0;
-      for (Index level = 0; level < levels; ++level) {
-        if (level == first + item) own.entry = {int(start), int(shapes[2 * level]), int(shapes[2 * level + 1]), 0};
-        start = after_level(start, shapes[2 * level], shapes[2 * level + 1], pixels);
-      }
-      if (start != pixels) own.entry = {};
+    Index start = 0, total = 0;
+#pragma unroll 1
+    for (Index level = 0; shapes && level < levels; ++level) {
+      if (level == first) start = total;
+      total = after_level(total, shapes[2 * level], shapes[2 * level + 1], pixels);
     }
-    for (int point = 0; point < own.points; ++point) table[own.first_tap + point] = own.entry;
+    UNROLLED(i, kLevels) {  // a computed index would move the arguments to local memory
+      Entry entry = known[i].entry;
+      if (shapes && total == pixels && known[i].points) {
+        entry = {int(start), int(shapes[2 * (first + i)]), int(shapes[2 * (first + i) + 1]), 0};
+        start += entry.height * entry.width;
+      }
+#pragma unroll 1
+      for (int point = int(item); point < known[i].points; point += kItems) table[known[i].first_tap + point] = entry;
+    }
   }
 };
 
@@ -148,13 +152,15 @@ void tabulate(Launch& launch, int first, Entry* table) {
   kernel.table = table, kernel.shapes = static_cast<const Index*>(launch.call.data[first + kShapes]);
   kernel.levels = options.count, kernel.pixels = launch.shape(first + kValue)[1];
   for (int tap = 0, start = 0; kernel.first < options.count; kernel.first += Tabulate::kLevels) {
-    const int count = at_most(options.count - kernel.first, Tabulate::kLevels);
-    for (int i = 0; i < count; ++i) {
-      const auto side = [&](int axis) { return kernel.shapes ? 0 : int(options.sides[2 * (kernel.first + i) + axis]); };
-      kernel.known[i] = {tap, int(options.points[kernel.first + i]), {start, side(0), side(1), 0}};
+    for (int i = 0; i < Tabulate::kLevels; ++i) {
+      const Index level = kernel.first + i;
+      const auto side = [&](int axis) { return kernel.shapes ? 0 : int(options.sides[2 * level + axis]); };
+      kernel.known[i] = {};
+      if (level >= options.count) continue;
+      kernel.known[i] = {tap, int(options.points[level]), {start, side(0), side(1), 0}};
       tap += kernel.known[i].points, start += side(0) * side(1);
     }
-    launch.threads(kernel, count);
+    launch.threads(kernel, Tabulate::kItems);
   }
 }
 

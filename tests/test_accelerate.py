@@ -88,6 +88,7 @@ def patched():
         (lambda: nn.Conv2d(4, 4, 3, padding=1, groups=4, padding_mode="reflect"), "its padding_mode is 'reflect'"),
         (lambda: nn.utils.parametrizations.weight_norm(nn.Conv2d(4, 4, 3, groups=4)), "it is parametrized"),
         (lambda: nn.Conv2d(4, 4, 3, groups=2), "swapped 0 layers"),
+        (lambda: torch.jit.script(nn.Conv2d(4, 4, 3, groups=4)), "swapped 0 layers"),
         (lambda: nn.LazyConv2d(4, 3, groups=4), "swapped 0 layers"),
     ],
 )

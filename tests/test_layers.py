@@ -155,3 +155,16 @@ def test_dcnv3_predicts_offsets_in_float32(monkeypatch, autocast):
 def test_a_layer_refuses_what_it_cannot_compute(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+@pytest.mark.parametrize("how", ["hook", "wrapper"])
+def test_a_half_layer_does_not_go_around_what_was_added_to_its_offsets(how):
+    layer, x = trained().bfloat16(), torch.randn(1, 4, 5, 8).bfloat16()
+    still = copy.deepcopy(layer)
+    for parameter in still.offset.parameters():
+        torch.nn.init.zeros_(parameter)
+    if how == "hook":
+        layer.offset.register_forward_hook(lambda module, inputs, output: output * 0)
+    else:
+        layer.offset = torch.nn.Sequential(layer.offset, torch.nn.Threshold(1e9, 0))
+    assert torch.equal(layer(x), still(x))

@@ -40,7 +40,7 @@ def test_opcheck(device, operator):
 
 def test_one_compiled_graph_serves_every_size(device, operator):
     compiled = torch.compile(lambda *inputs: operator.tiny.call(*inputs) * 2, fullgraph=True, dynamic=True)
-    for index, extent in enumerate([(9, 5, 6, 7), (3, 4, 11, 8)]):
+    for index, extent in enumerate([(10, 5, 6, 7), (3, 4, 11, 8)]):
         call, grad_output, inputs = sample(operator, device, torch.float32, extent)
         with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
             assert_same(results(compiled, grad_output, inputs), [t * 2 for t in results(call, grad_output, inputs)])

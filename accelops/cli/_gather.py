@@ -4,6 +4,7 @@ Each rank meets rank 0 in a gloo group of two, since one group of all would fail
 the table is printed, because torchrun ends a node's other ranks when one fails.
 """
 
+import argparse
 import json
 import os
 import signal
@@ -18,7 +19,7 @@ from typing import Any
 import torch
 import torch.distributed
 
-from . import _report
+from . import _checks, _report, _watched
 from ._rank import place
 from ._report import Record
 
@@ -69,13 +70,13 @@ class _Meeting:
         self.pair(peer).recv([packed], 1, 0).wait()
         return dict(json.loads(zlib.decompress(packed.numpy().tobytes())))
 
-    def collect(self, blank: Callable[..., Record]) -> dict[int, Record]:
+    def collect(self, args: argparse.Namespace) -> dict[int, Record]:
         nodes: dict[int, Record] = {}
         reports: dict[int, Record] = {}
 
         def lost(peer: int, reason: str) -> Record:
             unknown = {"host": f"the host of rank {peer}", "rank": peer, "node_index": peer, "torch": "unknown"}
-            return blank({"node": nodes.get(peer) or _report.node() | unknown, "problems": [reason]})
+            return _checks.assemble(args, [{"node": nodes.get(peer) or _report.node() | unknown, "problems": [reason]}])
 
         waiting = set(range(1, self.ranks))
         with suppress(RuntimeError):  # the store went with its node
@@ -102,14 +103,11 @@ class _Meeting:
 
 
 def gather(
-    check: Callable[[], Record],
-    blank: Callable[..., Record],
-    conclude: Callable[[Sequence[Record], Sequence[str]], int],
-    timeout: float,
+    args: argparse.Namespace, check: Callable[[], Record], conclude: Callable[[Sequence[Record], Sequence[str]], int]
 ) -> int:
     """A rank that cannot reach rank 0 concludes on its own report."""
     try:
-        meeting = _Meeting(timeout)
+        meeting = _Meeting(_watched.timeout(args))
     except RuntimeError as error:
         return conclude([check()], [f"rank {place().rank} could not meet the others: {error}"])
     report = check()
@@ -119,7 +117,7 @@ def gather(
         except RuntimeError as error:
             return conclude([report], [f"rank {meeting.rank} lost rank 0: {error}"])
     print(f"rank 0 waits for {meeting.ranks - 1} more", file=sys.stderr, flush=True)
-    reports = meeting.collect(blank)
+    reports = meeting.collect(args)
     code = conclude([report, *(reports[peer] for peer in sorted(reports))], [])
     meeting.dismiss(code, list(reports))
     return code

@@ -1,14 +1,16 @@
 """Hold every backend's outputs and gradients to the CPU's float64 result."""
 
 import argparse
+import os
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import get_args
 
 from ..testing._parity import Rule
-from . import _checks, _junit, _rank, _render, _report, _selection, _summary, _terminal, _watched
+from . import _checks, _gather, _junit, _rank, _render, _report, _selection, _summary, _terminal, _watched
 from ._report import Record
 
 _FAILURES_SHOWN = 20
@@ -36,45 +38,42 @@ def _seconds(text: str) -> float:
 
 
 def run(args: argparse.Namespace) -> int:
-    started, gathering, in_a_folder = time.monotonic(), _rank.under_torchrun(), _report.names_a_folder(args.json)
     _checks.jobs(args)  # a wrong name ends every rank now
-    first = not gathering or _rank.place().rank == 0
-    own = _report.destination("--json", args.json if first or in_a_folder else None, "verify")
+    return _together(args) if _rank.under_torchrun() else _alone(args)
+
+
+def _alone(args: argparse.Namespace) -> int:
+    started, in_a_folder = time.monotonic(), _report.names_a_folder(args.json)
+    path = _report.destination("--json", args.json, "verify")
+    junit = _report.destination("--junit", args.junit, "verify", ".xml")
+    if in_a_folder or args.timeout:
+        share = (0, 1) if in_a_folder else None  # a scheduler may show each task other devices
+        _report.announce(report := _watched.check(args, share, path))
+    else:
+        report = _checks.assemble(args, _announced(_checks.entries(args)))
+        _report.write(_report.dumps(report), path)
+    _report.write(_junit.document([report]), junit)
+    _print_results(report, time.monotonic() - started)
+    return _report.EXIT_CODES[report["status"]]
+
+
+def _together(args: argparse.Namespace) -> int:
+    """Each rank has its own file in a folder, and rank 0 writes every other."""
+    first, in_a_folder = _rank.place().rank == 0, _report.names_a_folder(args.json)
+    own = _report.destination("--json", args.json if in_a_folder else None, "verify")
+    joint = _report.destination("--json", args.json if first and not in_a_folder else None, "verify")
     junit = _report.destination("--junit", args.junit if first else None, "verify", ".xml")
-    timeout = args.timeout or (3600 if args.full else 900)
-
-    def check() -> Record:
-        if not (gathering or in_a_folder or args.timeout):
-            return _checks.assemble(args, _announced(_checks.entries(args)))
-        # If this process is killed, an earlier run's file must not stand for it.
-        _report.write(_report.dumps(_checks.assemble(args, [{"problems": ["it did not finish"]}])), own)
-        report = _watched.check(args, timeout, every_device=gathering or in_a_folder)
-        if not gathering:
-            _report.announce(report)
-        return report
-
-    def check_and_save() -> Record:
-        report = check()
-        _report.write(_report.dumps(report), own if in_a_folder or not gathering else None)
-        return report
 
     def conclude(reports: Sequence[Record], problems: Sequence[str]) -> int:
         status = _report.status(reports, problems)
         print(_render.text(_summary.of_a_fleet(reports, problems)), flush=True)
+        fleet = {"format": "accelops-fleet", "version": _report.FORMAT_VERSION, "status": status, "reports": reports}
+        _report.write(_report.dumps(fleet), joint)
         _report.write(_junit.document(reports, problems), junit)
-        if not in_a_folder:
-            fleet = {"format": "accelops-fleet", "version": _report.FORMAT_VERSION, "status": status}
-            _report.write(_report.dumps(fleet | {"reports": reports}), own)
         return _report.EXIT_CODES[status]
 
-    if gathering:
-        from ._gather import gather
-
-        return gather(check_and_save, lambda *given: _checks.assemble(args, given), conclude, timeout)
-    report = check_and_save()
-    _report.write(_junit.document([report]), junit)
-    _print_results(report, time.monotonic() - started)
-    return _report.EXIT_CODES[report["status"]]
+    share = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    return _gather.gather(args, partial(_watched.check, args, share, own), conclude)
 
 
 def _announced(entries: Iterator[Record]) -> Iterator[Record]:

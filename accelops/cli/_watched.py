@@ -2,37 +2,40 @@
 
 import argparse
 import json
-import os
 import pickle
 import signal
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 from typing import IO
 
 from . import _checks, _report
-from ._rank import under_torchrun
 from ._report import Record
 
 # `-c` would put the working directory first, where a checkout could hide the install.
 _START = "import sys; sys.path[:] = sys.argv[1:]; from accelops.cli._watched import _work; _work()"
 
 
-def check(args: argparse.Namespace, timeout: float, every_device: bool) -> Record:
-    share = (0, 1) if every_device else None  # a scheduler may show each task other devices
-    if under_torchrun():
-        share = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+def timeout(args: argparse.Namespace) -> float:
+    return float(args.timeout or (3600 if args.full else 900))
+
+
+def check(args: argparse.Namespace, share: tuple[int, int] | None, path: Path | None) -> Record:
+    """`share` is that of `_checks.entries`. The report is saved at `path` too."""
+    if path and (path.is_file() or not path.exists()):  # if this process is killed, no earlier file stands for it
+        _report.write(_report.dumps(_checks.assemble(args, [{"problems": ["it did not finish"]}])), path)
     with tempfile.TemporaryFile() as orders, tempfile.TemporaryFile() as journal:
         pickle.dump((args, share, journal.fileno()), orders)
         orders.seek(0)
         child = subprocess.Popen([sys.executable, "-c", _START, *sys.path], stdin=orders, pass_fds=[journal.fileno()])
         try:
-            code = child.wait(timeout)
+            code = child.wait(timeout(args))
             fate = (
                 f"it was ended by signal {-code}, {signal.strsignal(-code)}," if code < 0 else f"it exited with {code}"
             )
         except subprocess.TimeoutExpired:
-            fate = f"it passed its --timeout of {timeout:g} s"
+            fate = f"it passed its --timeout of {timeout(args):g} s"
         finally:
             child.kill()  # and no wait: a process that is stuck in a driver may never end
         journal.seek(0)
@@ -40,7 +43,8 @@ def check(args: argparse.Namespace, timeout: float, every_device: bool) -> Recor
     if not entries or entries[-1]:
         running = next((entry["running"] for entry in reversed(entries) if "running" in entry), "its start")
         entries.append({"problems": [f"{fate} during {running}"]})
-    return _checks.assemble(args, entries)
+    _report.write(_report.dumps(report := _checks.assemble(args, entries)), path)
+    return report
 
 
 def _work() -> None:

@@ -1,6 +1,7 @@
 """Deformable attention in the three styles of the package `transformers`."""
 
 from collections.abc import Sequence
+from inspect import getattr_static
 from types import FunctionType
 from typing import Any
 
@@ -54,7 +55,7 @@ class CallsDeformableAttention(nn.Module):
 
 def called(module: nn.Module) -> dict[str, Any]:
     """The functions that the layer calls, by our name for them."""
-    forward: Any = type(module).forward
+    forward = getattr_static(type(module), "forward")  # a scripted module's class raises when asked
     names = FUNCTIONS.keys() & getattr(getattr(forward, "__code__", None), "co_names", ())
     found: list[Any] = [*(forward.__globals__.get(name) for name in names), vars(module).get(CORE)]
     return {each.__name__: each for each in found if getattr(each, "__name__", None) in FUNCTIONS}

@@ -6,19 +6,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .._operator import sum_dtype
 from ..ops._dcnv3 import Options
 
 
-def predict(linear: nn.Linear, features: Tensor) -> Tensor:
+def predict(linear: nn.Module, features: Tensor) -> Tensor:
     """In at least float32: bfloat16 would round an offset of 40 pixels to a quarter of a pixel."""
-    device, weight = features.device.type, linear.weight
+    device = features.device.type
     if device != "meta" and torch.is_autocast_enabled(device):
         with torch.autocast(device, enabled=False):
             return predict(linear, features)
-    if weight.dtype in (torch.float16, torch.bfloat16):
-        return F.linear(features.float(), weight.float(), linear.bias.float())
-    output: Tensor = linear(features.to(weight.dtype))
-    return output
+    weight = getattr(linear, "weight", None)
+    dtype = weight.dtype if isinstance(weight, Tensor) and weight.is_floating_point() else features.dtype
+    # Going around the module would leave out an adapter, such as LoRA's, or a hook.
+    if dtype.itemsize == 2 and type(linear) is nn.Linear and not (linear._forward_hooks or linear._forward_pre_hooks):
+        return F.linear(features.float(), linear.weight.float(), linear.bias.float())
+    output: Tensor = linear(features.to(dtype))
+    return output.to(sum_dtype(dtype))
 
 
 def reset_projections(*projections: nn.Linear) -> None:

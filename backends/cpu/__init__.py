@@ -50,7 +50,7 @@ class Cpu:
     def unfit(self, device: torch.device) -> str | None:
         """An instruction set that was asked for is not given up."""
         try:
-            self.describe(device)
+            _ = self.library
         except RuntimeError as error:
             return None if self._requested else str(error)
         return None
