@@ -106,7 +106,7 @@ def _row(row: Row) -> Row:
 
 # The kernels are DCNv3's, so these are the cases in which the packing matters.
 _SHARED = "plain edges many-vectors many-scalars many-groups far-offsets kernel5 rectangular one-pixel empty-batch"
-_SHARED += " float32-offsets channels-first sliced plain-deterministic internimage-stage3 detection"
+_SHARED += " float32-offsets channels-first sliced many-scalars-deterministic internimage-stage3 detection"
 _NAMES = [*_SHARED.split(), *(f"{name}-exact" for name in _SHARED.split())]
 CASES = [
     *(packed(each) for each in _dcnv3.CASES if each.name in _NAMES),
