@@ -45,6 +45,38 @@ struct Blocking {
   Index count(const Problem& problem) const { return problem.batch * chunks * per_chunk(problem); }
 };
 
+// Walks a block's groups in a packed tensor of T, for a 3 by 3 kernel. Tiles of any shape cost a tenth of a pass.
+template <class T>
+struct Packed {
+  static constexpr int kTaps = 9;
+  static constexpr Index kLead = 5 * kTaps;  // so that a tap has left the store queue when it is read
+
+  T* group = nullptr;
+  Index groups = 0, padding = 0, left = groups;  // in a pixel, after it, and still to come in it
+  Index done = 0;                                // taps
+
+  ACCELOPS_INLINE void unpack(Index end, T* offsets, T* masks) {
+    for (; done < end; next()) copy<2 * kTaps>(offsets + 2 * done, group), copy<kTaps>(masks + done, group + 2 * kTaps);
+  }
+  ACCELOPS_INLINE void pack(Index end, const T* offsets, const T* masks) {
+    for (; done < end; next()) copy<2 * kTaps>(group, offsets + 2 * done), copy<kTaps>(group + 2 * kTaps, masks + done);
+  }
+
+  ACCELOPS_INLINE void next() {
+    done += kTaps, group += 3 * kTaps;
+    if (!--left) left = groups, group += padding;
+  }
+
+  template <int Count>
+  static ACCELOPS_INLINE void copy(T* to, const T* from) {
+    constexpr int kRun = std::min(kLanes<T>, 8);
+    unroll<ceil_div(Count, kRun)>([&](int i) ACCELOPS_LAMBDA {
+      const int at = std::min(i * kRun, Count - kRun);
+      store(to + at, load_as<Vec<T, kRun>>(from + at));
+    });
+  }
+};
+
 template <class T>
 class Block {
  public:
@@ -102,18 +134,18 @@ class Block {
     if (!part || target == part.address(tile(part, row).origin)) return;
     each_tile(part, [&](const Tile& tile, Index at, Index pitch) { part.write(tile, target + at, pitch); });
   }
+  // The next `locate` unpacks a packed tensor as it goes, where its arithmetic hides the loads.
   void read_taps() {
-    const bool unpacked = each_packed(problem.offset, [&](T* group, Index first, auto taps) ACCELOPS_LAMBDA {
-      copy<2 * taps>(offset_buffer + 2 * first, group), copy<taps>(mask_buffer + first, group + 2 * taps);
-    });
-    offsets = unpacked ? offset_buffer : read(problem.offset, offset_buffer);
-    masks = unpacked ? mask_buffer : read(problem.mask, mask_buffer);
+    unread_ = packed(problem.offset);
+    offsets = unread_.group ? offset_buffer : read(problem.offset, offset_buffer);
+    masks = unread_.group ? mask_buffer : read(problem.mask, mask_buffer);
   }
   void write_taps(const TapValues& grads, const T* offsets, const T* masks) const {
-    const bool packed = each_packed(grads.offset, [&](T* group, Index first, auto taps) ACCELOPS_LAMBDA {
-      copy<2 * taps>(group, offsets + 2 * first), copy<taps>(group + 2 * taps, masks + first);
-    });
-    if (!packed) write(grads.offset, offsets), write(grads.mask, masks);
+    if (Packed<T> target = packed(grads.offset); target.group) {
+      target.pack(count, offsets, masks);
+    } else {
+      write(grads.offset, offsets), write(grads.mask, masks);
+    }
     clear_padding(grads.offset);
   }
 
@@ -146,11 +178,14 @@ class Block {
 
   // Calls body(tap, ys, xs) for each vector of taps, on a map cut to `rows`.
   template <class F>
-  ACCELOPS_INLINE void locate(Range rows, F body) const {
+  ACCELOPS_INLINE void locate(Range rows, F body) {
     const T scale = T(problem.scale), *pairs = offsets, *y_steps = steps_, *x_steps = steps_ + capacity;
     const T *columns = columns_, top = problem.y.anchor(row), left = problem.x.anchor(column_);
     const bilinear::Window<T> y_window(rows), x_window(problem.x.whole());
+    Packed<T> unread = std::exchange(unread_, {});
+    T *to_offsets = offset_buffer, *to_masks = mask_buffer;
     for (Index tap = 0, end = count; tap < end; tap += kLanes<T>) {
+      if (unread.group) unread.unpack(std::min(end, tap + unread.kLead), to_offsets, to_masks);
       const auto xy = unzip(load(pairs + 2 * tap), load(pairs + 2 * tap + kLanes<T>));
       const Vec<T> dy = opaque((load(y_steps + tap) + xy[1]) * scale);
       const Vec<T> dx = opaque((load(x_steps + tap) + xy[0]) * scale);
@@ -197,28 +232,11 @@ class Block {
   Index n = 0, row = 0, count = 0;  // the block's sample, output row and number of taps
 
  private:
-  template <int Count>
-  static ACCELOPS_INLINE void copy(T* to, const T* from) {
-    constexpr int kRun = std::min(kLanes<T>, 8);
-    unroll<ceil_div(Count, kRun)>([&](int i) ACCELOPS_LAMBDA {
-      const int at = std::min(i * kRun, Count - kRun);
-      store(to + at, load_as<Vec<T, kRun>>(from + at));
-    });
-  }
-
-  // Calls body(a group's values, its first tap, the number of taps as a constant) if that is a packed tensor of T for
-  // a 3 by 3 kernel. Tiles of any shape cost a tenth of the whole pass.
-  template <class F>
-  ACCELOPS_INLINE bool each_packed(const Part& part, F body) const {
-    if (!part || part.pitch == part.count || part.strides[3] != 1 || !part.holds<T>()) return false;
-    const auto with = [&](auto taps) ACCELOPS_LAMBDA {
-      T* pixel = static_cast<T*>(part.data) + tile(part, row).origin;
-      for (Index tap = 0, end = count, groups = blocking.groups, stride = part.strides[2]; tap < end; pixel += stride) {
-        for (Index i = 0; i < groups; ++i, tap += taps) body(pixel + i * 3 * taps, tap, taps);
-      }
-      return true;
-    };
-    return problem.taps == 9 ? with(Constant<9>{}) : problem.taps == 8 && with(Constant<8>{});
+  Packed<T> packed(const Part& part) const {
+    constexpr Index kPitch = 3 * Packed<T>::kTaps;
+    if (!part || part.pitch != kPitch || part.count == kPitch || part.strides[3] != 1 || !part.holds<T>()) return {};
+    return {static_cast<T*>(part.data) + tile(part, row).origin, blocking.groups,
+            part.strides[2] - kPitch * blocking.groups};
   }
 
   // With whatever lies between the part's groups.
@@ -246,6 +264,7 @@ class Block {
   bilinear::TapBuffer<T> taps_;
   Buffer<T> steps_;    // each tap's y from the centre, then each one's x
   Buffer<T> columns_;  // each tap's anchor, from the block's first
+  Packed<T> unread_;
   Index column_ = 0, group_ = 0, pixels_ = 0;
 };
 
