@@ -35,13 +35,18 @@ def detector(name):
     kind, config = {
         "deformable_detr": ("DeformableDetrModel", lambda: transformers.DeformableDetrConfig(**backbone, dropout=0)),
         "mask2former": ("Mask2FormerModel", transformers.Mask2FormerConfig),
-        "rt_detr_v2": ("RTDetrV2Model", transformers.RTDetrV2Config),
-        "d_fine": ("DFineModel", transformers.DFineConfig),
+        "rt_detr_v2": ("RTDetrV2Model", lambda: transformers.RTDetrV2Config(freeze_backbone_batch_norms=False)),
+        "d_fine": ("DFineModel", lambda: transformers.DFineConfig(freeze_backbone_batch_norms=False)),
     }[name]
     model, images = getattr(transformers, kind)(config()), torch.randn(1, 3, *SIZE)
     for key, parameter in model.named_parameters():
         if "sampling_offsets" in key or "attention_weights" in key:  # they start on whole pixels
             torch.nn.init.normal_(parameter, std=0.02 if parameter.dim() > 1 else 2)
+    # With their initial statistics the features die out, and rounding then decides which queries are chosen.
+    if norms := [each for each in model.eval().modules() if isinstance(each, torch.nn.BatchNorm2d)]:
+        for norm in norms:
+            norm.train().momentum = 1
+        model(images)
     field = "transformer_decoder_last_hidden_state" if name == "mask2former" else "last_hidden_state"
     return model, lambda model: model(images.to(dtype_of(model)))[field]
 
