@@ -3,7 +3,7 @@
 import copy
 import logging
 import pickle
-from functools import wraps
+from functools import partial, wraps
 
 import pytest
 import torch
@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import accelops
 from accelops import _audit
+from accelops.compat import _transformers
 from accelops.ops import _ms_deform_attn
 
 
@@ -182,3 +183,17 @@ def test_a_layer_that_calls_its_modules_function_gets_ours_and_no_other_model_do
     function = multi_scale_deformable_attention
     monkeypatch.setitem(globals(), function.__name__, wraps(function)(lambda *args: -function(*args)))
     assert not kernels(accelops.accelerate(Caller()), value)
+
+
+def test_one_samples_gradient_reaches_a_batch_norm_in_a_layout_that_pytorch_reads_right():
+    norm, x = nn.BatchNorm2d(8).eval(), torch.randn(1, 8, 2, 3, requires_grad=True)
+    locations, weights = torch.rand(1, 5, 2, 1, 4, 2), torch.rand(1, 5, 2, 1, 4)
+
+    def gradient(attend):
+        return torch.autograd.grad(attend(norm(x).flatten(2).transpose(1, 2).reshape(1, 6, 2, 4)).sin().sum(), x)
+
+    ours = partial(_transformers.multi_scale_deformable_attention_v2, num_points_list=[4])
+    assert_close(
+        gradient(lambda value: ours(value, [(2, 3)], locations[:, :, :, 0], weights[:, :, :, 0])),
+        gradient(lambda value: multi_scale_deformable_attention(value, [(2, 3)], locations, weights)),
+    )

@@ -42,6 +42,10 @@ def multi_scale_deformable_attention_v2(
 ) -> Tensor:
     if method != "default":
         raise ValueError(f"method is {method!r}, which does not interpolate; set it before `accelerate`")
+    if value.is_cpu and value.shape[0] == 1:
+        # D-FINE's value is a view of a BatchNorm's output, and PyTorch's CPU backward of that misreads one sample with
+        # channels last. Indexing gives the gradient its pixels last, as the original does, and copies nothing forward.
+        value = value.permute(0, 2, 3, 1)[None][0].permute(0, 3, 1, 2)
     return ms_deform_attn(value, value_spatial_shapes, sampling_locations, attention_weights, num_points_list)
 
 
