@@ -51,7 +51,7 @@ def images(batch):
 
 
 def export(model):
-    return torch.export.export(model, (images(2),), dynamic_shapes=({0: torch.export.Dim("batch")},))
+    return torch.export.export(model, (images(2),), dynamic_shapes=({0: torch.export.Dim("batch", max=1024)},))
 
 
 def test_inductor_compiles_it_whole(model):
@@ -68,6 +68,8 @@ def test_the_exported_program_keeps_our_operators_through_save_and_load(model):
 
 @pytest.mark.parametrize("route", ["a module", "an exported program", "TorchScript"])
 def test_onnx_has_standard_operators_any_batch_size_and_the_same_values(model, route, tmp_path):
+    if route != "TorchScript" and torch.__version__ < "2.8":
+        pytest.skip("this torch's newer exporter does not say that it is running")
     onnx, runtime = map(pytest.importorskip, ("onnx", "onnxruntime"))
     path = str(tmp_path / "model.onnx")
     if route == "TorchScript":
