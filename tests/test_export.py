@@ -54,6 +54,7 @@ def export(model):
     return torch.export.export(model, (images(2),), dynamic_shapes=({0: torch.export.Dim("batch", max=1024)},))
 
 
+@pytest.mark.slow
 def test_inductor_compiles_it_whole(model):
     each = torch.randn(2, 20, 3), [images(2)]
     assert_near(results(torch.compile(model, fullgraph=True), *each), results(model, *each))
