@@ -6,8 +6,6 @@
 // Small windows have two quicker variants, in `depthwise_direct.h` and `depthwise_rows.h`.
 #include "depthwise_conv2d.h"
 
-#include <optional>
-
 #include "depthwise_direct.h"
 #include "depthwise_rows.h"
 #include "partials.h"
@@ -149,8 +147,7 @@ class GradWeight : Pass<T> {
   }
 
  private:
-  static constexpr Index kPendingTerms = 1024;  // then they go on in double: a batch's pixels can stall a sum in float
-  static constexpr Index kStepTerms = 56;       // between two steps of the lookahead
+  static constexpr Index kStepTerms = 56;  // between two steps of the lookahead
 
   void add_to_taps(const Item& item, const Item& next, Range is, Range js) {
     const Problem& problem = this->problem_;
@@ -211,19 +208,18 @@ class GradWeight : Pass<T> {
 
 enum Variant { kStaged, kDirect, kRows };
 
-// Calls body(make_worker) with the worker for this stride.
-template <class T, class F>
-void with_rows(const Problem& problem, const Bands<T>& bands, F body) {
-  if (problem.y.stride == 1) return body([&] { return Rows<T, 1>(problem, bands); });
-  body([&] { return Rows<T, 2>(problem, bands); });
+template <class F>
+auto with_stride(const Problem& problem, F body) {
+  return problem.y.stride == 1 ? body(Constant<1>{}) : body(Constant<2>{});
 }
 
 template <class T>
 Variant convolve(Launch& launch, const Problem& problem) {
-  if (Bands<T>::serve(problem)) {
-    const Bands<T> bands(problem, launch);
-    with_rows(problem, bands,
-              [&](auto make) { launch.parallel_runs(problem.batch * problem.channels * bands.count, make); });
+  if (Bands::serve(problem)) {
+    const Bands bands(problem, launch);
+    with_stride(problem, [&](auto stride) {
+      launch.parallel_runs(bands.items(problem), [&] { return Rows<stride>(problem, bands); });
+    });
     return kRows;
   }
   if (Direct<T>::serves(problem)) {
@@ -255,22 +251,25 @@ bool sum_parts(Launch& launch, const Problem& problem, Index groups, Index ranks
   return true;
 }
 
-template <class T>
-std::optional<Variant> grad_weight(Launch& launch, const Problem& problem, const Tensor& weight, const Tensor& bias) {
-  std::optional<Variant> variant;
-  if (Bands<T>::serve(problem)) {
-    const Bands<T> bands(problem, launch);
-    with_rows(problem, bands, [&](auto make) {
-      if (sum_parts<T>(launch, problem, problem.channels, problem.batch * bands.count, weight, bias, make))
-        variant = kRows;
+// It makes the input's gradient on the way, if there is a `transposed` problem.
+inline bool sum_rows(Launch& launch, const Problem& problem, const Problem* transposed, const Tensor& weight,
+                     const Tensor& bias) {
+  const Bands bands(problem, launch);
+  return with_stride(problem, [&](auto stride) {
+    using Worker = Rows<stride>;
+    return sum_parts<float>(launch, problem, bands.groups(problem), problem.batch * bands.count, weight, bias, [&] {
+      return [&, sums = Worker(problem, bands), inputs = Worker(transposed ? *transposed : problem, bands)](
+                 auto... part) mutable { sums(part..., transposed ? &inputs : nullptr); };
     });
-    return variant;
-  }
+  });
+}
+
+template <class T>
+bool sum_tiles(Launch& launch, const Problem& problem, const Tensor& weight, const Tensor& bias) {
   const Tiling<T> tiling(problem, launch);
   const Index groups = tiling.groups(problem);
   const auto make = [&] { return GradWeight<T>(problem, tiling); };
-  if (sum_parts<T>(launch, problem, groups, tiling.items(problem) / groups, weight, bias, make)) variant = kStaged;
-  return variant;
+  return sum_parts<T>(launch, problem, groups, tiling.items(problem) / groups, weight, bias, make);
 }
 
 ACCELOPS_EXPORT int accelops_depthwise_conv2d(accelops_call* call) {
@@ -294,11 +293,17 @@ ACCELOPS_EXPORT int accelops_depthwise_conv2d_backward(accelops_call* call) {
     launch.expect_work(problem.multiply_adds());
     const Tensor weight = as_map({*call, kGradWeight}), bias = as_map({*call, kGradBias});
     if (!weight) problem.input.strides[3] = problem.output.strides[3];  // unread, so it has no say in the variant
-    const std::optional<Variant> variant = weight || bias ? grad_weight<T>(launch, problem, weight, bias) : kStaged;
-    if (!variant || !call->data[kGradInput]) return variant ? names[*variant] : nullptr;
-    problem.input = {*call, kGradInput}, problem.bias.data = nullptr;
-    problem.y.transposed = problem.x.transposed = true;
-    return names[convolve<T>(launch, problem)];
+    Problem transposed = problem;
+    transposed.input = {*call, kGradInput}, transposed.bias.data = nullptr;
+    transposed.y.transposed = transposed.x.transposed = true;
+    if (weight || bias) {
+      const bool rows = Bands::serve(problem), fused = rows && transposed.input && Bands::serve(transposed);
+      const bool summed = rows ? sum_rows(launch, problem, fused ? &transposed : nullptr, weight, bias)
+                               : sum_tiles<T>(launch, problem, weight, bias);
+      if (!summed) return nullptr;
+      if (fused || !transposed.input) return names[rows ? kRows : kStaged];
+    }
+    return names[convolve<T>(launch, transposed)];
   });
 }
 

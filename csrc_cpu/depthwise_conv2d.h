@@ -14,7 +14,8 @@ constexpr Index kMostColumns = 224;        // of a tile: long runs of memory, in
 constexpr Index kTileBytes = 96 << 10;     // a task's canvases together stay in L2, beside the next task's pixels
 constexpr Index kMostTileBytes = 1 << 20;  // for a window that large, its taps are taken in several chunks
 constexpr Index kSmallBytes = 48 << 10;    // small maps share a tile up to this size, which spreads its set-up
-constexpr Index kPixelBytes = 1024;  // in channels-last a task takes whole pixels up to this size, and so long runs
+constexpr Index kPixelBytes = 1024;    // in channels-last a task takes whole pixels up to this size, and so long runs
+constexpr Index kPendingTerms = 1024;  // then they go on in double: a batch's pixels can stall a sum in float
 
 // A line of targets, with where its sums and its factors start.
 struct Phase {

@@ -1,250 +1,374 @@
-// A 3 by 3 window at stride 1 or 2 on wide NCHW maps, with pixels in the lanes. So few taps would not repay the
-// transposition to a canvas.
+// A 3 by 3 window at stride 1 or 2 on NCHW maps, with pixels in the lanes. So few taps would not repay the
+// transposition to a canvas; 25 already do.
 //
-// A task copies a band of one plane to a zero-padded tile in L1. It then slides down each column of vectors with the
-// nine weights, or their nine sums, in registers, while the band that comes next is prefetched.
+// An item is a band of one plane, or a few small planes. A column of vectors slides down it and loads each row once,
+// with masks in place of the padding; the sums that the row adds to stay in registers. Meanwhile the next item is
+// prefetched. float32 is used where it lies, and other types pass through L1.
 #pragma once
 
 #include "depthwise_conv2d.h"
 
 namespace accelops::depthwise_conv2d {
 
-// How the rows of each plane's target, or of its output's gradient, are cut.
-template <class T>
+// How the planes are cut into items: `count` bands each, for `channels` of them at a time.
 struct Bands {
-  static constexpr Index kMostWidth = 2048, kBytes = 12 << 10;
-  Index pitch, rows, count;
+  static constexpr int K = 3;
+  Index channels, count;
 
   static bool serve(const Problem& problem) {
     const auto plain = [&](const Axis& axis) {
-      return axis.kernel == 3 && axis.dilation == 1 && axis.padding <= 1 && axis.stride == problem.y.stride;
+      return axis.kernel == K && axis.stride == problem.y.stride && axis.dilation == 1 && axis.padding < K;
     };
     return plain(problem.y) && plain(problem.x) && problem.y.stride <= 2 && problem.multiplier == 1 &&
-           problem.input.strides[3] == 1 && problem.output.strides[3] == 1 && problem.x.size <= kMostWidth &&
-           problem.x.outputs >= std::max(kLanes<T> + kLanes<T> / 2, 20);
+           problem.output.dtype != ACCELOPS_FLOAT64 && problem.input.strides[3] == 1 &&
+           problem.output.strides[3] == 1 && problem.x.size <= kMostWidth && problem.x.outputs >= kLeastWidth;
   }
 
-  Bands(const Problem& problem, const Launch& launch) : pitch(pitch_for<T>(problem.x.size + 2 * kLanes<T> + 4)) {
-    const Index length = problem.y.length(), step = problem.y.transposed ? 1 : problem.y.stride;
-    rows = even_size(length, std::max<Index>(kBytes / (pitch * step * sizeof(T)), 6));
-    while (rows > 4 && !launch.balanced(problem.batch * problem.channels * ceil_div(length, rows))) {
-      rows = even_size(length, rows - 1);
-    }
-    count = ceil_div(length, rows);
+  Bands(const Problem& problem, const Launch& launch) {
+    const Index pixels = problem.y.size * problem.x.size;
+    channels = even_size(problem.channels, std::min(kPixels / pixels, kMostChannels));
+    count = std::clamp<Index>(problem.y.outputs / (4 * K), 1, ceil_div(pixels, kPixels));
+    while (!launch.balanced(items(problem)) && channels > 1) channels = even_size(problem.channels, channels - 1);
+    while (!launch.balanced(items(problem)) && count < problem.y.outputs / 4) ++count;
   }
+
+  Index groups(const Problem& problem) const { return ceil_div(problem.channels, channels); }
+  Index items(const Problem& problem) const { return problem.batch * groups(problem) * count; }
+
+ private:
+  static constexpr Index kLeastWidth = 5, kMostWidth = 2048;  // narrower rows leave most lanes empty
+  static constexpr Index kPixels = 3 << 10;                   // an item's two sides then stay in L1
+  static constexpr Index kMostChannels = 32;                  // and so do its weights' sums
 };
 
-template <class T, int Stride>
+template <int Stride>
 class Rows {
  public:
-  Rows(const Problem& problem, const Bands<T>& bands)
+  Rows(const Problem& problem, const Bands& bands)
       : problem_(problem),
         bands_(bands),
-        source_((bands.rows * Stride + 3) * bands.pitch),
-        own_((bands.rows + 2) * bands.pitch) {}
+        source_(room(problem.source(), problem.y.source_size(ceil_div(problem.y.length(), bands.count), K)), {}),
+        target_(room(problem.target(), ceil_div(problem.y.length(), bands.count)), {}),
+        weights_(bands.channels * kTaps),
+        bias_(bands.channels),
+        sums_(bands.channels * kSums),
+        totals_(bands.channels * kSums) {}
 
-  // One band of the output, or for a transposed problem of the input's gradient.
-  void operator()(Index item) {
-    const Axis &y = problem_.y, &x = problem_.x;
-    const Band band = select(item), next = select(item + 1);
-    const Tensor &target = problem_.target(), &weight = problem_.weight;
-    T weights[9], bias = 0;
-    weight.read({weight.at(0, band.channel), 3, weight.strides[2], 3, weight.strides[3]}, weights, 3);
-    if (problem_.bias) problem_.bias.read({problem_.bias.at(0, band.channel), 1, 0, 1, 1}, &bias, 1);
-    const Tile tile = tile_of(target, band, band.rows);
-    look_ahead(next, target, problem_.source());
-
-    if (y.transposed && Stride == 2) {
-      const Range pairs{(band.rows.begin + y.padding) / 2, (band.rows.end - 1 + y.padding) / 2 + 1};
-      stage(band, {pairs.begin - 1, pairs.end}, 1);
-      spread(weights, pairs.size(), (x.size - 1 + x.padding) / 2 + 1);
-      return target.write(tile, own_ + (band.rows.begin + y.padding) % 2 * bands_.pitch + x.padding, bands_.pitch);
+  // One item of the output, or for a transposed problem of the input's gradient.
+  void operator()(Index index) { (*this)(index, index + 1); }
+  void operator()(Index index, Index next) {
+    const Item item = select(index);
+    const Tensor &target = problem_.target(), &bias = problem_.bias;
+    if (!(item.channels == std::exchange(weighted_, item.channels))) {
+      each_tile(problem_.weight, {0, item.channels, {0, K}},
+                [&](const Tile& tile, Index at) { problem_.weight.read(tile, weights_ + at, tile.columns); });
+      if (bias) bias.read({bias.at(0, item.channels.begin), 1, 0, item.channels.size(), bias.strides[1]}, &bias_[0], 0);
     }
-    if (y.transposed) std::reverse(weights, weights + 9);
-    stage(band, y.source(band.rows, {0, 3}), y.transposed ? 2 - x.padding : x.padding);
-    if (target.holds<T>())
-      return convolve(weights, bias, tile, static_cast<T*>(target.data) + tile.origin, tile.row_stride);
-    convolve(weights, bias, tile, own_, bands_.pitch);
-    target.write(tile, &own_[0], bands_.pitch);
+    const View source = fetch(problem_.source(), source_of(item), source_);
+    const bool direct = target.holds<float>() && target.shape[3] >= (problem_.y.transposed ? Stride * kN : kN);
+    const View sums = direct ? in_place(target, item) : buffered(target, item, target_);
+    look_ahead(select(next));
+    problem_.y.transposed ? spread(item, source, sums) : convolve(item, source, sums);
+    if (direct) return;
+    each_tile(target, item, [&](const Tile& tile, Index at) { target.write(tile, sums.first + at, tile.columns); });
   }
 
-  // One channel's gradients of the weight and of the bias, from those of its bands that have these ranks.
-  void operator()(Index channel, Range ranks, const Tensor& grad_weight, const Tensor& grad_bias) {
-    const auto band_at = [&](Index rank) {
-      return select((rank / bands_.count * problem_.channels + channel) * bands_.count + rank % bands_.count);
+  // The gradients of the weight and of the bias, from those items of one group of channels that have these ranks.
+  // Any `transposed` worker takes each of them next, while it is in the cache.
+  void operator()(Index group, Range ranks, const Tensor& grad_weight, const Tensor& grad_bias, Rows* transposed) {
+    const auto index_of = [&](Index rank) {
+      return (rank / bands_.count * bands_.groups(problem_) + group) * bands_.count + rank % bands_.count;
     };
-    std::array<double, 12> totals{};  // a batch's pixels can stall a sum in float
-    const Tensor& grad_output = problem_.output;
-    for (Index rank = ranks.begin; rank < ranks.end; ++rank) {
-      const Band band = band_at(rank);
-      const Tile tile = tile_of(grad_output, band, band.rows);
-      look_ahead(band_at(rank + 1), grad_output, problem_.input);
-      if (grad_weight) stage(band, problem_.y.source(band.rows, {0, 3}), problem_.x.padding);
-      const bool direct = grad_output.holds<T>();
-      if (!direct) grad_output.read(tile, &own_[0], bands_.pitch);
-      const T* grads = direct ? static_cast<const T*>(grad_output.data) + tile.origin : own_;
-      const Index pitch = direct ? tile.row_stride : bands_.pitch;
-      T sums[12] = {};
-      grad_weight ? pair<true>(tile, grads, pitch, sums) : pair<false>(tile, grads, pitch, sums);
-      for (int i = 0; i < 10; ++i) totals[i] += sums[i];
+    Item item = select(index_of(ranks.begin));
+    for (Index rank = ranks.begin, pending = 0; rank < ranks.end; ++rank) {
+      const Item next = select(index_of(rank + 1));
+      look_ahead(next);
+      const View inputs = grad_weight ? fetch(problem_.input, source_of(item), source_) : View{};
+      pair(item, inputs, fetch(problem_.output, item, target_));
+      if (transposed) (*transposed)(index_of(rank), index_of(rank + 1));
+      pending += item.ys.size() * ceil_div(problem_.x.outputs, kN);
+      if (pending >= kPendingTerms || rank == ranks.end - 1) flush(), pending = 0;
+      item = next;
     }
-    T sums[12];
-    std::copy(totals.begin(), totals.end(), sums);
-    if (grad_weight) grad_weight.write({channel * 9, 1, 0, 9, 1}, sums, 9);
-    if (grad_bias) grad_bias.write({channel, 1, 0, 1, 1}, sums + 9, 1);
+    for (Index c = 0; c < item.channels.size(); ++c) {
+      float sums[kSums];
+      for (int i = 0; i < kSums; ++i) sums[i] = std::exchange(totals_[c * kSums + i], 0);
+      if (grad_weight) grad_weight.write({(item.channels.begin + c) * kTaps, 1, 0, kTaps, 1}, sums, 0);
+      if (grad_bias) grad_bias.write({item.channels.begin + c, 1, 0, 1, 1}, sums + kTaps, 0);
+    }
   }
 
  private:
-  using V = Vec<T>;
-  using Three = std::array<V, 3>;
-  static constexpr int kN = kLanes<T>;
+  static constexpr int kN = std::min(kLanes<float>, 8);  // more would stay empty on small maps, and wait on large ones
+  static constexpr int K = Bands::K, kTaps = K * K, kSums = kTaps + 1;  // the last sum is the bias's
+  static constexpr int kLive = (K + Stride - 1) / Stride;  // rows of the output that one row of the input adds to
+  static constexpr Index kMargin = 4 * kN;                 // of elements beside a view, which are loaded and masked
+  using V = Vec<float, kN>;
+  using Mask = Vec<int32_t, kN>;
+  using Taps = std::array<V, K>;
 
-  struct Band {
+  // Some rows of an item's planes, as float.
+  struct View {
+    float* first;
+    Index pitch, plane_pitch;
     Range rows;
-    Index channel, n;
   };
 
-  // Two runs of memory, each fetched at a steady pace.
+  // The next item's two runs of memory, each fetched at a steady pace.
   struct Ahead {
-    uintptr_t own, source;
-    Index own_step, source_step;
+    uintptr_t next[2];
+    Index pace[2];
 
     ACCELOPS_INLINE void step() {
-      const auto fetch = [](uintptr_t at)
-                             ACCELOPS_LAMBDA { __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2); };
-      fetch(own), fetch(source);
-      if constexpr (Stride == 2) fetch(own + own_step / 2), fetch(source + source_step / 2);
-      own += own_step, source += source_step;
+      unroll<2>([&](int i) ACCELOPS_LAMBDA {
+        unroll<Stride>([&](int) ACCELOPS_LAMBDA { prefetch(next[i]), next[i] += pace[i]; });
+      });
     }
   };
 
-  Band select(Index item) const {
-    const Range rows = next_piece(item, problem_.y.length(), bands_.rows);
-    const Index channel = peel(item, problem_.channels);
-    return {rows, channel, item};
+  Index room(const Tensor& map, Index rows) const { return bands_.channels * rows * map.shape[3] + 2 * kMargin; }
+
+  Item select(Index index) const {
+    const Range ys = piece(problem_.y.length(), bands_.count, peel(index, bands_.count));
+    const Range channels = next_piece(index, problem_.channels, bands_.channels);
+    return {index, channels, ys};
   }
 
-  static Tile tile_of(const Tensor& map, const Band& band, Range rows) {
-    return {map.at(band.n, band.channel, rows.begin), rows.size(), map.strides[2], map.shape[3], 1};
+  Item source_of(Item item) const {
+    return item.ys = problem_.y.source(item.ys, {0, K}).within(problem_.y.source_map()), item;
   }
 
-  void look_ahead(const Band& next, const Tensor& own, const Tensor& source) {
-    const Axis& y = problem_.y;
-    const Index rows = y.transposed ? ceil_div(next.rows.size(), Stride) : next.rows.size();
-    const Index steps = rows * ceil_div(problem_.x.outputs, kN);
-    const Tile owned = tile_of(own, next, next.rows),
-               read = tile_of(source, next, y.source(next.rows, {0, 3}).within(y.source_map()));
-    const auto first = [](const Tensor& map, const Tile& tile) {
-      return reinterpret_cast<uintptr_t>(map.data) + tile.origin * map.element_bytes();
-    };
-    const auto pace = [&](const Tensor& map, const Tile& tile) {
-      return ceil_div(tile.rows * tile.row_stride * map.element_bytes(), steps);
-    };
-    ahead_ = {first(own, owned), first(source, read), pace(own, owned), pace(source, read)};
-  }
-
-  // Copies these rows of the source to `source_`, with this many zeros to their left.
-  void stage(const Band& band, Range rows, Index margin) {
-    const Tensor& source = problem_.source();
-    const Range inside = rows.within(problem_.y.source_map());
-    for (Index row = rows.begin; row < rows.end; ++row) {
-      if (row < inside.begin || row >= inside.end)
-        std::fill_n(source_ + (row - rows.begin) * bands_.pitch, bands_.pitch, 0);
-    }
-    if (!inside.size()) return;
-    source.read(tile_of(source, band, inside), source_ + (inside.begin - rows.begin) * bands_.pitch + margin,
-                bands_.pitch);
-  }
-
-  // What a vector of targets reads from one row, for each column of the window.
-  static ACCELOPS_INLINE Three taps(const T* row) {
-    if constexpr (Stride == 1) return {load(row), load(row + 1), load(row + 2)};
-    const auto first = unzip(load(row), load(row + kN));
-    return {first[0], first[1], unzip(load(row + 2), load(row + 2 + kN))[0]};
-  }
-
-  // Calls body(x, the lanes before x that it repeats) for vectors that cover 0..columns.
+  // Calls body(tile, its place in a dense copy of the item), for as few tiles as the strides allow.
   template <class F>
+  static void each_tile(const Tensor& map, const Item& item, F body) {
+    const Index origin = map.at(item.n, item.channels.begin, item.ys.begin), planes = item.channels.size();
+    const Index width = map.shape[3], pixels = item.ys.size() * width, step = map.strides[3];
+    if (!pixels) return;
+    if (map.strides[2] == width * step) {
+      const Index runs = map.strides[1] == pixels * step ? 1 : planes;
+      return body({origin, runs, map.strides[1], planes / runs * pixels, step}, 0);
+    }
+    for (Index c = 0; c < planes; ++c) {
+      body({origin + c * map.strides[1], item.ys.size(), map.strides[2], width, step}, c * pixels);
+    }
+  }
+
+  static View in_place(const Tensor& map, const Item& item) {
+    float* first = static_cast<float*>(map.address(map.at(item.n, item.channels.begin, item.ys.begin)));
+    return {first, map.strides[2], map.strides[1], item.ys};
+  }
+  static View buffered(const Tensor& map, const Item& item, float* buffer) {
+    return {buffer + kMargin, map.shape[3], item.ys.size() * map.shape[3], item.ys};
+  }
+
+  // At either end of a tensor, the margin would lie outside it.
+  static View fetch(const Tensor& map, const Item& item, float* buffer) {
+    const Index after = map.at(map.shape[0] - 1 - item.n, map.shape[1] - item.channels.end, map.shape[2] - item.ys.end);
+    const Index before = map.at(item.n, item.channels.begin, item.ys.begin);
+    if (map.holds<float>() && std::min(before, after) >= kMargin) return in_place(map, item);
+    const View view = buffered(map, item, buffer);
+    each_tile(map, item, [&](const Tile& tile, Index at) { map.read(tile, view.first + at, tile.columns); });
+    return view;
+  }
+
+  void look_ahead(const Item& next) {
+    const Index rows = next.ys.size() / (problem_.y.transposed ? Stride : 1) + kLive - 1;
+    const Index steps = next.channels.size() * rows * ceil_div(problem_.x.outputs, kN) * Stride;
+    const auto aim = [&](int i, const Tensor& map, const Item& item) {
+      const Index size = map.element_bytes(), origin = map.at(item.n, item.channels.begin, item.ys.begin);
+      ahead_.next[i] = reinterpret_cast<uintptr_t>(map.data) + origin * size;
+      ahead_.pace[i] = ceil_div(map.at(0, item.channels.size() - 1, item.ys.size()) * size, steps);
+    };
+    aim(0, problem_.target(), next), aim(1, problem_.source(), source_of(next));
+  }
+
+  // The lanes for which `first + lane * step` lies in 0..size.
+  static ACCELOPS_INLINE Mask inside(Index first, int step, Index size) {
+    static constexpr int32_t kRamp[] = {0, 1, 2, 3, 4, 5, 6, 7};
+    const Mask at = load_as<Mask>(kRamp) * step + int32_t(first);
+    return (at >= 0) & (at < int32_t(size));
+  }
+
+  // Calls body(clip) for the outputs from `x` on. clip(j, vector) clears the lanes that have no output, or no input for
+  // the window's column j; for j = K, only the former.
+  template <class F>
+  ACCELOPS_INLINE void with_clip(Index x, F body) const {
+    const Axis& axis = problem_.x;
+    const Index left = x * Stride - axis.padding;
+    if (left >= 0 && left + (kN - 1) * Stride + K <= axis.size)
+      return body([](int, V all) ACCELOPS_LAMBDA { return all; });
+    Mask masks[K + 1];
+    masks[K] = inside(x, 1, axis.outputs);
+    unroll<K>([&](int j) ACCELOPS_LAMBDA { masks[j] = masks[K] & inside(left + j, Stride, axis.size); });
+    body([&](int j, V some) ACCELOPS_LAMBDA { return keep(masks[j], some); });
+  }
+
+  // Calls body(step, edge) for 0..steps, where `edge` is a constant that is false in `inner`.
+  template <class F>
+  static ACCELOPS_INLINE void each_step(Index steps, Range inner, F body) {
+    for (Index step = 0; step < steps; ++step) {
+      if (step == inner.begin) {
+        for (; step < inner.end; ++step) body(step, std::false_type{});
+        if (step == steps) return;
+      }
+      body(step, std::true_type{});
+    }
+  }
+
+  // Walks down the input, `Stride` rows for each step, which begins one row of the output and ends another. It calls
+  // row(step, edge, which of them, its taps) for those that exist, and then done(step, edge).
+  template <class Clip, class Row, class Done>
+  ACCELOPS_INLINE void slide(const Item& item, const View& inputs, Index c, Index x, Clip clip, Row row,
+                             Done done) const {
+    const Index top = item.ys.begin * Stride - problem_.y.padding - inputs.rows.begin, rows = inputs.rows.size();
+    const Index pitch = inputs.pitch, origin = c * inputs.plane_pitch + top * pitch + x * Stride - problem_.x.padding;
+    const Range inner{kLive - 1, std::min((rows - top) / Stride, item.ys.size())};
+    each_step(item.ys.size() + kLive - 1, inputs.first ? inner : Range{}, [&](Index step, auto edge) ACCELOPS_LAMBDA {
+      unroll<Stride>([&](auto i) ACCELOPS_LAMBDA {
+        const Index y = step * Stride + i;
+        if (edge && size_t(top + y) >= size_t(rows)) return;
+        Taps taps;
+        unroll<K>([&](int j) ACCELOPS_LAMBDA {
+          const float* first = inputs.first + (origin + y * pitch + j / Stride * Stride);
+          V tap = load_as<V>(first);
+          if constexpr (Stride == 2) tap = unzip(tap, load_as<V>(first + kN))[j % 2];
+          taps[j] = opaque(clip(j, tap));
+        });
+        row(step, edge, i, taps);
+      });
+      done(step, edge);
+    });
+  }
+
+  ACCELOPS_INLINE std::array<V, kTaps> weights_of(Index c) const {
+    std::array<V, kTaps> weights;
+    unroll<kTaps>([&](int i) ACCELOPS_LAMBDA { weights[i] = weights_[c * kTaps + i] - V{}; });
+    return weights;
+  }
+
+  // Covers a row with vectors of `Width`; the last overlaps its neighbour. One that is wider than the row runs on into
+  // the next row of the buffer, which is written later.
+  template <int Width, class F>
   static ACCELOPS_INLINE void each_column(Index columns, F body) {
-    for (Index x = 0; x < columns; x += kN) body(std::min(x, columns - kN), std::max<Index>(x + kN - columns, 0));
+    for (Index x = 0; x < columns; x += Width) body(std::max<Index>(std::min(x, columns - Width), 0));
   }
 
-  ACCELOPS_NOINLINE void convolve(const T* weights, T bias, const Tile& tile, T* sums, Index sums_pitch) {
-    V w[9];
-    unroll<9>([&](int i) ACCELOPS_LAMBDA { w[i] = weights[i] - V{}; });
-    const V start = bias - V{};
-    const auto add = [&](V sum, int i, const Three& t)
-                         ACCELOPS_LAMBDA { return sum + w[3 * i] * t[0] + w[3 * i + 1] * t[1] + w[3 * i + 2] * t[2]; };
-    const Index pitch = bands_.pitch, rows = tile.rows;
+  ACCELOPS_NOINLINE void convolve(const Item item, const View inputs, const View outputs) {
     Ahead ahead = ahead_;
-    each_column(tile.columns, [&](Index x, Index) ACCELOPS_LAMBDA {
-      const T* row = source_ + x * Stride;
-      const auto next_row = [&]() ACCELOPS_LAMBDA {
-        const Three t = taps(std::exchange(row, row + pitch));
-        return Three{opaque(t[0]), opaque(t[1]), opaque(t[2])};
-      };
-      V one = add(start, 0, next_row()), two{};  // the sums that have had one row of the window, and two
-      if constexpr (Stride == 1) {
-        const Three t = next_row();
-        two = add(one, 1, t), one = add(start, 0, t);
-      }
-      T* sum = sums + x;
-      for (Index i = 0; i < rows; ++i, sum += sums_pitch) {
-        ahead.step();
-        if constexpr (Stride == 2) two = add(one, 1, next_row());
-        const Three t = next_row();
-        store(sum, add(two, 2, t));
-        if constexpr (Stride == 1) two = add(one, 1, t);
-        one = add(start, 0, t);
-      }
+    each_column<kN>(problem_.x.outputs, [&](Index x) ACCELOPS_LAMBDA {
+      with_clip(x, [&](auto clip) ACCELOPS_LAMBDA {
+        for (Index c = 0; c < item.channels.size(); ++c) {
+          const auto weights = weights_of(c);
+          const V bias = bias_[c] - V{};
+          V sums[kLive] = {bias};  // the newest first
+          float* output = outputs.first + c * outputs.plane_pitch + x;
+          const auto row = [&](Index, auto, auto i, const Taps& taps) ACCELOPS_LAMBDA {
+            unroll<K>([&](int j) ACCELOPS_LAMBDA {
+              unroll<ceil_div(K - i, Stride)>(
+                  [&](int age) ACCELOPS_LAMBDA { sums[age] += weights[(age * Stride + i) * K + j] * taps[j]; });
+            });
+          };
+          slide(item, inputs, c, x, clip, row, [&](Index step, auto edge) ACCELOPS_LAMBDA {
+            ahead.step();
+            if (!edge || step >= kLive - 1) store(output + (step - kLive + 1) * outputs.pitch, sums[kLive - 1]);
+            unroll<kLive - 1>([&](int i) ACCELOPS_LAMBDA { sums[kLive - 1 - i] = sums[kLive - 2 - i]; });
+            sums[0] = bias;
+          });
+        }
+      });
     });
   }
 
-  // The input's gradient at stride 2, padding included: each pixel of the source starts a square of four in `own_`.
-  ACCELOPS_NOINLINE void spread(const T* weights, Index rows, Index columns) {
-    V w[9];
-    unroll<9>([&](int i) ACCELOPS_LAMBDA { w[i] = weights[i] - V{}; });
-    const Index pitch = bands_.pitch;
+  // Adds to the sums of each tap, and of the bias, lane by lane.
+  ACCELOPS_NOINLINE void pair(const Item item, const View inputs, const View grads) {
     Ahead ahead = ahead_;
-    each_column(columns, [&](Index x, Index) ACCELOPS_LAMBDA {
-      const T* row = source_ + x;
-      T* sum = own_ + 2 * x;
-      for (Index i = 0; i < rows; ++i, row += pitch, sum += 2 * pitch) {
-        ahead.step();
-        const V corner = load(row), above = load(row + 1), left = load(row + pitch), here = load(row + pitch + 1);
-        store_zipped(sum, w[0] * here + w[2] * left + w[6] * above + w[8] * corner, w[1] * here + w[7] * above);
-        store_zipped(sum + pitch, w[3] * here + w[5] * left, w[4] * here);
-      }
-    });
+    const size_t rows = item.ys.size();
+    for (Index x = 0; x < problem_.x.outputs; x += kN) {
+      with_clip(x, [&](auto clip) ACCELOPS_LAMBDA {
+        for (Index c = 0; c < item.channels.size(); ++c) {
+          V sums[kSums] = {};
+          const float* column = grads.first + c * grads.plane_pitch + x;
+          const auto grad = [&](Index y) ACCELOPS_LAMBDA { return clip(K, load_as<V>(column + y * grads.pitch)); };
+          const auto row = [&](Index step, auto edge, auto i, const Taps& taps) ACCELOPS_LAMBDA {
+            unroll<ceil_div(K - i, Stride)>([&](int age) ACCELOPS_LAMBDA {
+              if (edge && size_t(step - age) >= rows) return;
+              const V factor = opaque(grad(step - age));
+              unroll<K>([&](int j) ACCELOPS_LAMBDA { sums[(age * Stride + i) * K + j] += factor * taps[j]; });
+            });
+          };
+          slide(item, inputs, c, x, clip, row, [&](Index step, auto edge) ACCELOPS_LAMBDA {
+            ahead.step();
+            if (!edge || size_t(step) < rows) sums[kTaps] += grad(step);
+          });
+          unroll<kSums>([&](int i) ACCELOPS_LAMBDA { sums_[c * kSums + i] += sums[i]; });
+        }
+      });
+    }
   }
 
-  // totals[0..9) += `grads` times each tap's inputs, and totals[9] += `grads`.
-  template <bool Taps>
-  ACCELOPS_NOINLINE void pair(const Tile& tile, const T* grads, Index grads_pitch, T* totals) {
-    V sums[3][4] = {};
-    IntVec<T> lanes;
-    unroll<kN>([&](int i) ACCELOPS_LAMBDA { lanes[i] = i; });
-    const Index pitch = bands_.pitch, rows = tile.rows;
+  void flush() {
+    for (Index i = 0; i < bands_.channels * kSums; ++i) {
+      float total = 0;
+      for (int lane = 0; lane < kN; ++lane) total += sums_[i][lane];
+      totals_[i] += total, sums_[i] = V{};
+    }
+  }
+
+  // The input's gradient. A row of the output's adds to K of its rows, and completes `Stride` of them. With a stride,
+  // the window's even and odd columns make alternate pixels.
+  ACCELOPS_NOINLINE void spread(const Item item, const View grads, const View inputs) {
     Ahead ahead = ahead_;
-    each_column(tile.columns, [&](Index x, Index repeated) ACCELOPS_LAMBDA {
-      const IntVec<T> fresh = lanes >= Int<T>(repeated);
-      const T *row = source_ + x * Stride, *grad = grads + x;
-      for (Index i = 0; i < rows; ++i, row += Stride * pitch, grad += grads_pitch) {
-        ahead.step();
-        const V factor = keep(fresh, load(grad));
-        sums[2][1] += factor;
-        unroll<3 * Taps>([&](int k) ACCELOPS_LAMBDA {
-          const Three t = taps(row + k * pitch);
-          unroll<3>([&](int j) ACCELOPS_LAMBDA { sums[(3 * k + j) / 4][(3 * k + j) % 4] += factor * t[j]; });
+    const Index start = problem_.y.source(item.ys, {0, K}).begin, grad_rows = grads.rows.size(), rows = item.ys.size();
+    const Index top = start - grads.rows.begin, lead = start * Stride - problem_.y.padding - item.ys.begin;  // <= 0
+    const Range inner{std::max(-top, ceil_div(-lead, Stride)), std::min(grad_rows - top, (rows - lead) / Stride)};
+    each_column<Stride * kN>(problem_.x.size, [&](Index x) ACCELOPS_LAMBDA {
+      const Index left = x + problem_.x.padding;
+      const Index starts[2] = {ceil_div(left, Stride), ceil_div(left - 1, Stride)};
+      Mask masks[K];
+      unroll<K>([&](int j)
+                    ACCELOPS_LAMBDA { masks[j] = inside(starts[j % Stride] - j / Stride, 1, problem_.x.outputs); });
+      for (Index c = 0; c < item.channels.size(); ++c) {
+        const auto weights = weights_of(c);
+        V sums[K][Stride] = {};
+        float* input = inputs.first + c * inputs.plane_pitch + x;
+        each_step(ceil_div(rows - lead, Stride), inner, [&](Index step, auto edge) ACCELOPS_LAMBDA {
+          ahead.step();
+          if (!edge || size_t(top + step) < size_t(grad_rows)) {
+            const float* row = grads.first + c * grads.plane_pitch + (top + step) * grads.pitch;
+            unroll<K>([&](int j) ACCELOPS_LAMBDA {
+              const V tap = keep(masks[j], load_as<V>(row + starts[j % Stride] - j / Stride));
+              unroll<K>([&](int i) ACCELOPS_LAMBDA { sums[i][j % Stride] += weights[i * K + j] * tap; });
+            });
+          }
+          unroll<Stride>([&](int i) ACCELOPS_LAMBDA {
+            const Index y = lead + step * Stride + i;
+            if (edge && size_t(y) >= size_t(rows)) return;
+            float* pixels = input + y * inputs.pitch;
+            if constexpr (Stride == 1) {
+              store(pixels, sums[i][0]);
+            } else {
+              left % 2 ? store_zipped(pixels, sums[i][1], sums[i][0]) : store_zipped(pixels, sums[i][0], sums[i][1]);
+            }
+          });
+          unroll<K * Stride>([&](auto n) ACCELOPS_LAMBDA {
+            constexpr int i = n / Stride, j = n % Stride;
+            if constexpr (i + Stride < K) {
+              sums[i][j] = sums[i + Stride][j];
+            } else {
+              sums[i][j] = V{};
+            }
+          });
         });
       }
     });
-    unroll<3>([&](int i) ACCELOPS_LAMBDA { add_totals<T, kN>(totals + 4 * i, sums[i]); });
   }
 
   const Problem& problem_;
-  const Bands<T>& bands_;
-  Buffer<T> source_, own_;
+  const Bands& bands_;
+  Buffer<float> source_, target_, weights_, bias_;
+  Buffer<V> sums_;
+  Buffer<double> totals_;
+  Range weighted_{};  // the channels in `weights_` and `bias_`
   Ahead ahead_{};
 };
 

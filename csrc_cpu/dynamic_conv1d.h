@@ -5,7 +5,7 @@
 // copied to a tile, since the time stride would put them all in the same cache sets.
 #pragma once
 
-#include "launch.h"
+#include "lookahead.h"
 #include "tensor.h"
 
 namespace accelops::dynamic_conv1d {
@@ -131,7 +131,7 @@ class Stream {
   }
 
   ACCELOPS_INLINE void step() {
-    for (Index i = 0; i < piece_; i += kCacheLine) __builtin_prefetch(reinterpret_cast<const void*>(at_ + i), 0, 2);
+    for (Index i = 0; i < piece_; i += kCacheLine) prefetch(at_ + i);
     if ((at_ += piece_) == end_) end_ += pitch_, at_ = end_ - bytes_;
   }
 

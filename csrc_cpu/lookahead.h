@@ -9,11 +9,14 @@
 
 namespace accelops {
 
+// Into L2. It never faults, so it takes any address.
+ACCELOPS_INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
+
 class Lookahead {
  public:
   void restart(Index steps) { count_ = 0, steps_ = steps; }
 
-  // The tile may lie past the tensor's end: a prefetch never faults.
+  // The tile may lie past the tensor's end.
   void add(const Tensor& tensor, Tile tile) {
     if (tile.row_stride == 1) tile = {tile.origin, tile.columns, tile.column_stride, tile.rows, 1};
     if (tile.column_stride != 1 || count_ == kMostTiles) return;
@@ -36,7 +39,7 @@ class Lookahead {
     for (Rows* tile = tiles_; tile < tiles_ + count_; ++tile) {
       for (Index i = std::min(tile->per_step, tile->left); i > 0; --i, --tile->left, tile->next += tile->pitch) {
         for (uintptr_t line = tile->next & -kCacheLine, end = tile->next + tile->bytes; line < end; line += tile->gap) {
-          __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
+          prefetch(line);
         }
       }
     }

@@ -99,6 +99,8 @@ CASES = [
         case("plain", (2, 19, 9, 17), padding=1),
         case("strided", (2, 24, 8, 8), stride=2, padding=1, bias=False),
         case("small-maps", (9, 17, 5, 3), padding=1),
+        case("small-planes", (2, 35, 7, 7), padding=1),
+        case("small-planes-strided", (2, 21, 14, 13), stride=2, padding=(1, 2)),
         case("one-pixel", (3, 5, 1, 1), padding=1),
         case("pointwise", (2, 9, 7, 8), 1, stride=(2, 3), padding=(1, 0)),
         case("multiplier", (2, 11, 6, 9), multiplier=3, padding=1),
