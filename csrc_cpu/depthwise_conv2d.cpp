@@ -79,29 +79,44 @@ class Convolve : Pass<T> {
     next_ = this->tiling_.item(problem, next_index_ = index + 1);
     this->look_ahead(next_, stencil::steps_for(item.ys.size(), item.xs.size()) * this->sheets(item), target, source);
 
+    // Whole vectors of adjacent channels are summed where they belong.
+    const bool in_place =
+        target.holds<T>() && target.strides[1] == 1 && problem.multiplier == 1 && item.channels.size() % kLanes<T> == 0;
+    Sums sums{this->tile_.sheet(0), this->tile_.sheet(1) - this->tile_.sheet(0), this->tile_.pitch, kLanes<T>};
+    if (in_place) {
+      const Index origin = target.at(item.n, item.channels.begin, item.ys.begin, item.xs.begin);
+      sums = {static_cast<T*>(target.data) + origin, kLanes<T>, target.strides[2], target.strides[3]};
+    }
+
     for (Index m = 0; m < problem.multiplier; ++m) {
       if (problem.bias) this->bias_.read(problem.bias, this->of_weight(item, m));
       this->each_chunk([&](Range is, Range js) {
         const Patch window = this->source_patch(item, m, is, js);
         this->source_.read(source, window);
         this->taps_.read(problem.weight, this->of_weight(item, m, is, js));
-        convolve(item, window, is, js, !is.begin && !js.begin && !(transposed && m));
+        convolve(item, window, is, js, sums, !is.begin && !js.begin && !(transposed && m));
       });
-      if (!transposed || m == problem.multiplier - 1) this->tile_.write(target, this->tile_patch(item, m));
+      if (!in_place && (!transposed || m == problem.multiplier - 1))
+        this->tile_.write(target, this->tile_patch(item, m));
     }
   }
 
  private:
-  void convolve(const Item& item, const Patch& window, Range is, Range js, bool first) {
+  struct Sums {
+    T* first;
+    Index sheet, row, pixel;  // strides
+  };
+
+  void convolve(const Item& item, const Patch& window, Range is, Range js, const Sums& sums, bool first) {
     const Problem& problem = this->problem_;
-    const Canvas<T>&tile = this->tile_, &source = this->source_, &taps = this->taps_;
+    const Canvas<T>&source = this->source_, &taps = this->taps_;
     for (Index row = 0; row < problem.y.phases(item.ys); ++row) {
-      const Phase y = problem.y.phase(row, item.ys, is, window.ys, tile.pitch, taps.pitch);
+      const Phase y = problem.y.phase(row, item.ys, is, window.ys, sums.row, taps.pitch);
       for (Index column = 0; column < problem.x.phases(item.xs); ++column) {
-        const Phase x = problem.x.phase(column, item.xs, js, window.xs, kLanes<T>, kLanes<T>);
+        const Phase x = problem.x.phase(column, item.xs, js, window.xs, sums.pixel, kLanes<T>);
         for (Index v = 0; v < this->sheets(item); ++v) {
           stencil::apply<T>({y.line, x.line, source.sheet(v), source.pitch, taps.sheet(v) + y.factors + x.factors,
-                             tile.sheet(v) + y.sums + x.sums, first ? this->bias_.sheet(v) : nullptr,
+                             sums.first + v * sums.sheet + y.sums + x.sums, first ? this->bias_.sheet(v) : nullptr,
                              this->lookahead_});
         }
       }

@@ -127,6 +127,7 @@ CASES = [
         case("many-planes", (2, 70, 5, 4), (1, 9), padding=(0, 4)),
         case("empty-batch", (0, 4, 5, 6)),
         case("channels-last", (2, 43, 9, 17), 7, padding=3, layout="permuted"),
+        case("channels-last-whole-vectors", (2, 32, 9, 8), (7, 5), stride=(1, 2), padding=(3, 1), layout="permuted"),
         case("channels-last-9x9", (2, 5, 7, 10), 9, padding=4, layout="permuted"),
         case("channels-last-3x3", (2, 58, 7, 12), padding=1, layout="permuted"),
         case("channels-last-dilated", (1, 27, 9, 22), stride=(2, 3), padding=(5, 2), dilation=2, layout="permuted"),
