@@ -37,7 +37,12 @@ def _once(work: Work, device: torch.device, calls: int = 1) -> float:
 
 
 def seconds(contenders: Sequence[Work], device: torch.device) -> list[float]:
-    """Each one's median time for a call. After a warm-up they take turns, so that all meet the same machine."""
+    """Each one's median time for a call."""
+    return [statistics.median(times) for times in _samples(contenders, device)]
+
+
+def _samples(contenders: Sequence[Work], device: torch.device) -> list[list[float]]:
+    """After a warm-up they take turns, so that all meet the same machine."""
     warm = [_once(work, device) for work in [*contenders] * 2][len(contenders) :]
     # An accelerator runs one call while Python prepares the next, as in a model.
     queued = [1 if device.type == "cpu" else math.ceil(_QUEUE_SECONDS / each) for each in warm]
@@ -48,7 +53,7 @@ def seconds(contenders: Sequence[Work], device: torch.device) -> list[float]:
             times.append(_once(work, device, calls))
             while time.perf_counter() < deadline:
                 times.append(_once(work, device, calls))
-    return [statistics.median(times) for times in samples]
+    return samples
 
 
 def peak_bytes(work: Work, device: torch.device) -> int:
@@ -80,8 +85,12 @@ def aten_calls(work: Work) -> int:
 
 
 def machine_limits(device: torch.device) -> dict[str, float]:
-    """Bytes a second that a large copy reads and writes, and operations a second of a large float32 matmul."""
+    """Bytes a second that a large copy reads and writes, and operations a second of a matmul, at their best."""
     source, square = torch.ones(2**26, device=device), torch.ones(2048, 2048, device=device)
     target = torch.empty_like(source)
-    copy, product = seconds([lambda: target.copy_(source), lambda: square @ square], device)
-    return {"bytes_per_second": 2 * source.nbytes / copy, "operations_per_second": 2 * 2048**3 / product}
+    products: list[Work] = [lambda: square @ square]
+    if device.type == "cpu":  # the same product in oneDNN, since MKL leaves half of an AMD processor's AVX-512 unused
+        pixels = square.view(1, 32, 64, -1).permute(0, 3, 1, 2)
+        products.append(lambda: torch.conv2d(pixels, square[..., None, None]))
+    copy, *times = map(min, _samples([lambda: target.copy_(source), *products], device))
+    return {"bytes_per_second": 2 * source.nbytes / copy, "operations_per_second": 2 * 2048**3 / min(times)}
