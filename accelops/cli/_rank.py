@@ -28,7 +28,7 @@ def place() -> Place:
 
 
 def under_torchrun() -> bool:
-    """Each of its workers leads a session. What a worker starts has the same variables, but no peers to meet."""
+    """It calls `setsid` for each worker. What a worker starts has the same variables, but no peers to meet."""
     return "TORCHELASTIC_RUN_ID" in os.environ and os.getsid(0) == os.getpid()
 
 

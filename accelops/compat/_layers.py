@@ -73,8 +73,7 @@ def _caller_extras(layer: nn.Module) -> dict[str, Any]:
 
 
 _FAIRSEQ = "input_size kernel_size padding_l num_heads weight_softmax weight_dropout_module"
-KNOWN = [
-    Known(["Conv2d"], "_conv_forward", DepthwiseConv2d, None, _conv_refusal),
+_BY_NAME = [
     Known(
         ["DCNv3", "DCNv3_pytorch"],
         "channels kernel_size stride pad dilation group offset_scale dw_conv offset mask input_proj output_proj",
@@ -111,6 +110,7 @@ KNOWN = [
         _attention_refusal,
     ),
 ]
+_DEPTHWISE = Known([], "", DepthwiseConv2d, None, _conv_refusal)
 _CALLER = Known([], "", _transformers.CallsDeformableAttention, None, _caller_refusal, _caller_extras)
 
 
@@ -118,11 +118,11 @@ def recognise(module: nn.Module) -> tuple[Known, type] | None:
     """With the class that it is known by, which may be one of its bases."""
     if isinstance(module, nn.Conv2d):
         depthwise = 1 < module.groups == module.in_channels
-        return (KNOWN[0], nn.Conv2d) if depthwise else None
+        return (_DEPTHWISE, nn.Conv2d) if depthwise else None
     if _transformers.called(module):
         return _CALLER, type(module)
     for base in type(module).__mro__:
-        for known in KNOWN[1:]:
+        for known in _BY_NAME:
             if base.__name__ in known.names and all(hasattr(module, name) for name in known.attributes.split()):
                 return known, base
     return None

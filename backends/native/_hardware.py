@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -107,7 +107,9 @@ class Hardware(Gpu):
 
     def _choose(self, device: torch.device) -> Library:
         def has_machine_code(path: Path) -> bool:
-            return not _store.faults([path]) and self.architecture(device) in _store.manifest(path)["architectures"]
+            with suppress(RuntimeError):  # `_try` reports it
+                return self.architecture(device) in _store.manifest(path)["architectures"]
+            return False
 
         gpu = f"{device}, {torch.cuda.get_device_name(device)} ({self.architecture(device)})"
         paths = sorted(self._built(), key=has_machine_code, reverse=True)

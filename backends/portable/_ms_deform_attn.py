@@ -10,7 +10,7 @@ from . import _bilinear
 from ._bilinear import Box, Pyramid, Taps, place
 from ._chunks import chunks, precision, read
 
-_MAX_SIDE = 16_000_000
+_MAX_SIDE = 16_000_000  # the frame's limit, which it cannot check in a tensor on a device
 
 
 def _pyramid(options: Any, value: Tensor, shapes: Tensor | None) -> tuple[Pyramid, Tensor | None]:
