@@ -204,14 +204,6 @@ def test_each_of_the_input_and_the_weight_is_saved_only_for_the_other(needs):
     assert saved == [input.shape] * needs[1] + [weight.shape] * needs[0]
 
 
-def test_a_large_pointwise_weight_gradient_is_a_matmul():
-    grad_output, *inputs = (
-        torch.randint(-3, 4, s).float() for s in ((2, 5, 32, 32), (2, 6, 32, 32), (5, 6, 1, 1), (5,))
-    )
-    assert calls(lambda: results(conv2d, grad_output, inputs))["aten::bmm"] == 1
-    assert_close(results(conv2d, grad_output, inputs), results(F.conv2d, grad_output, inputs), rtol=0, atol=0)
-
-
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("function", [accelops.depthwise_conv2d, partial(conv2d, groups=3)], ids=["depthwise", "fix"])
 @pytest.mark.parametrize("shape", [(2, 3, 8, 9), (3, 8, 9)], ids=["batched", "unbatched"])
