@@ -2,8 +2,8 @@
 //
 // Each pass copies a tile to canvases with channels in the lanes (`canvas.h`) and runs the one stencil of `stencil.h`
 // on them. A task owns a tile of the output, or of the input's gradient. For the weight's and the bias's gradients it
-// owns a group of channels in one part of the batch (`partials.h`), which is all that needs workspace.
-// Small windows have two quicker variants, in `depthwise_direct.h` and `depthwise_rows.h`.
+// owns some rows of the window for a group of channels, in one part of the batch (`partials.h`), which is all that
+// needs workspace. Small windows have two quicker variants, in `depthwise_direct.h` and `depthwise_rows.h`.
 #include "depthwise_conv2d.h"
 
 #include "depthwise_direct.h"
@@ -45,10 +45,10 @@ class Pass {
     return problem_.y.transposed ? of_output(item, m, ys, xs) : of_input(item, ys, xs);
   }
 
-  // Calls body(rows, columns) for each chunk of the window; there is one, unless it is huge.
+  // Calls body(rows, columns) for each chunk of these rows of the window; there is one, unless it is huge.
   template <class F>
-  void each_chunk(F body) const {
-    each_piece({0, problem_.y.kernel}, tiling_.y.taps,
+  void each_chunk(Range rows, F body) const {
+    each_piece(rows, tiling_.y.taps,
                [&](Range is) { each_piece({0, problem_.x.kernel}, tiling_.x.taps, [&](Range js) { body(is, js); }); });
   }
 
@@ -90,7 +90,7 @@ class Convolve : Pass<T> {
 
     for (Index m = 0; m < problem.multiplier; ++m) {
       if (problem.bias) this->bias_.read(problem.bias, this->of_weight(item, m));
-      this->each_chunk([&](Range is, Range js) {
+      this->each_chunk({0, problem.y.kernel}, [&](Range is, Range js) {
         const Patch window = this->source_patch(item, m, is, js);
         this->source_.read(source, window);
         this->taps_.read(problem.weight, this->of_weight(item, m, is, js));
@@ -134,14 +134,16 @@ class GradWeight : Pass<T> {
   GradWeight(const Problem& problem, const Tiling<T>& tiling)
       : Pass<T>(problem, tiling), totals_(this->taps_.size()), bias_totals_(this->bias_.size()) {}
 
-  // For the items of one group of channels that have these ranks.
-  void operator()(Index group, Range ranks, const Tensor& grad_weight, const Tensor& grad_bias) {
+  // For one owner's rows of the window, from the items of its group of channels that have these ranks.
+  void operator()(Index owner, Range ranks, const Tensor& grad_weight, const Tensor& grad_bias) {
     const Problem& problem = this->problem_;
+    const Range rows = next_piece(owner, problem.y.kernel, this->tiling_.y.taps);
+    const Index group = owner;
     const auto item_at = [&](Index rank) {
       return this->tiling_.item(problem, this->tiling_.index_of(problem, group, rank));
     };
     for (Index m = 0; m < problem.multiplier; ++m) {
-      this->each_chunk([&](Range is, Range js) {
+      this->each_chunk(rows, [&](Range is, Range js) {
         const bool with_bias = grad_bias && !is.begin && !js.begin;
         if (!grad_weight && !with_bias) return;
         Item item = item_at(ranks.begin);
@@ -246,20 +248,25 @@ Variant convolve(Launch& launch, const Problem& problem) {
   return kStaged;
 }
 
-// Sums the `ranks` items of each of the `groups` of channels. False if it needs workspace.
+// How many copies of the weight and the bias are no larger than the input.
+inline Index room_for_copies(const Problem& problem) {
+  const Index taps = problem.y.kernel * problem.x.kernel;
+  return problem.batch * problem.y.size * problem.x.size / (problem.multiplier * (taps + 1));
+}
+
+// Sums the `ranks` items of each of the `owners`. False if it needs workspace.
 template <class T, class MakeWorker>
-bool sum_parts(Launch& launch, const Problem& problem, Index groups, Index ranks, const Tensor& grad_weight,
+bool sum_parts(Launch& launch, const Problem& problem, Index owners, Index ranks, const Tensor& grad_weight,
                const Tensor& grad_bias, MakeWorker make_worker) {
   const Index outputs = problem.output.shape[1], taps = problem.y.kernel * problem.x.kernel;
-  const Index room = problem.batch * problem.y.size * problem.x.size / (problem.multiplier * (taps + 1));
-  const Index parts = parts_for(launch, groups, ranks, room);
+  const Index parts = parts_for(launch, owners, ranks, room_for_copies(problem));
   const Partials<T> weights(launch, grad_weight, outputs * taps, parts);
   const Partials<T> biases(launch, grad_bias, outputs, parts, weights.bytes());
   if (!launch.has_workspace(weights.bytes() + biases.bytes())) return false;
-  launch.parallel(groups * parts, [&] {
+  launch.parallel(owners * parts, [&] {
     return [&, worker = make_worker()](Index task) mutable {
-      const Index part = task / groups;
-      worker(task % groups, piece(ranks, parts, part), weights.part(part), biases.part(part));
+      const Index part = task / owners;
+      worker(task % owners, piece(ranks, parts, part), weights.part(part), biases.part(part));
     };
   });
   weights.add_up(), biases.add_up();
@@ -281,10 +288,15 @@ inline bool sum_rows(Launch& launch, const Problem& problem, const Problem* tran
 
 template <class T>
 bool sum_tiles(Launch& launch, const Problem& problem, const Tensor& weight, const Tensor& bias) {
-  const Tiling<T> tiling(problem, launch);
-  const Index groups = tiling.groups(problem);
+  constexpr Index kLeastRows = 4;  // of the window: each owner copies the tiles again
+  Tiling<T> tiling(problem, launch);
+  const Index groups = tiling.groups(problem), ranks = tiling.items(problem) / groups;
+  const Index most_parts = std::clamp<Index>(room_for_copies(problem), 1, ranks);
+  const auto owners = [&] { return groups * ceil_div(problem.y.kernel, tiling.y.taps); };
+  while (owners() * most_parts < launch.threads() && tiling.y.taps > kLeastRows)
+    tiling.y.taps = even_size(problem.y.kernel, tiling.y.taps - 1);
   const auto make = [&] { return GradWeight<T>(problem, tiling); };
-  return sum_parts<T>(launch, problem, groups, tiling.items(problem) / groups, weight, bias, make);
+  return sum_parts<T>(launch, problem, owners(), ranks, weight, bias, make);
 }
 
 ACCELOPS_EXPORT int accelops_depthwise_conv2d(accelops_call* call) {

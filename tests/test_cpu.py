@@ -93,16 +93,16 @@ def test_an_instruction_set_that_the_processor_lacks_is_an_error_not_a_crash():
         backend.describe(backend.device)
 
 
-def test_a_batch_of_one_is_split_for_64_threads_and_gives_the_same_values(operator):
+@pytest.mark.parametrize("isa", CPU.runnable[:2])
+def test_a_batch_of_one_is_split_for_64_threads_and_gives_the_same_values(operator, isa):
     for row in filter(lambda row: row.on_cpu, operator.rows):
         case = replace(row.case, extent=row.case.extent._replace(batch=1), exact=True)
         tensors = _inputs.draw(operator, case, torch.float32, 0)
-        many = Split(64)
+        many = Split(64, isa=isa)
         actual, expected = (_results(backend, operator, tensors, case.options) for backend in (many, Split(1)))
         assert all(map(torch.equal, actual, expected)), case.name
-        if (
-            operator.operations(*operator.filled([t.shape for t in tensors[1:]]), case.options) > 2e7
-        ):  # smaller ones take microseconds on 8 cores
+        operations = operator.operations(*operator.filled([t.shape for t in tensors[1:]]), case.options)
+        if operations > 2e7:  # smaller ones take microseconds on 8 cores
             assert min(many.tasks) >= 48, (case.name, many.tasks)
 
 
