@@ -106,3 +106,12 @@ def test_an_input_of_more_than_2_to_the_31_elements(large, name):
     assert output.flatten().tolist() == [1, 2, 3, 4]
     assert torch.equal(grad.view(side, side)[:: side - 1, :: side - 1], grad_output)
     assert grad.sum() == 26
+
+
+def test_a_level_that_starts_after_2_to_the_31_elements(large):
+    levels = [(2**15, 2**15), (2, 2)]
+    value = torch.empty(1, 2**30 + 4, 1, 2, device=large)
+    value[0, :2], value[0, 2**15 : 2**15 + 2], value[0, -4:] = 1, 0, torch.arange(8).view(4, 1, 2)
+    locations = value.new_tensor([2.0**-16, 0.5])[:, None].expand(1, 1, 1, 2, 2)
+    output = accelops.ms_deform_attn(value, levels, locations, value.new_ones(1, 1, 1, 2), [1, 1])
+    assert output.flatten().tolist() == [1 + 3, 1 + 4]
