@@ -38,6 +38,18 @@ def test_a_peer_computes_what_the_row_does(op, row, peer):
         )
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("name", "row"), [("dcnv3", "detection"), ("dcnv4", "detection"), ("ms_deform_attn", "rt-detr")]
+)
+def test_the_sampling_peer_is_right_in_half_on_a_map_past_16_bit_offsets(name, row, dtype):
+    op = OPERATORS[name]
+    row = next(each for each in op.rows if each.case.name == row)
+    _, *inputs = _inputs.draw(op, replace(row.case, extent=row.case.extent._replace(batch=1)), dtype, 0)
+    theirs = op.peers[0].run(*op.filled(inputs), row.case.options)
+    torch.testing.assert_close(theirs, row.call(*inputs), rtol=torch.finfo(dtype).eps, atol=1e-3)
+
+
 def _stand_in(name, tensors, options):
     """The reference's output and gradients, for a module that takes the place of an original extension."""
     op = OPERATORS[name]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .. import _onnx, _sampling
 from .._arguments import Count, Flag, IntOrPair, Margin, Pair, Real, Size, parse_options, window_output
-from .._cases import Array, Case, Extent, Peer, Random, Row, both_tiers, compiled, extension
+from .._cases import Array, Case, Extent, Peer, Random, Row, both_tiers, compiled, extension, for_grid_sample
 from .._dispatch import register
 from .._operator import Operand, Operator, Shape, Terms, sum_dtype
 
@@ -290,11 +290,11 @@ def _grid_sample(input: Tensor, offset: Tensor, mask: Tensor, options: Options) 
     steps = torch.tensor(options.steps(), device=device).flip(1) * options.offset_scale
     rest = ((torch.stack((x, y), -1) + steps + 0.5) * to_grid - 1).flatten(3)
     stretch = (to_grid * options.offset_scale).repeat(taps)
-    grid = torch.addcmul(rest.to(input.dtype), _by_group(offset, options), stretch.to(input.dtype))
+    planes = for_grid_sample(input.permute(0, 3, 1, 2).reshape(batch * groups, channels // groups, height, width))
+    grid = torch.addcmul(rest.to(planes.dtype), _by_group(offset, options), stretch.to(planes.dtype))
     grid = grid.permute(0, 3, 1, 2, 4).reshape(batch * groups, rows * columns, taps, 2)
-    planes = input.permute(0, 3, 1, 2).reshape(batch * groups, channels // groups, height, width)
     weights = _by_group(mask, options).permute(0, 3, 1, 2, 4).reshape(batch * groups, 1, rows * columns, taps)
-    output = (F.grid_sample(planes, grid, align_corners=False) * weights).sum(3)
+    output = (F.grid_sample(planes, grid, align_corners=False) * weights).sum(3).to(input.dtype)
     return output.view(batch, channels, rows, columns).permute(0, 2, 3, 1).contiguous()
 
 

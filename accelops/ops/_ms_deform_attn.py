@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .. import _autograd, _onnx, _sampling
 from .._arguments import Counts, Pair, check_tensor, counts
-from .._cases import Array, Case, Extent, Peer, Random, Row, both_tiers, compiled, extension
+from .._cases import Array, Case, Extent, Peer, Random, Row, both_tiers, compiled, extension, for_grid_sample
 from .._dispatch import register
 from .._operator import Operand, Operator, Shape, Terms
 
@@ -260,14 +260,15 @@ CASES = both_tiers(
 
 def _grid_sample(value: Tensor, locations: Tensor, weights: Tensor, shapes: None, options: Options) -> Tensor:
     (batch, _, heads, depth), (_, queries, _, taps) = value.shape, weights.shape
-    maps = value.permute(0, 2, 3, 1).split([height * width for height, width in options.levels()], 3)
-    grids = (2 * locations - 1).to(value.dtype).transpose(1, 2).flatten(0, 1).split(list(options.points_per_level), 2)
+    wide = for_grid_sample(value)
+    maps = wide.permute(0, 2, 3, 1).split([height * width for height, width in options.levels()], 3)
+    grids = (2 * locations.to(wide.dtype) - 1).transpose(1, 2).flatten(0, 1).split(list(options.points_per_level), 2)
     samples = [
         F.grid_sample(map.reshape(batch * heads, depth, *size), grid, align_corners=False)
         for map, size, grid in zip(maps, options.levels(), grids, strict=True)
     ]
     sums = (torch.cat(samples, 3) * weights.transpose(1, 2).reshape(batch * heads, 1, queries, taps)).sum(3)
-    return sums.view(batch, heads * depth, queries).transpose(1, 2).contiguous()
+    return sums.to(value.dtype).view(batch, heads * depth, queries).transpose(1, 2).contiguous()
 
 
 def _original(value: Tensor, locations: Tensor, weights: Tensor, shapes: None, options: Options) -> Tensor:
