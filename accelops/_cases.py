@@ -108,11 +108,6 @@ def extension(forward: Callable[..., Tensor], backward: Callable[..., Sequence[T
     return apply(forward, backward, *(tensor.contiguous() for tensor in inputs))
 
 
-def for_grid_sample(map: Tensor) -> Tensor:
-    """On the CPU its half kernels are slower than float32's, and their 16-bit offsets run outside a large map."""
-    return map.to(torch.promote_types(map.dtype, torch.float32)) if map.device.type == "cpu" else map
-
-
 def compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """`torch.compile`, put off until the first call because it imports the compiler."""
     lazily = cache(lambda: torch.compile(function, dynamic=False, fullgraph=True))

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ._operator import sum_dtype
+
 MAX_SIDE = 16_000_000  # a padded height or width: every whole position is then exact in float32
 _FAR = 2.0**24  # a tap this far from its anchor is outside any map
 
@@ -122,3 +124,8 @@ def edges(side: int) -> list[float]:
 
 def wild(side: int) -> list[float]:
     return [math.nan, math.inf, -math.inf, 3e38, -(2.0**31), 2.0**32, 0.5, 1, 1.25, 2, side - 1]
+
+
+def for_grid_sample(map: Tensor) -> Tensor:
+    """A peer's map. The CPU's half kernels are slower than float32's, and their 16-bit offsets overrun a large one."""
+    return map.to(sum_dtype(map.dtype)) if map.device.type == "cpu" else map

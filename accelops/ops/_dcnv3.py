@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .. import _onnx, _sampling
 from .._arguments import Count, Flag, IntOrPair, Margin, Pair, Real, Size, parse_options, window_output
-from .._cases import Array, Case, Extent, Peer, Random, Row, both_tiers, compiled, extension, for_grid_sample
+from .._cases import Array, Case, Extent, Peer, Random, Row, both_tiers, compiled, extension
 from .._dispatch import register
 from .._operator import Operand, Operator, Shape, Terms, sum_dtype
 
@@ -283,14 +283,13 @@ def _grid_sample(input: Tensor, offset: Tensor, mask: Tensor, options: Options) 
     batch, height, width, channels = input.shape
     _, rows, columns, _ = offset.shape
     groups, taps, device = options.groups, options.tap_count(), input.device
-    to_grid = torch.tensor(
-        [2 / width, 2 / height], device=device, dtype=torch.promote_types(input.dtype, torch.float32)
-    )
+    to_grid = torch.tensor([2 / width, 2 / height], device=device, dtype=sum_dtype(input.dtype))
     y, x = torch.broadcast_tensors(options.anchors(0, rows, device), options.anchors(1, columns, device))
     steps = torch.tensor(options.steps(), device=device).flip(1) * options.offset_scale
     rest = ((torch.stack((x, y), -1) + steps + 0.5) * to_grid - 1).flatten(3)
     stretch = (to_grid * options.offset_scale).repeat(taps)
-    planes = for_grid_sample(input.permute(0, 3, 1, 2).reshape(batch * groups, channels // groups, height, width))
+    planes = input.permute(0, 3, 1, 2).reshape(batch * groups, channels // groups, height, width)
+    planes = _sampling.for_grid_sample(planes)
     grid = torch.addcmul(rest.to(planes.dtype), _by_group(offset, options), stretch.to(planes.dtype))
     grid = grid.permute(0, 3, 1, 2, 4).reshape(batch * groups, rows * columns, taps, 2)
     weights = _by_group(mask, options).permute(0, 3, 1, 2, 4).reshape(batch * groups, 1, rows * columns, taps)

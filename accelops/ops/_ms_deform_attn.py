@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .. import _autograd, _onnx, _sampling
 from .._arguments import Counts, Pair, check_tensor, counts
-from .._cases import Array, Case, Extent, Peer, Random, Row, both_tiers, compiled, extension, for_grid_sample
+from .._cases import Array, Case, Extent, Peer, Random, Row, both_tiers, compiled, extension
 from .._dispatch import register
 from .._operator import Operand, Operator, Shape, Terms
 
@@ -260,7 +260,7 @@ CASES = both_tiers(
 
 def _grid_sample(value: Tensor, locations: Tensor, weights: Tensor, shapes: None, options: Options) -> Tensor:
     (batch, _, heads, depth), (_, queries, _, taps) = value.shape, weights.shape
-    wide = for_grid_sample(value)
+    wide = _sampling.for_grid_sample(value)
     maps = wide.permute(0, 2, 3, 1).split([height * width for height, width in options.levels()], 3)
     grids = (2 * locations.to(wide.dtype) - 1).transpose(1, 2).flatten(0, 1).split(list(options.points_per_level), 2)
     samples = [
