@@ -49,7 +49,8 @@ class Window {
     // A tap at exactly -1 does not count.
     cells.read[0] = ((t > before) | (inner_ & (t == before))) & (t < next) & filled_;
     cells.read[1] = (t >= cell) & (t < after);
-    cells.slope[0] = t < cell ? one : -one, cells.slope[1] = t < next ? one : -one;
+    cells.slope[0] = t < cell ? one : -one;
+    cells.slope[1] = t < next ? one : -one;
     return cells;
   }
 
@@ -122,7 +123,10 @@ struct Corners {
     Index cell = taps.cells[tap] + channel;
     unroll<4>([&](int corner) ACCELOPS_LAMBDA {
       if (Guarded && !(taps.reads[tap] >> corner & 1)) return;
-      body(corner, [&](int i) ACCELOPS_LAMBDA { return cell = opaque(cell), at[corner] + cell + i; });
+      body(corner, [&](int i) ACCELOPS_LAMBDA {
+        cell = opaque(cell);
+        return at[corner] + cell + i;
+      });
     });
   }
 
@@ -155,12 +159,13 @@ struct Channels {
     each_map([&](const Map<const T>& map, Range range) ACCELOPS_LAMBDA {
       const Corners<const T> corners(map, channel);
       const T* weights = taps.weights + range.begin;
-      for (Index tap = range.begin; tap < range.end; ++tap, weights = opaque(weights + 1)) {
+      for (Index tap = range.begin; tap < range.end; ++tap) {
         corners.template each<Guarded>(taps, tap, 0, [&](int corner, auto pixel) ACCELOPS_LAMBDA {
           const T weight = weights[corner * taps.pitch];
           unroll<Count>([&](int v)
                             ACCELOPS_LAMBDA { sums[corner % kChains][v] += weight * load_as<V>(pixel(v * Lanes)); });
         });
+        weights = opaque(weights + 1);
       }
     });
     unroll<Count>([&](int v) ACCELOPS_LAMBDA {

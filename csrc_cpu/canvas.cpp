@@ -64,15 +64,25 @@ struct Mover {
         unroll<kN>([&](int i) ACCELOPS_LAMBDA { square[i] = get(plane[i] + at * kSize); });
         transpose<T>(square);
       }
-      const auto move = [&](int i, T* place)
-                            ACCELOPS_LAMBDA { Reading ? store(place, square[i]) : void(square[i] = load(place)); };
+      const auto move = [&](int i, T* place) ACCELOPS_LAMBDA {
+        if constexpr (Reading) {
+          store(place, square[i]);
+        } else {
+          square[i] = load(place);
+        }
+      };
       if (left > kN) {
         unroll<kN>([&](int i) ACCELOPS_LAMBDA { move(i, pixel + i * kN); });
-        pixel += kN * kN, left -= kN;
+        pixel += kN * kN;
+        left -= kN;
       } else {
         unroll<kN>([&](int i) ACCELOPS_LAMBDA {
-          move(i, pixel), pixel += kN;
-          if (!--left) left = columns, pixel += gap;
+          move(i, pixel);
+          pixel += kN;
+          if (!--left) {
+            left = columns;
+            pixel += gap;
+          }
         });
       }
       if constexpr (!Reading) {
@@ -82,8 +92,13 @@ struct Mover {
       }
     };
     for (Index at = 0; at < count; at += kN) {
-      for (; at > count - kN; --at, ++left, pixel -= kN) {  // the last square overlaps its neighbour
-        if (left == columns) left = 0, pixel -= gap;
+      for (; at > count - kN; --at) {  // the last square overlaps its neighbour
+        if (left == columns) {
+          left = 0;
+          pixel -= gap;
+        }
+        ++left;
+        pixel -= kN;
       }
       square(at);
     }
@@ -96,14 +111,19 @@ struct Mover {
       for (Index y = 0; y < box.rows; ++y) {
         char* stored = first + y * box.row_stride * kSize;
         for (T *pixel = canvas + y * pitch, *end = pixel + box.columns * kN; pixel < end; pixel += kN) {
-          body(stored, pixel), stored += box.column_stride * kSize;
+          body(stored, pixel);
+          stored += box.column_stride * kSize;
         }
       }
     };
     if (whole) {
       each_pixel([&](char* stored, T* pixel) ACCELOPS_LAMBDA {
         Index v = 0;
-        const auto next = [&](int) ACCELOPS_LAMBDA { vector(stored + v * kN * kSize, pixel), pixel += sheet, ++v; };
+        const auto next = [&](int) ACCELOPS_LAMBDA {
+          vector(stored + v * kN * kSize, pixel);
+          pixel += sheet;
+          ++v;
+        };
         while (v + 4 <= whole) unroll<4>(next);
         while (v < whole) next(0);
       });
@@ -146,7 +166,8 @@ void Canvas<T>::read(const Tensor& tensor, const Patch& patch) {
         std::fill_n(sheet(v) + y * pitch + xs_.begin * kLanes<T>, xs_.size() * kLanes<T>, 0);
       }
     }
-    ys_ = rows, xs_ = columns;
+    ys_ = rows;
+    xs_ = columns;
   }
   if (!any) return;
   move<T, true>(tensor, {tensor, patch, ys, xs}, data_ + rows.begin * pitch + columns.begin * kLanes<T>, pitch, sheet_);

@@ -71,8 +71,11 @@ class General {
 
  private:
   void output(Index task) {
-    const Range outputs = next_piece(task, x_.outputs, kPiece), qs = next_piece(task, x_.patch, kDepth);
-    const Index p = peel(task, y_.patch), ho = peel(task, y_.outputs), n = task;
+    const Range outputs = next_piece(task, x_.outputs, kPiece);
+    const Range qs = next_piece(task, x_.patch, kDepth);
+    const Index p = peel(task, y_.patch);
+    const Index ho = peel(task, y_.outputs);
+    const Index n = task;
     const Range read{std::max<Index>(pixel_of(x_, outputs.begin, 0), 0),
                      std::min(pixel_of(x_, outputs.end - 1, x_.kernel - 1) + 1, x_.size)};
     each_tap(y_, {ho, ho + 1}, y_.staying({0, y_.size}, p), [&](Index, Index row) {
@@ -95,8 +98,10 @@ class General {
   }
 
   void gradient(Index task) {
-    const Range columns = next_piece(task, x_.size, kPiece), channels = next_piece(task, problem_.channels, kDepth);
-    const Index row = peel(task, y_.size), n = task;
+    const Range columns = next_piece(task, x_.size, kPiece);
+    const Range channels = next_piece(task, problem_.channels, kDepth);
+    const Index row = peel(task, y_.size);
+    const Index n = task;
     const Range ps = y_.reaching({row, row + 1}), qs = x_.reaching(columns);
     for (Index p = ps.begin; p < ps.end; ++p) {
       for (Index q = qs.begin; q < qs.end; ++q) {
@@ -119,8 +124,10 @@ class General {
     T* __restrict line = line_;
     const T* __restrict displaced = displaced_;
     std::fill_n(line, count, 0);
-    for (Index c = 0; c < channels; ++c, fixed += pitch_, displaced += pitch_) {
+    for (Index c = 0; c < channels; ++c) {
       for (Index x = 0; x < count; ++x) line[x] += fixed[x] * displaced[x];
+      fixed += pitch_;
+      displaced += pitch_;
     }
   }
 
@@ -129,8 +136,10 @@ class General {
     const T* __restrict line = line_;
     const T* __restrict displaced = displaced_;
     const Int<T>* __restrict covered = covered_;
-    for (Index c = 0; c < channels; ++c, sums += pitch_, displaced += pitch_) {
+    for (Index c = 0; c < channels; ++c) {
       for (Index x = 0; x < count; ++x) sums[x] += line[x] * keep(covered[x], displaced[x]);
+      sums += pitch_;
+      displaced += pitch_;
     }
   }
 
@@ -143,7 +152,9 @@ class General {
       each_piece(outputs_spanning(x_, columns), pitch_, [&](Range outputs) {
         problem_.volume.read(problem_.volume_tile(n, p, {q, q + 1}, ho, outputs), &fixed_[0], pitch_);
         each_tap(x_, outputs, columns, [&](Index wo, Index x) {
-          line_[x - columns.begin] += fixed_[wo - outputs.begin], covered_[x - columns.begin] = -1, any = true;
+          line_[x - columns.begin] += fixed_[wo - outputs.begin];
+          covered_[x - columns.begin] = -1;
+          any = true;
         });
       });
     });

@@ -133,7 +133,10 @@ class Sweep {
   }
 
   void enter(Index row) {
-    if (!forward()) return void(std::fill_n(slot(row), channels_.size() * pitch_, 0));
+    if (!forward()) {
+      std::fill_n(slot(row), channels_.size() * pitch_, 0);
+      return;
+    }
     problem_.fixed.read(fixed_tile(row), slot(row), pitch_);
     const Range inside = steps_within(rows_, row - y_.centre, 1, y_.patch);
     for (Index p = 0; p < y_.patch; ++p) {
@@ -183,7 +186,8 @@ class Sweep {
     Product<T> product{{}, {}, row_, pitch_, pitch_, x_.step, row_pitch_};
     Tile tiles[kProductRows];
     for (Index i = 0; i < count; ++i) {
-      product.sums[i] = plane(i), product.left[i] = slot(fixed + i);
+      product.sums[i] = plane(i);
+      product.left[i] = slot(fixed + i);
       tiles[i] = problem_.volume_tile(n_, displaced - fixed - i + y_.centre, live_, pixel_row(fixed + i), columns_);
     }
     for (Index c = 0; c < channels_.end; c += kChannelChunk) {
@@ -199,7 +203,10 @@ class Sweep {
   // The displaced row's share of the gradient of `count` fixed rows from `fixed` on.
   void accumulate(Index fixed, Index count, Index displaced) {
     Product<T> product{{}, {}, row_, pitch_, pitch_, row_pitch_, x_.step};
-    for (Index i = 0; i < count; ++i) product.sums[i] = slot(fixed + i), product.left[i] = plane(i);
+    for (Index i = 0; i < count; ++i) {
+      product.sums[i] = slot(fixed + i);
+      product.left[i] = plane(i);
+    }
     read_volume(fixed, count, displaced);
     for (Index x = 0; x < columns_.size(); x += kLanes<T>) {
       lookahead_.step();
@@ -242,8 +249,11 @@ inline std::optional<Problem> pointwise(Problem problem) {
   for (int i = 0; i < 2; ++i) {
     Axis& axis = i ? problem.x : problem.y;
     if (axis.kernel != 1 || axis.padding || axis.step % axis.stride) return std::nullopt;
-    problem.fixed.strides[2 + i] *= axis.stride, problem.displaced.strides[2 + i] *= axis.stride;
-    axis.size = axis.outputs, axis.step /= axis.stride, axis.stride = 1;
+    problem.fixed.strides[2 + i] *= axis.stride;
+    problem.displaced.strides[2 + i] *= axis.stride;
+    axis.size = axis.outputs;
+    axis.step /= axis.stride;
+    axis.stride = 1;
   }
   return problem;
 }

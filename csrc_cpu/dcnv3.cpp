@@ -25,7 +25,8 @@ struct Output {
     if (!block.select(index)) return;
     const Range rows = block.problem.y.whole();
     const Map<const T> map = sample_of<const T>(input, block.n, rows);
-    block.read_taps(), block.look_ahead(input, output);
+    block.read_taps();
+    block.look_ahead(input, output);
     T* features = block.target(output, block.feature_buffer);
     gather<false>(map, rows, features);
     if (!block.finite(features)) gather<true>(map, rows, features);
@@ -58,7 +59,8 @@ struct GradTaps {
     block.locate(rows, [&, taps = block.taps()](Index tap, const Cells<T>& ys, const Cells<T>& xs)
                            ACCELOPS_LAMBDA { taps.place(tap, ys, xs, map); });
     block.look_ahead(input, grad_output);
-    block.look_ahead(grad_offset), block.look_ahead(grad_mask);
+    block.look_ahead(grad_offset);
+    block.look_ahead(grad_mask);
     dot(map, block.read(grad_output, block.feature_buffer));
 
     // In the buffers, each vector's gradients take the place of its offsets and masks.
@@ -107,13 +109,18 @@ struct Survey {
         store(offsets + count, Vec<T>{});
         for (Index i = 0; i < count; i += kLanes<T>) {
           const Vec<T> pairs = load(offsets + i);
-          low = lesser(pairs, low), high = greater(pairs, high);  // a NaN, which samples nothing, is left out
+          // A NaN samples nothing, so it is left out.
+          low = lesser(pairs, low);
+          high = greater(pairs, high);
         }
       });
     });
     T least = 0, most = 0;
     const bool pairs = offset.pitch == offset.count;  // a packed tensor has its y in any lane
-    for (int i = pairs; i < kLanes<T>; i += 1 + pairs) least = std::min(least, low[i]), most = std::max(most, high[i]);
+    for (int i = pairs; i < kLanes<T>; i += 1 + pairs) {
+      least = std::min(least, low[i]);
+      most = std::max(most, high[i]);
+    }
     // The taps' own arithmetic, which is monotonic.
     const auto position = [&](Index step, T offset) {
       const T distance = (T(step) + offset) * T(problem.scale);
@@ -163,7 +170,9 @@ class GradInput {
     const Blocking& blocking = block_.blocking;
     const Range band = piece(problem.y.size, bands_, peel(task, bands_));
     const Index blocks = blocking.per_chunk(problem), first = task * blocks;
-    const Index width = blocking.groups * problem.depth, channel = peel(task, blocking.chunks) * width, n = task;
+    const Index width = blocking.groups * problem.depth;
+    const Index channel = peel(task, blocking.chunks) * width;
+    const Index n = task;
     const Tile owned{sums_.at(n, band.begin, 0, channel), band.size() * problem.x.size, problem.channels(), width, 1};
     sums_.clear(owned);
 
@@ -199,7 +208,10 @@ class GradInput {
   Index list_live() {
     const Int<T>* reads = block_.taps().reads;
     Index *live = live_, count = 0;
-    for (Index tap = 0, end = block_.count; tap < end; ++tap) live[count] = tap, count += reads[tap] != 0;
+    for (Index tap = 0, end = block_.count; tap < end; ++tap) {
+      live[count] = tap;
+      count += reads[tap] != 0;
+    }
     return count;
   }
 

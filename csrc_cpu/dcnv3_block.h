@@ -56,15 +56,25 @@ struct Packed {
   Index done = 0;                                // taps
 
   ACCELOPS_INLINE void unpack(Index end, T* offsets, T* masks) {
-    for (; done < end; next()) copy<2 * kTaps>(offsets + 2 * done, group), copy<kTaps>(masks + done, group + 2 * kTaps);
+    for (; done < end; next()) {
+      copy<2 * kTaps>(offsets + 2 * done, group);
+      copy<kTaps>(masks + done, group + 2 * kTaps);
+    }
   }
   ACCELOPS_INLINE void pack(Index end, const T* offsets, const T* masks) {
-    for (; done < end; next()) copy<2 * kTaps>(group, offsets + 2 * done), copy<kTaps>(group + 2 * kTaps, masks + done);
+    for (; done < end; next()) {
+      copy<2 * kTaps>(group, offsets + 2 * done);
+      copy<kTaps>(group + 2 * kTaps, masks + done);
+    }
   }
 
   ACCELOPS_INLINE void next() {
-    done += kTaps, group += 3 * kTaps;
-    if (!--left) left = groups, group += padding;
+    done += kTaps;
+    group += 3 * kTaps;
+    if (!--left) {
+      left = groups;
+      group += padding;
+    }
   }
 
   template <int Count>
@@ -95,11 +105,14 @@ class Block {
     for (Index i = 0; i < x.kernel; ++i) {
       for (Index j = 0; j < y.kernel; ++j) {
         if (problem.remove_center && i == x.kernel / 2 && j == y.kernel / 2) continue;
-        steps_[tap] = T(j * y.dilation - y.centre()), steps_[capacity + tap++] = T(i * x.dilation - x.centre());
+        steps_[tap] = T(j * y.dilation - y.centre());
+        steps_[capacity + tap] = T(i * x.dilation - x.centre());
+        ++tap;
       }
     }
     for (; tap < capacity; ++tap) {
-      steps_[tap] = steps_[tap - problem.taps], steps_[capacity + tap] = steps_[capacity + tap - problem.taps];
+      steps_[tap] = steps_[tap - problem.taps];
+      steps_[capacity + tap] = steps_[capacity + tap - problem.taps];
     }
     const Index per_pixel = blocking.groups * problem.taps;
     for (Index i = 0; i < blocking.pixels; ++i) std::fill_n(columns_ + i * per_pixel, per_pixel, T(i * x.stride));
@@ -144,7 +157,8 @@ class Block {
     if (Packed<T> target = packed(grads.offset); target.group) {
       target.pack(count, offsets, masks);
     } else {
-      write(grads.offset, offsets), write(grads.mask, masks);
+      write(grads.offset, offsets);
+      write(grads.mask, masks);
     }
     clear_padding(grads.offset);
   }
@@ -168,7 +182,9 @@ class Block {
       const Index columns = pixels_ * std::min<Index>(problem.x.stride, 2), channels = blocking.groups * problem.depth;
       lookahead.add(map, {map.at(n, y, left, group_ * problem.depth), columns, map.strides[2], channels, 1});
     }
-    look_ahead(problem.offset), look_ahead(problem.mask), look_ahead(per_output);
+    look_ahead(problem.offset);
+    look_ahead(problem.mask);
+    look_ahead(per_output);
   }
   void look_ahead(const Part& part) {
     if (part && part.strides[3] == 1 && !part.first) lookahead.add(part, tile(part, row + 1));
@@ -214,8 +230,10 @@ class Block {
       U* unit = features + channel;
       for (Index tap = 0; tap < count;) {
         lookahead.step();
-        for (Index at = first + channel; at < last; at += depth, tap += taps, unit += depth) {
+        for (Index at = first + channel; at < last; at += depth) {
           body(width, at, Range{tap, tap + taps}, unit);
+          tap += taps;
+          unit += depth;
         }
       }
     });

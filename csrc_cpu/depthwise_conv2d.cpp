@@ -34,7 +34,8 @@ class Pass {
     return {item.n, item.channels.begin * problem_.multiplier + m, item.channels.size(), problem_.multiplier, ys, xs};
   }
   Patch of_weight(Item item, Index m, Range is = {0, 1}, Range js = {0, 1}) const {
-    return item.n = 0, of_output(item, m, is, js);
+    item.n = 0;
+    return of_output(item, m, is, js);
   }
 
   Patch tile_patch(const Item& item, Index m) const {
@@ -76,7 +77,8 @@ class Convolve : Pass<T> {
     const bool transposed = problem.y.transposed;
     const Tensor &target = problem.target(), &source = problem.source();
     const Item item = index == next_index_ ? next_ : this->tiling_.item(problem, index);
-    next_ = this->tiling_.item(problem, next_index_ = index + 1);
+    next_index_ = index + 1;
+    next_ = this->tiling_.item(problem, next_index_);
     this->look_ahead(next_, stencil::steps_for(item.ys.size(), item.xs.size()) * this->sheets(item), target, source);
 
     // Whole vectors of adjacent channels are summed where they belong.
@@ -153,8 +155,11 @@ class GradWeight : Pass<T> {
           if (with_bias) add_to_bias(item);
           if (grad_weight) add_to_taps(item, next, is, js);
           pending += item.ys.size() * item.xs.size();
-          if (pending >= kPendingTerms || rank == ranks.end - 1)
-            flush(this->taps_, totals_), flush(this->bias_, bias_totals_), pending = 0;
+          if (pending >= kPendingTerms || rank == ranks.end - 1) {
+            flush(this->taps_, totals_);
+            flush(this->bias_, bias_totals_);
+            pending = 0;
+          }
           item = next;
         }
         if (grad_weight) write(this->taps_, totals_, grad_weight, this->of_weight(item, m, is, js));
@@ -173,9 +178,14 @@ class GradWeight : Pass<T> {
     this->source_.read(problem.input, window);
     const auto line = [&](const Axis& axis, Range source, Range taps, Range pixels, Index tap_step, Index tile_step) {
       Line line = axis.line_over(source);
-      line.targets = taps.size(), line.target_step = axis.dilation, line.sum_step = tap_step;
-      line.terms = pixels.size(), line.term_step = axis.stride, line.factor_step = tile_step;
-      return line.first = pixels.begin * axis.stride, line;
+      line.targets = taps.size();
+      line.target_step = axis.dilation;
+      line.sum_step = tap_step;
+      line.terms = pixels.size();
+      line.term_step = axis.stride;
+      line.factor_step = tile_step;
+      line.first = pixels.begin * axis.stride;
+      return line;
     };
     const Index height = item.ys.size(), width = item.xs.size(), columns = even_size(width, kStepTerms);
     const Index rows = is.size() * js.size() >= stencil::kClippedTerms ? 4 : std::max<Index>(kStepTerms / columns, 1);
@@ -269,7 +279,8 @@ bool sum_parts(Launch& launch, const Problem& problem, Index owners, Index ranks
       worker(task % owners, piece(ranks, parts, part), weights.part(part), biases.part(part));
     };
   });
-  weights.add_up(), biases.add_up();
+  weights.add_up();
+  biases.add_up();
   return true;
 }
 
@@ -321,7 +332,8 @@ ACCELOPS_EXPORT int accelops_depthwise_conv2d_backward(accelops_call* call) {
     const Tensor weight = as_map({*call, kGradWeight}), bias = as_map({*call, kGradBias});
     if (!weight) problem.input.strides[3] = problem.output.strides[3];  // unread, so it has no say in the variant
     Problem transposed = problem;
-    transposed.input = {*call, kGradInput}, transposed.bias.data = nullptr;
+    transposed.input = {*call, kGradInput};
+    transposed.bias.data = nullptr;
     transposed.y.transposed = transposed.x.transposed = true;
     if (weight || bias) {
       const bool rows = Bands::serve(problem), fused = rows && transposed.input && Bands::serve(transposed);

@@ -56,8 +56,12 @@ struct Axis {
   Phase phase(Index index, Range pixels, Range taps, Range source, Index pixel_step, Index tap_step) const {
     Line line = line_over(source);
     if (!transposed) {
-      line.targets = pixels.size(), line.target_step = stride, line.sum_step = pixel_step;
-      line.terms = taps.size(), line.term_step = dilation, line.factor_step = tap_step;
+      line.targets = pixels.size();
+      line.target_step = stride;
+      line.sum_step = pixel_step;
+      line.terms = taps.size();
+      line.term_step = dilation;
+      line.factor_step = tap_step;
       line.first = this->source(pixels, taps).begin - source.begin;
       return {line, 0, 0};
     }
@@ -65,10 +69,13 @@ struct Axis {
     const auto reach = [&](Index tap) { return pixels.begin + index + padding - tap * dilation; };
     Index last = taps.end - 1;
     while (last >= taps.begin && reach(last) % stride) --last;
-    line.targets = ceil_div(pixels.size() - index, stride), line.target_step = 1;
-    line.terms = ceil_div(last + 1 - taps.begin, period), line.term_step = dilation / common;
+    line.targets = ceil_div(pixels.size() - index, stride);
+    line.target_step = 1;
+    line.terms = ceil_div(last + 1 - taps.begin, period);
+    line.term_step = dilation / common;
     line.first = reach(last) / stride - source.begin;
-    line.sum_step = pixel_step * stride, line.factor_step = -tap_step * period;
+    line.sum_step = pixel_step * stride;
+    line.factor_step = -tap_step * period;
     return {line, index * pixel_step, line.terms ? (last - taps.begin) * tap_step : 0};
   }
 };
@@ -181,7 +188,10 @@ struct Tiling {
     double least = 0;
     for (Index* size : {&depth, &y.taps, &x.taps, &y.pixels, &x.pixels}) {
       const Index before = std::exchange(*size, ceil_div(*size, 2));
-      if (before > 1 && (!best || bytes(problem) < least)) best = size, least = bytes(problem);
+      if (before > 1 && (!best || bytes(problem) < least)) {
+        best = size;
+        least = bytes(problem);
+      }
       *size = before;
     }
     *best = ceil_div(*best, 2);

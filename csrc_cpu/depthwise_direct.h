@@ -37,7 +37,8 @@ class Direct {
   void operator()(Index row) {
     const Axis &y = problem_.y, &x = problem_.x;
     const Tensor &source = problem_.source(), &target = problem_.target();
-    const Index top = peel(row, y.length()), n = row;
+    const Index top = peel(row, y.length());
+    const Index n = row;
     const Phase down = y.phase(0, {top, top + 1}, {0, y.kernel}, y.source_map(), 0, x.kernel * pitch_);
     const Range is = down.line.live(0, 1), pixels{0, x.length()};
     if (y.stride > 1) look_ahead(n, top);  // without a stride, the hardware keeps up
@@ -113,7 +114,10 @@ class Direct {
         if (rest == i + 1) sum<Pixels, i + 1>(window, channels - rest * kN);
       });
       if (channels - rest * kN > channel) sum<Pixels, 1>(window, channel);
-      if (block + 1 < blocks) window.source += Pixels * window.source_step, window.sums += Pixels * window.sum_step;
+      if (block + 1 < blocks) {
+        window.source += Pixels * window.source_step;
+        window.sums += Pixels * window.sum_step;
+      }
     }
     return blocks * Pixels;
   }
@@ -133,7 +137,8 @@ class Direct {
           unroll<Pixels>([&](int p)
                              ACCELOPS_LAMBDA { sums[p][v] += weight * load(source + p * window.source_step + at); });
         });
-        source += window.columns.source, weights += window.columns.weights;
+        source += window.columns.source;
+        weights += window.columns.weights;
       }
     }
     each([&](int v, Index at) ACCELOPS_LAMBDA {

@@ -87,7 +87,10 @@ class Rows {
       pair(item, inputs, fetch(problem_.output, item, target_));
       if (transposed) (*transposed)(index_of(rank), index_of(rank + 1));
       pending += item.ys.size() * ceil_div(problem_.x.outputs, kN);
-      if (pending >= kPendingTerms || rank == ranks.end - 1) flush(), pending = 0;
+      if (pending >= kPendingTerms || rank == ranks.end - 1) {
+        flush();
+        pending = 0;
+      }
       item = next;
     }
     for (Index c = 0; c < item.channels.size(); ++c) {
@@ -121,7 +124,10 @@ class Rows {
 
     ACCELOPS_INLINE void step() {
       unroll<2>([&](int i) ACCELOPS_LAMBDA {
-        unroll<Stride>([&](int) ACCELOPS_LAMBDA { prefetch(next[i]), next[i] += pace[i]; });
+        unroll<Stride>([&](int) ACCELOPS_LAMBDA {
+          prefetch(next[i]);
+          next[i] += pace[i];
+        });
       });
     }
   };
@@ -135,7 +141,8 @@ class Rows {
   }
 
   Item source_of(Item item) const {
-    return item.ys = problem_.y.source(item.ys, {0, K}).within(problem_.y.source_map()), item;
+    item.ys = problem_.y.source(item.ys, {0, K}).within(problem_.y.source_map());
+    return item;
   }
 
   // Calls body(tile, its place in a dense copy of the item), for as few tiles as the strides allow.
@@ -179,7 +186,8 @@ class Rows {
       ahead_.next[i] = reinterpret_cast<uintptr_t>(map.data) + origin * size;
       ahead_.pace[i] = ceil_div(map.at(0, item.channels.size() - 1, item.ys.size()) * size, steps);
     };
-    aim(0, problem_.target(), next), aim(1, problem_.source(), source_of(next));
+    aim(0, problem_.target(), next);
+    aim(1, problem_.source(), source_of(next));
   }
 
   // The lanes for which `first + lane * step` lies in 0..size.
@@ -310,7 +318,8 @@ class Rows {
     for (Index i = 0; i < bands_.channels * kSums; ++i) {
       float total = 0;
       for (int lane = 0; lane < kN; ++lane) total += sums_[i][lane];
-      totals_[i] += total, sums_[i] = V{};
+      totals_[i] += total;
+      sums_[i] = V{};
     }
   }
 

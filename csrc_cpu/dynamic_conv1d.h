@@ -30,7 +30,8 @@ struct Channels {
     const auto tap = [&](int chain) ACCELOPS_LAMBDA {
       const T factor = *weight;
       unroll<Count>([&](int v) ACCELOPS_LAMBDA { chains[chain][v] += factor * load_as<V>(row + v * Lanes); });
-      row = opaque(row + pitch), weight += step;
+      row = opaque(row + pitch);
+      weight += step;
     };
     for (; count >= kChains; count -= kChains) unroll<kChains>(tap);
     if (count) tap(0);
@@ -53,7 +54,11 @@ struct Channels {
       });
       add_totals<T, Lanes>(totals, sums);
     };
-    for (; count >= 4; count -= 4, dots += 4) four_rows(dots, 4), row += count > 4 ? pitch : 0;
+    for (; count >= 4; count -= 4) {
+      four_rows(dots, 4);
+      row += count > 4 ? pitch : 0;
+      dots += 4;
+    }
     if (!count) return;
     T rest[4] = {};
     four_rows(rest, count);
@@ -126,13 +131,20 @@ class Stream {
   Stream(const Tensor& tensor, const Tile& tile, Index heads) {
     const Index size = tensor.element_bytes();
     if (tile.column_stride != 1 || tile.columns * size < 8 * heads) return;
-    piece_ = ceil_div(tile.columns * size, heads), bytes_ = piece_ * heads, pitch_ = tile.row_stride * size;
-    at_ = reinterpret_cast<uintptr_t>(tensor.data) + tile.origin * size, end_ = at_ + bytes_;
+    piece_ = ceil_div(tile.columns * size, heads);
+    bytes_ = piece_ * heads;
+    pitch_ = tile.row_stride * size;
+    at_ = reinterpret_cast<uintptr_t>(tensor.data) + tile.origin * size;
+    end_ = at_ + bytes_;
   }
 
   ACCELOPS_INLINE void step() {
     for (Index i = 0; i < piece_; i += kCacheLine) prefetch(at_ + i);
-    if ((at_ += piece_) == end_) end_ += pitch_, at_ = end_ - bytes_;
+    at_ += piece_;
+    if (at_ == end_) {
+      end_ += pitch_;
+      at_ = end_ - bytes_;
+    }
   }
 
  private:
@@ -245,7 +257,12 @@ class Slider {
         for (Index t = 0; t < length; ++t) {
           if (!channel && channels >= 16) unroll<3>([&](int i) ACCELOPS_LAMBDA { streams[i].step(); });
           Range read = Range{first + t, first + t + count}.within({0, rows});
-          const Index tap = read.size() ? read.begin - first - t : (read = {0, 0}, 0);
+          Index tap = 0;
+          if (read.size()) {
+            tap = read.begin - first - t;
+          } else {
+            read = {0, 0};
+          }
           body(width, head, head * channels + channel, t, read, tap);
         }
       });

@@ -73,9 +73,10 @@ class Launch {
     const auto drain = [&] {
       Index run = arrivals++, exhausted = 0;
       const auto take = [&]() -> Index {
-        for (; exhausted < runs; ++exhausted, ++run) {
+        for (; exhausted < runs; ++exhausted) {
           const Range own = piece(tasks, runs, run % runs);
           if (const Index task = own.begin + counters[run % runs].taken++; task < own.end) return task;
+          ++run;
         }
         return -1;
       };

@@ -14,7 +14,10 @@ ACCELOPS_INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpre
 
 class Lookahead {
  public:
-  void restart(Index steps) { count_ = 0, steps_ = steps; }
+  void restart(Index steps) {
+    count_ = 0;
+    steps_ = steps;
+  }
 
   // The tile may lie past the tensor's end.
   void add(const Tensor& tensor, Tile tile) {
@@ -37,10 +40,12 @@ class Lookahead {
 
   void step() {
     for (Rows* tile = tiles_; tile < tiles_ + count_; ++tile) {
-      for (Index i = std::min(tile->per_step, tile->left); i > 0; --i, --tile->left, tile->next += tile->pitch) {
+      for (Index i = std::min(tile->per_step, tile->left); i > 0; --i) {
         for (uintptr_t line = tile->next & -kCacheLine, end = tile->next + tile->bytes; line < end; line += tile->gap) {
           prefetch(line);
         }
+        --tile->left;
+        tile->next += tile->pitch;
       }
     }
   }

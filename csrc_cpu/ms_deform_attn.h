@@ -20,7 +20,8 @@ struct Level {
 
 // With the heads before the pixels, so that a staged copy has each head's pixels together.
 inline Tensor by_head(Tensor value) {
-  std::swap(value.shape[1], value.shape[2]), std::swap(value.strides[1], value.strides[2]);
+  std::swap(value.shape[1], value.shape[2]);
+  std::swap(value.strides[1], value.strides[2]);
   return value;
 }
 
@@ -48,9 +49,10 @@ struct Problem {
       return load_as<Index>(static_cast<const char*>(shapes.data) + shapes.at(level, axis) * Index{sizeof(Index)});
     };
     Index start = 0, tap = 0;
-    for (Index level = 0; level < options.count; tap += options.points[level++]) {
+    for (Index level = 0; level < options.count; ++level) {
       levels.push_back({start, side(level, 0), side(level, 1), {tap, tap + options.points[level]}});
       start = after_level(start, side(level, 0), side(level, 1), pixels);
+      tap += options.points[level];
     }
     if (start != pixels) levels.clear();
   }
@@ -78,21 +80,29 @@ class Block {
         widths_(capacity),
         tops_(capacity),
         bottoms_(capacity) {
-    each_tap([&](Index tap, const Level& level) { heights_[tap] = level.height, widths_[tap] = level.width; });
+    each_tap([&](Index tap, const Level& level) {
+      heights_[tap] = level.height;
+      widths_[tap] = level.width;
+    });
     cut(1, 0);
   }
 
   // From now on, taps reach only this one of the bands of each level's rows.
   void cut(Index bands, Index band) {
-    bands_ = bands, band_ = band;
-    each_tap([&](Index tap, const Level& level) { tops_[tap] = rows(level).begin, bottoms_[tap] = rows(level).end; });
+    bands_ = bands;
+    band_ = band;
+    each_tap([&](Index tap, const Level& level) {
+      tops_[tap] = rows(level).begin;
+      bottoms_[tap] = rows(level).end;
+    });
   }
   Range rows(const Level& level) const { return piece(level.height, bands_, band_); }
 
   // Reads the block's taps, and queues the next block's.
   void select(Index index, const Tensor& per_query) {
     queries = next_piece(index, problem.queries, problem.run);
-    head = peel(index, problem.heads), n = index;
+    head = peel(index, problem.heads);
+    n = index;
     count = queries.size() * problem.taps;
     const Tensor& pairs = problem.locations;
     const Index width = 2 * problem.taps;
@@ -173,13 +183,14 @@ class Block {
     const Map<U>* map = maps.data();
     each_width<bilinear::Channels, T, 4>(depth, [&](auto width, Index channel) ACCELOPS_LAMBDA {
       T* unit = features + channel;
-      for (Index first = 0; first < count; first += taps, unit += depth) {
+      for (Index first = 0; first < count; first += taps) {
         lookahead.step();
         const auto each_level = [&](auto visit) ACCELOPS_LAMBDA {
           for (Index i = 0; i < levels; ++i)
             visit(map[i], Range{first + level[i].taps.begin, first + level[i].taps.end});
         };
         body(width, channel, each_level, unit);
+        unit += depth;
       }
     });
   }
@@ -204,7 +215,10 @@ class Block {
     }
   }
 
-  static Tile next(Tile tile) { return tile.origin += tile.rows * tile.row_stride, tile; }
+  static Tile next(Tile tile) {
+    tile.origin += tile.rows * tile.row_stride;
+    return tile;
+  }
 
   bilinear::TapBuffer<T> taps_;
   Buffer<T> heights_, widths_, tops_, bottoms_;  // of each tap's level, and of its band

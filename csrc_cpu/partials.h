@@ -27,7 +27,10 @@ class Partials {
 
   Tensor part(Index index) const {
     Tensor copy = total_;
-    if (parts_ > 1) copy.data = copies() + index * size_, copy.dtype = kDtype<T>;
+    if (parts_ > 1) {
+      copy.data = copies() + index * size_;
+      copy.dtype = kDtype<T>;
+    }
     return copy;
   }
 

@@ -50,7 +50,8 @@ ACCELOPS_INLINE void multiply_block(const Product<T>& product, Index x, Index j0
       const Vec<T> factor = opaque(load(right + j * right_j));
       unroll<Rows>([&](int i) ACCELOPS_LAMBDA { sums[i][j] += left[i] * factor; });
     });
-    at += left_k, right += right_k;
+    at += left_k;
+    right += right_k;
   } while (--depth);
   each_sum([](Vec<T>& sum, T* place) ACCELOPS_LAMBDA { store(place, sum); });
 }

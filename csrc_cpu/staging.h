@@ -20,8 +20,12 @@ Index staged_bytes(const Tensor& map) {
 // A dense map of T in workspace, with the shape of `map`.
 template <class T>
 Tensor staging(const Launch& launch, Tensor map) {
-  map.data = launch.call.workspace, map.dtype = kDtype<T>;
-  for (Index axis = 3, stride = 1; axis >= 0; stride *= map.shape[axis--]) map.strides[axis] = stride;
+  map.data = launch.call.workspace;
+  map.dtype = kDtype<T>;
+  for (Index axis = 3, stride = 1; axis >= 0; --axis) {
+    map.strides[axis] = stride;
+    stride *= map.shape[axis];
+  }
   return map;
 }
 
@@ -34,7 +38,9 @@ Tensor staged_copy(Launch& launch, const Tensor& map) {
   const bool by_rows = map.strides[1] >= map.strides[2];
   launch.parallel_runs(map.shape[0] * height * runs, [&] {
     return [&](Index item) {
-      const Index place = peel(item, height * runs), n = item, y = by_rows ? place / runs : place % height;
+      const Index place = peel(item, height * runs);
+      const Index n = item;
+      const Index y = by_rows ? place / runs : place % height;
       const Range run = piece(width, runs, by_rows ? place % runs : place / height);
       const Tile tile{map.at(n, y, run.begin), run.size(), map.strides[2], channels, map.strides[3]};
       map.read(tile, static_cast<T*>(copy.data) + copy.at(n, y, run.begin), channels);

@@ -66,14 +66,17 @@ ACCELOPS_NOINLINE void strip(const Stencil<T>& stencil, Range ys, Index x) {
             pixel = Adjacent ? pixel + column_step : opaque(pixel + column_step);
           });
         });
-        source += term_step, factors += factor_step;
+        source += term_step;
+        factors += factor_step;
       } while (--remaining);
     }
     const auto finish = [&](auto base) ACCELOPS_LAMBDA {
       unroll<Rows>([&](int r) ACCELOPS_LAMBDA {
         T* sum = stencil.sums + (y + r) * down.sum_step + x * sum_step;
-        unroll<Columns>([&](int c)
-                            ACCELOPS_LAMBDA { store(sum, sums[r][c] + base(sum)), sum = opaque(sum + sum_step); });
+        unroll<Columns>([&](int c) ACCELOPS_LAMBDA {
+          store(sum, sums[r][c] + base(sum));
+          sum = opaque(sum + sum_step);
+        });
       });
     };
     if (stencil.start) {

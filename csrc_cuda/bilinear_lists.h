@@ -59,9 +59,11 @@ struct SortLists : PerThread {
         *link = from_left ? left : right;
         link = lists.next + *link;
         if (from_left) {
-          left = *link, --lefts;
+          left = *link;
+          --lefts;
         } else {
-          right = *link, --rights;
+          right = *link;
+          --rights;
         }
       }
       left = right;
@@ -82,7 +84,8 @@ struct GatherLists : PerThread {
   DEVICE void operator()(Index item) const {
     const Map& map = sites.map;
     Index sample = item;
-    const Index channel = vectors.peel(sample) * V::kWidth, group = map.groups.peel(sample);
+    const Index channel = vectors.peel(sample) * V::kWidth;
+    const Index group = map.groups.peel(sample);
     const Index pixel = pixels.peel(sample);
     const Level level = sites.level_of(pixel);
     typename V::Values sums{};

@@ -33,8 +33,10 @@ struct GeneralVolume : PerThread {
 
   DEVICE void operator()(Index element) const {
     Index sample = element;
-    const Index wo = g.x.outputs.peel(sample), ho = g.y.outputs.peel(sample);
-    const Index dx = g.x.shift(g.x.patch.peel(sample)), dy = g.y.shift(g.y.patch.peel(sample));
+    const Index wo = g.x.outputs.peel(sample);
+    const Index ho = g.y.outputs.peel(sample);
+    const Index dx = g.x.shift(g.x.patch.peel(sample));
+    const Index dy = g.y.shift(g.y.patch.peel(sample));
     S sum = 0;
     g.y.each_tap(ho, [&](Index, Index y) {
       g.x.each_tap(wo, [&](Index, Index x) {
@@ -58,7 +60,9 @@ struct GeneralGather : PerThread {
 
   DEVICE void operator()(Index element) const {
     Index plane = element;
-    const Index x = g.x.size.peel(plane), y = g.y.size.peel(plane), sample = g.channels.quotient(plane);
+    const Index x = g.x.size.peel(plane);
+    const Index y = g.y.size.peel(plane);
+    const Index sample = g.channels.quotient(plane);
     const Range ps = g.y.overlapping(y, second), qs = g.x.overlapping(x, second);
     const int sign = second ? -1 : 1;
     S sum = 0;

@@ -51,8 +51,10 @@ struct TiledVolume {
   Index channels;
 
   DEVICE void operator()(Index task) const {
-    const int q = int(chunks.peel(task)) * kSteps - patch.lead, first_p = int(bands.peel(task)) * patch.band;
-    const Point corner = tiling.peel(task), corner1{corner.y * stride.y, corner.x * stride.x};
+    const int q = int(chunks.peel(task)) * kSteps - patch.lead;
+    const int first_p = int(bands.peel(task)) * patch.band;
+    const Point corner = tiling.peel(task);
+    const Point corner1{corner.y * stride.y, corner.x * stride.x};
     const Point corner2 = input2.moved(corner1, patch.lowest.y + first_p, patch.lowest.x + q);
     const Index sample = task;
     const int column = threadIdx.x % kSpans * kSpan<S>, row = threadIdx.x / kSpans % kRows;
@@ -108,7 +110,8 @@ struct TiledGather {
 
   DEVICE void operator()(Index task) const {
     const Index channel = chunks.peel(task) * kChannels;
-    const Point corner = tiling.peel(task), corner_in{corner.y * stride.y, corner.x * stride.x};
+    const Point corner = tiling.peel(task);
+    const Point corner_in{corner.y * stride.y, corner.x * stride.x};
     const Index sample = task, plane = sample * channels + channel;
     const int column = threadIdx.x % kSpans * kSpan<S>, row = threadIdx.x / kSpans % kRows;
     const int own = threadIdx.x / (kSpans * kRows) * kOwn;
@@ -116,7 +119,8 @@ struct TiledGather {
     S* const weights = shared<S>() + tile.size();
     Sums sums{};
     for (int q = -patch.lead; q < patch.size.x; q += kSteps) {
-      for (int p = 0, in_band = 0; p < patch.size.y; ++p, in_band = in_band + 1 < patch.band ? in_band + 1 : 0) {
+      for (int p = 0, in_band = -1; p < patch.size.y; ++p) {
+        in_band = in_band + 1 < patch.band ? in_band + 1 : 0;
         const Point shift{patch.lowest.y + p, patch.lowest.x + q}, shifted = grad.moved(corner, shift.y, shift.x);
         __syncthreads();  // the last row's tiles have been read
         if (in_band == 0) {

@@ -42,12 +42,15 @@ struct Sites {
 
   DEVICE Slot slot(Index index) const {
     Index sample = index;
-    const Index group = map.groups.peel(sample), wo = x.outputs.peel(sample), ho = y.outputs.peel(sample);
+    const Index group = map.groups.peel(sample);
+    const Index wo = x.outputs.peel(sample);
+    const Index ho = y.outputs.peel(sample);
     return {sample, group, index, y.anchor(ho), x.anchor(wo), true};
   }
 
   DEVICE Slot slot_at(Index place) const {
-    Index group = near_groups.peel(place), wo = column_width.peel(place);
+    Index group = near_groups.peel(place);
+    Index wo = column_width.peel(place);
     const Index ho = y.outputs.peel(place);
     wo += columns.peel(place) * column_width;
     group += far_groups.peel(place) * near_groups;
@@ -71,7 +74,8 @@ struct Sites {
       offset.template typed<2>([&](auto pairs) { moved = pairs.widen((pairs + 2 * index).load()); });
     } else {
       index = packed(slot) + 2 * Index(position);
-      moved = {offset[index], offset[index + 1]}, index += 2 * Index(taps) - position;
+      moved = {offset[index], offset[index + 1]};
+      index += 2 * Index(taps) - position;
     }
     int column = position + (position >= skipped);
     const int row = y.kernel.peel(column);
@@ -85,7 +89,8 @@ struct Sites {
   DEVICE void set_gradients(const Slot& slot, int position, S by_y, S by_x, S by_mask) const {
     if (padding >= 0) {
       const Scalars<S> own = grad_offset + packed(slot);
-      own.set(2 * Index(position), by_x * scale), own.set(2 * Index(position) + 1, by_y * scale);
+      own.set(2 * Index(position), by_x * scale);
+      own.set(2 * Index(position) + 1, by_y * scale);
       own.set(2 * Index(taps) + position, by_mask);
       if (position || slot.group + 1 < map.groups) return;
 #pragma unroll 1
@@ -115,15 +120,22 @@ static Sites<S> sites_of(const Launch& launch, Operands operands) {
 
   Sites<S> sites{};
   sites.map = {shape[1] * shape[2], groups, shape[3] / groups, shape[3]};
-  sites.batch = shape[0], sites.height = int(shape[1]), sites.width = int(shape[2]);
-  sites.row_stride = shape[2] * shape[3], sites.y = axis(0), sites.x = axis(1);
-  sites.taps = int(grid - remove_center), sites.skipped = int(remove_center ? grid / 2 : grid);
+  sites.batch = shape[0];
+  sites.height = int(shape[1]);
+  sites.width = int(shape[2]);
+  sites.row_stride = shape[2] * shape[3];
+  sites.y = axis(0);
+  sites.x = axis(1);
+  sites.taps = int(grid - remove_center);
+  sites.skipped = int(remove_center ? grid / 2 : grid);
   sites.scale = S(launch.call.reals[0]);
-  sites.offset = launch.tensor<S>(operands.offset), sites.mask = launch.tensor<S>(operands.mask);
+  sites.offset = launch.tensor<S>(operands.offset);
+  sites.mask = launch.tensor<S>(operands.mask);
   sites.padding = operands.offset == operands.mask ? int(outputs[2] - 3 * groups * sites.taps) : -1;
   sites.near_groups = bilinear::groups_in_a_line(sites.map, launch.element_bytes(operands.input));
   sites.far_groups = groups / sites.near_groups;
-  sites.column_width = even_size(outputs[1], kColumnWidth), sites.columns = ceil_div(outputs[1], sites.column_width);
+  sites.column_width = even_size(outputs[1], kColumnWidth);
+  sites.columns = ceil_div(outputs[1], sites.column_width);
   return sites;
 }
 
@@ -136,7 +148,8 @@ bool sample(Launch& launch, Operands operands, int output) {
 template <class S>
 void gradients(Launch& launch, Operands operands, Operands grads) {
   Sites<S> sites = sites_of<S>(launch, operands);
-  sites.grad_offset = launch.tensor<S>(grads.offset), sites.grad_mask = launch.tensor<S>(grads.mask);
+  sites.grad_offset = launch.tensor<S>(grads.offset);
+  sites.grad_mask = launch.tensor<S>(grads.mask);
   const Scalars<S> grad_input = launch.tensor<S>(grads.input);
   char* const workspace = launch.workspace<char>(bilinear::gradient_workspace(launch, sites, grad_input));
   bilinear::gradients(launch, sites, launch.tensor<S>(0), launch.tensor<S>(operands.input), grad_input, workspace);

@@ -26,7 +26,8 @@ struct GeneralOutput : PerThread {
 
   DEVICE void operator()(Index element) const {
     Index plane = element;
-    const Index wo = g.x.outputs.peel(plane), ho = g.y.outputs.peel(plane);
+    const Index wo = g.x.outputs.peel(plane);
+    const Index ho = g.y.outputs.peel(plane);
     const Index channel = g.channel(plane), source = g.multiplier.quotient(plane);
     S sum = 0;
     g.y.each_tap(ho, [&](Index i, Index y) {
@@ -45,7 +46,8 @@ struct GeneralInputGradient : PerThread {
 
   DEVICE void operator()(Index element) const {
     Index source = element;
-    const Index x = g.x.size.peel(source), y = g.y.size.peel(source);
+    const Index x = g.x.size.peel(source);
+    const Index y = g.y.size.peel(source);
     S sum = 0;
     for (Index plane = source * g.multiplier; plane < (source + 1) * g.multiplier; ++plane) {
       const Index filter = g.channel(plane) * g.taps();
@@ -71,12 +73,16 @@ struct GeneralPartials {
   DEVICE void operator()(Index task) const {
     Index channel = task;
     Index i = taps.peel(channel);
-    const Index slice = slices.peel(channel), partial = (channel * taps + i) * slices + slice, j = kernel_width.peel(i);
+    const Index slice = slices.peel(channel);
+    const Index partial = (channel * taps + i) * slices + slice;
+    const Index j = kernel_width.peel(i);
     Array<S, 1> sum{};
     for (Index place = slice * kThreads + threadIdx.x; place < g.batch * g.y.outputs * g.x.outputs;
          place += slices * kThreads) {
       Index sample = place;
-      const Index wo = g.x.outputs.peel(sample), ho = g.y.outputs.peel(sample), plane = sample * g.channels + channel;
+      const Index wo = g.x.outputs.peel(sample);
+      const Index ho = g.y.outputs.peel(sample);
+      const Index plane = sample * g.channels + channel;
       const Index y = ho * g.y.stride - g.y.padding + i * g.y.dilation;
       const Index x = wo * g.x.stride - g.x.padding + j * g.x.dilation;
       if (!input.data) {

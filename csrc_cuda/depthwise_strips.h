@@ -66,7 +66,8 @@ struct Strips {
 #pragma unroll 1
     for (int item = threadIdx.x & (team - 1); item < runs * width; item += team) {
       int run = item;
-      const int x = width.peel(run), row = strip.top + run * kRun;
+      const int x = width.peel(run);
+      const int row = strip.top + run * kRun;
       body(row, x, strip.target.tile + (plane() * height + row - strip.first_target) * width + x);
     }
   }
@@ -103,7 +104,8 @@ struct StripFilter {
   Index planes;
 
   DEVICE void operator()(Index task) const {
-    const Index index = strips.count.peel(task), first = task * strips.planes();
+    const Index index = strips.count.peel(task);
+    const Index first = task * strips.planes();
     const auto strip = strips.strip(index, first, int(lesser(planes - first, strips.planes())));
     Index plane = first + strips.plane();
     const bool live = plane < planes;
@@ -148,7 +150,9 @@ struct StripPartials {
   Index batch, channels;
 
   DEVICE void operator()(Index task) const {
-    const Index slice = slices.peel(task), first = task * strips.planes(), channel = first + strips.plane();
+    const Index slice = slices.peel(task);
+    const Index first = task * strips.planes();
+    const Index channel = first + strips.plane();
     Array<S, kSums> sums{};
     for (Index unit = slice; unit < batch * strips.count; unit += slices) {
       Index sample = unit;
@@ -162,7 +166,10 @@ struct StripPartials {
       strips.each_run(strip, [&](int row, int x, const S* pixels) {
         const int present = strips.height - row;
         S grads[kRun];
-        UNROLLED(r, kRun) sums[K * K] += grads[r] = r < present ? pixels[r * strips.width] : 0;
+        UNROLLED(r, kRun) {
+          grads[r] = r < present ? pixels[r * strips.width] : 0;
+          sums[K * K] += grads[r];
+        }
         strips.each_product(strip, row, x, [&](int r, int i, int j, S value) {
           if (r < present) add_product(sums[i * K + j], grads[r], value);  // a zero would still spread a NaN
         });

@@ -65,10 +65,12 @@ struct TileFilter {
   Index planes;  // of the target
 
   DEVICE void operator()(Index task) const {
-    const Point corner = tiling.peel(task), halo{corner.y - padding.y, corner.x - padding.x};
+    const Point corner = tiling.peel(task);
+    const Point halo{corner.y - padding.y, corner.x - padding.x};
     const Index first = task * tile.planes, terms = mirrored ? Index(multiplier) : 1;
     int own = threadIdx.x;
-    const int column = spans.peel(own) * kSpan<S>, row = bands.peel(own) * kPatchRows;
+    const int column = spans.peel(own) * kSpan<S>;
+    const int row = bands.peel(own) * kPatchRows;
     const Point pixel = target.moved(corner, row, column);
     const bool live = own < tile.planes && first + own < planes && pixel.y < target.height && pixel.x < target.width;
 
@@ -98,7 +100,8 @@ struct TileFilter {
     const int taps = kernel.y * kernel.x;
     for (int item = threadIdx.x; item < tile.planes * kernel.y * filter_pitch; item += blockDim.x) {
       int own = item;
-      const int j = filter_pitch.peel(own), tap = filter_rows.peel(own) * kernel.x + j;
+      const int j = filter_pitch.peel(own);
+      const int tap = filter_rows.peel(own) * kernel.x + j;
       Index plane = first + own * spacing;
       if (j < kernel.x) filters[item] = weight[channels.peel(plane) * taps + (mirrored ? taps - 1 - tap : tap)];
     }
@@ -121,9 +124,11 @@ struct TilePartials {
   Index batch, channels, inputs, units;
 
   DEVICE void operator()(Index task) const {
-    const Index slice = slices.peel(task), channel = task;
+    const Index slice = slices.peel(task);
+    const Index channel = task;
     int group = threadIdx.x;
-    const int column = spans.peel(group) * kSpan<S>, row = patch_rows.peel(group) * kPatchRows;
+    const int column = spans.peel(group) * kSpan<S>;
+    const int row = patch_rows.peel(group) * kPatchRows;
     int own = group;
     const int top = bands.peel(own) * band_rows;
 
@@ -131,7 +136,8 @@ struct TilePartials {
     Patch<S> sums{};
     for (Index unit = slice; unit < units; unit += slices) {
       Index sample = unit;
-      const Point corner = tiling.peel(sample), halo{corner.y - padding.y, corner.x - padding.x};
+      const Point corner = tiling.peel(sample);
+      const Point halo{corner.y - padding.y, corner.x - padding.x};
       sample *= grad_tile.planes;
       if (unit != slice) __syncthreads();  // the last tiles have been read
       input_tile.template stage<1>(shared<S>(), input, sample * inputs + multiplier.quotient(channel), inputs,

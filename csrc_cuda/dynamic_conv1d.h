@@ -49,7 +49,8 @@ struct Band {
   Count column_blocks;
 
   DEVICE void operator()(Index task) const {
-    const Index first_channel = column_blocks.peel(task) * columns * V::kWidth, first_step = task * kRuns * kRun;
+    const Index first_channel = column_blocks.peel(task) * columns * V::kWidth;
+    const Index first_step = task * kRuns * kRun;
     const int column = threadIdx.x % kColumns, run = threadIdx.x / kColumns;
     const Index end_channel = lesser(first_channel + columns * V::kWidth, g.row);
     const Index channel = first_channel + column * V::kWidth, step = first_step + run * kRun;
@@ -105,10 +106,16 @@ struct Band {
       auto cursor = head_zero + own * g.taps;
       S* place = shared<S>() + r * kPitch + j;
 #pragma unroll 1
-      for (int head = 0, left = wrap; head < heads; ++head, --left, place += kHeadSize, cursor = cursor + g.taps) {
-        if (!left) cursor = head_zero, left = int(g.heads);
+      for (int head = 0, left = wrap; head < heads; ++head) {
+        if (!left) {
+          cursor = head_zero;
+          left = int(g.heads);
+        }
         const auto bits = load_rows<kRuns>(cursor, kRun * g.step_stride, first_run, end_run);
         UNROLLED(run, kRuns) place[run * kRun * kPitch] = bits[run][0];
+        --left;
+        place += kHeadSize;
+        cursor = cursor + g.taps;
       }
     });
   }
@@ -141,7 +148,8 @@ struct GeneralBand : PerThread {
 
   DEVICE void operator()(Index element) const {
     Index step = element;
-    const Index channel = row.peel(step), first = step + shift;
+    const Index channel = row.peel(step);
+    const Index first = step + shift;
     Index head = g.depth.quotient(channel);
     if (g.shared) head = g.heads.peel(head);
     S sum = 0;
@@ -174,7 +182,8 @@ struct BandGradient {
   DEVICE void operator()(Index task) const {
     const int lane = threadIdx.x % kLanes;
     Index head = task * (kThreads / kLanes) + threadIdx.x / kLanes;
-    const Index first_row = row_blocks.peel(head) * kRun, slice = slices.peel(head);
+    const Index first_row = row_blocks.peel(head) * kRun;
+    const Index slice = slices.peel(head);
     Dots dots{};
     for (Index unit = slice; head < heads && unit < runs * copies; unit += slices) {
       Index run = unit;

@@ -92,12 +92,17 @@ struct Tile {
 #pragma unroll 1
       for (int item = thread; item < planes / Batch * rows * accesses; item += blockDim.x) {
         int batch = item;
-        const int column = accesses.peel(batch) * V::kWidth, row = rows.peel(batch), first = batch * Batch;
+        const int column = accesses.peel(batch) * V::kWidth;
+        const int row = rows.peel(batch);
+        const int first = batch * Batch;
         const Point pixel = source.moved(corner, row, column);
         const int loads = within(pixel.y, source.height) && within(pixel.x, source.width) ? present - first : 0;
         const auto bits = load_rows<Batch>(vectors + source.at(plane + first * spacing, pixel), distance, 0, loads);
         S* place = tile + first * area() + row * pitch + column;
-        UNROLLED(i, Batch) store_tile(place, V::widen(bits[i])), place += area();
+        UNROLLED(i, Batch) {
+          store_tile(place, V::widen(bits[i]));
+          place += area();
+        }
       }
     });
   }

@@ -139,8 +139,11 @@ Sites<S> sites_of(const Launch& launch, int first) {
   if (taps[3] > 1 << 30) throw Failure{"a query has more than 2^30 points; use fewer"};
   Sites<S> sites{};
   sites.map = {shape[1], shape[2], shape[3], shape[2] * shape[3]};
-  sites.batch = shape[0], sites.queries = taps[1], sites.taps = int(taps[3]);
-  sites.offset = launch.tensor<S>(first + kLocations), sites.mask = launch.tensor<S>(first + kWeights);
+  sites.batch = shape[0];
+  sites.queries = taps[1];
+  sites.taps = int(taps[3]);
+  sites.offset = launch.tensor<S>(first + kLocations);
+  sites.mask = launch.tensor<S>(first + kWeights);
   sites.near_groups = bilinear::groups_in_a_line(sites.map, launch.element_bytes(first + kValue));
   sites.far_groups = shape[2] / sites.near_groups;
   return sites;
@@ -149,8 +152,10 @@ Sites<S> sites_of(const Launch& launch, int first) {
 void tabulate(Launch& launch, int first, Entry* table) {
   const LevelOptions options(launch.call, first + kShapes);
   Tabulate kernel{};
-  kernel.table = table, kernel.shapes = static_cast<const Index*>(launch.call.data[first + kShapes]);
-  kernel.levels = options.count, kernel.pixels = launch.shape(first + kValue)[1];
+  kernel.table = table;
+  kernel.shapes = static_cast<const Index*>(launch.call.data[first + kShapes]);
+  kernel.levels = options.count;
+  kernel.pixels = launch.shape(first + kValue)[1];
   for (int tap = 0, start = 0; kernel.first < options.count; kernel.first += Tabulate::kLevels) {
     for (int i = 0; i < Tabulate::kLevels; ++i) {
       const Index level = kernel.first + i;
@@ -158,7 +163,8 @@ void tabulate(Launch& launch, int first, Entry* table) {
       kernel.known[i] = {};
       if (level >= options.count) continue;
       kernel.known[i] = {tap, int(options.points[level]), {start, side(0), side(1), 0}};
-      tap += kernel.known[i].points, start += side(0) * side(1);
+      tap += kernel.known[i].points;
+      start += side(0) * side(1);
     }
     launch.threads(kernel, Tabulate::kItems);
   }
@@ -179,7 +185,8 @@ template <class S>
 const char* forward(Launch& launch) {
   Sites<S> sites = sites_of<S>(launch, 0);
   Entry* const table = launch.workspace<Entry>(sites.taps);
-  tabulate(launch, 0, table), sites.table = table;
+  tabulate(launch, 0, table);
+  sites.table = table;
   const bool vectors = bilinear::sample(launch, sites, launch.tensor<S>(kValue), launch.tensor<S>(kOperands));
   spoil_if_wrong(launch, 0, 1, table);
   return vectors ? "ms_deform_attn_vectors" : "ms_deform_attn_scalars";
@@ -189,10 +196,12 @@ template <class S>
 const char* backward(Launch& launch) {
   const auto gradient = [&](int operand) { return launch.tensor<S>(1 + kOperands + operand); };
   Sites<S> sites = sites_of<S>(launch, 1);
-  sites.grad_offset = gradient(kLocations), sites.grad_mask = gradient(kWeights);
+  sites.grad_offset = gradient(kLocations);
+  sites.grad_mask = gradient(kWeights);
   const Index bytes = bilinear::gradient_workspace(launch, sites, gradient(kValue));
   Entry* const table = launch.workspace<Entry>(sites.taps + ceil_div(bytes, sizeof(Entry)));
-  tabulate(launch, 1, table), sites.table = table;
+  tabulate(launch, 1, table);
+  sites.table = table;
   bilinear::gradients(launch, sites, launch.tensor<S>(0), launch.tensor<S>(1 + kValue), gradient(kValue),
                       table + sites.taps);
   spoil_if_wrong(launch, 1, 3, table);

@@ -160,7 +160,10 @@ struct Scalars {
 template <int N, class V>
 DEVICE Array<typename V::Bits, N> load_rows(V cursor, Index stride, int first, int end) {
   Array<typename V::Bits, N> rows;
-  UNROLLED(i, N) rows[i] = cursor.load_if(i >= first && i < end), cursor = cursor + stride;
+  UNROLLED(i, N) {
+    rows[i] = cursor.load_if(i >= first && i < end);
+    cursor = cursor + stride;
+  }
   return rows;
 }
 

@@ -38,14 +38,24 @@ struct uint2 {
   unsigned x, y;
   uint2(unsigned x = 0, unsigned y = 0) : x(x), y(y) {}
   uint2(const uint2& other) : x(aligned(other).x), y(other.y) {}
-  void operator=(const uint2& other) { aligned(*this), x = aligned(other).x, y = other.y; }
+  void operator=(const uint2& other) {
+    aligned(*this);
+    x = aligned(other).x;
+    y = other.y;
+  }
 };
 
 struct uint4 {
   unsigned x, y, z, w;
   constexpr uint4(unsigned x = 0, unsigned y = 0, unsigned z = 0, unsigned w = 0) : x(x), y(y), z(z), w(w) {}
   uint4(const uint4& other) : x(aligned(other).x), y(other.y), z(other.z), w(other.w) {}
-  void operator=(const uint4& other) { aligned(*this), x = aligned(other).x, y = other.y, z = other.z, w = other.w; }
+  void operator=(const uint4& other) {
+    aligned(*this);
+    x = aligned(other).x;
+    y = other.y;
+    z = other.z;
+    w = other.w;
+  }
 };
 
 struct float4 {
@@ -107,8 +117,10 @@ unsigned long long atomicExch(unsigned long long* address, unsigned long long va
 
 inline void atomicAdd(float4* address, float4 value) {
   float* const lanes = &const_cast<float4&>(aligned(*address)).x;
-  atomicAdd(lanes, value.x), atomicAdd(lanes + 1, value.y), atomicAdd(lanes + 2, value.z),
-      atomicAdd(lanes + 3, value.w);
+  atomicAdd(lanes, value.x);
+  atomicAdd(lanes + 1, value.y);
+  atomicAdd(lanes + 2, value.z);
+  atomicAdd(lanes + 3, value.w);
 }
 
 // The runtime. An error is its own message, and work is done when its call returns.
@@ -130,7 +142,10 @@ inline cudaError_t cudaGetDevice(int* device) {
 // There is one device, so a launch that sets it has either named another, or made a needless and costly call.
 inline cudaError_t cudaSetDevice(int device) { return device ? "invalid device ordinal" : "the device was set again"; }
 inline cudaError_t cudaDriverGetVersion(int*) { return "no driver"; }
-inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) { return *value = which, cudaSuccess; }
+inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
+  *value = which;
+  return cudaSuccess;
+}
 
 template <class Kernel>
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, Kernel) {
@@ -138,7 +153,9 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, Kernel) {
 }
 
 inline cudaError_t cudaMemsetAsync(void* data, int byte, size_t bytes, cudaStream_t stream) {
-  return emulator::use_stream(stream), std::memset(data, byte, bytes), cudaSuccess;
+  emulator::use_stream(stream);
+  std::memset(data, byte, bytes);
+  return cudaSuccess;
 }
 
 // Every kernel that the code can launch has one of these from the time that the library loads.

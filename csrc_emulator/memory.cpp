@@ -60,7 +60,10 @@ void each_grain(const std::vector<Write>& own, Body body) {
   std::bitset<kPage / kGrain>* bits = nullptr;
   for (const Write& write : own) {
     for (uintptr_t at = write.begin; at < write.end; at += kGrain) {
-      if (!bits || at / kPage != page) bits = &written[page = at / kPage];
+      if (!bits || at / kPage != page) {
+        page = at / kPage;
+        bits = &written[page];
+      }
       body((*bits)[at % kPage / kGrain]);
     }
   }
@@ -72,7 +75,8 @@ void each_grain(const std::vector<Write>& own, Body body) {
 char* stack_top(size_t thread) { return stacks + (thread + 1) * (kStackBytes - 320); }
 
 void begin_launch(size_t bytes) {
-  shared_bytes = bytes, running = true;
+  shared_bytes = bytes;
+  running = true;
   ASAN_POISON_MEMORY_REGION(reinterpret_cast<char*>(shared_memory) + bytes, sizeof(shared_memory) - bytes);
 }
 
@@ -115,20 +119,27 @@ void __tsan_func_exit() {}
 void __tsan_read_range(void* address, size_t bytes) { emulator::memory::in_shared(address, bytes); }
 void __tsan_write_range(void* address, size_t bytes) { emulator::memory::note_write(address, bytes); }
 
-// clang-format off
-#define HOOKS(kind, bytes) \
+#define HOOKS(kind, bytes)                                                              \
   void __tsan_##kind##read##bytes(void* address) { __tsan_read_range(address, bytes); } \
   void __tsan_##kind##write##bytes(void* address) { __tsan_write_range(address, bytes); }
-HOOKS(, 1) HOOKS(, 2) HOOKS(, 4) HOOKS(, 8) HOOKS(, 16)
-HOOKS(unaligned_, 2) HOOKS(unaligned_, 4) HOOKS(unaligned_, 8) HOOKS(unaligned_, 16)
-    // clang-format on
+HOOKS(, 1)
+HOOKS(, 2)
+HOOKS(, 4)
+HOOKS(, 8)
+HOOKS(, 16)
+HOOKS(unaligned_, 2)
+HOOKS(unaligned_, 4)
+HOOKS(unaligned_, 8)
+HOOKS(unaligned_, 16)
 
-    // Newer versions of Clang call these.
-    void* __tsan_memcpy(void* to, const void* from, size_t bytes) {
-  return __tsan_write_range(to, bytes), std::memmove(to, from, bytes);
+// Newer versions of Clang call these.
+void* __tsan_memcpy(void* to, const void* from, size_t bytes) {
+  __tsan_write_range(to, bytes);
+  return std::memmove(to, from, bytes);
 }
 void* __tsan_memmove(void* to, const void* from, size_t bytes) { return __tsan_memcpy(to, from, bytes); }
 void* __tsan_memset(void* to, int byte, size_t bytes) {
-  return __tsan_write_range(to, bytes), std::memset(to, byte, bytes);
+  __tsan_write_range(to, bytes);
+  return std::memset(to, byte, bytes);
 }
 }

@@ -71,7 +71,10 @@ template <class Body>
 void in_any_order(unsigned count, Body body) {
   unsigned at = random_bits() % count, step = random_bits() % count;
   while (std::gcd(step, count) != 1) step = (step + 1) % count;
-  for (unsigned i = 0; i < count && !fault; ++i, at = at + step < count ? at + step : at + step - count) body(at);
+  for (unsigned i = 0; i < count && !fault; ++i) {
+    body(at);
+    at = at + step < count ? at + step : at + step - count;
+  }
 }
 
 // Until the next barrier, or the end.
@@ -84,7 +87,10 @@ void run_warp(unsigned first, unsigned lanes) {
     const unsigned shuffling =
         std::count_if(warp, warp + lanes, [](Thread& t) { return t.state == State::kAtShuffle; });
     if (fault || !shuffling) return;
-    if (shuffling < kWarp) return void(fault = "only some lanes of a warp reached a shuffle");
+    if (shuffling < kWarp) {
+      fault = "only some lanes of a warp reached a shuffle";
+      return;
+    }
     for (unsigned lane = 0; lane < lanes; ++lane) warp[lane].received = warp[warp[lane].source].offered;
   }
 }
@@ -121,24 +127,32 @@ Record& enrol(const char* name) { return records().emplace_back(Record{name, 0})
 void use_stream(void* stream) { last_stream = stream; }
 
 const char* launch(const Launch& launch, Record& record) {
-  if ((fault = refusal(launch))) return fault;
+  fault = refusal(launch);
+  if (fault) return fault;
   ++record.launches;
-  current = &launch, gridDim = launch.grid, blockDim = launch.block;
+  current = &launch;
+  gridDim = launch.grid;
+  blockDim = launch.block;
   memory::begin_launch(launch.shared_bytes);
-  in_any_order(gridDim.x, [](unsigned block) { blockIdx.x = block, run_block(blockDim.x); });
+  in_any_order(gridDim.x, [](unsigned block) {
+    blockIdx.x = block;
+    run_block(blockDim.x);
+  });
   memory::end_launch();
   return fault;
 }
 
 void barrier(const char* file, int line) {
-  threads[threadIdx.x].file = file, threads[threadIdx.x].line = line;
+  threads[threadIdx.x].file = file;
+  threads[threadIdx.x].line = line;
   pause(State::kAtBarrier);
 }
 
 uint64_t shuffle(uint64_t bits, unsigned lane, unsigned width, unsigned flipped) {
   if (width > kWarp || width & (width - 1) || flipped >= kWarp) fail("a shuffle reaches outside the warp");
   Thread& self = threads[threadIdx.x];
-  self.offered = bits, self.source = ((threadIdx.x % kWarp & -width) + (lane & (width - 1))) ^ flipped;
+  self.offered = bits;
+  self.source = ((threadIdx.x % kWarp & -width) + (lane & (width - 1))) ^ flipped;
   pause(State::kAtShuffle);
   return self.received;
 }
