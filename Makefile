@@ -1,9 +1,9 @@
 # Each target first sets up .venv, with the libraries built from this checkout.
 PYTHON ?= python3
 BIN := .venv/bin
-NATIVE := $(wildcard csrc_*/*.cpp csrc_*/*.cu csrc_*/*.h csrc_*/*/*.h backends/native/*.h)
+NATIVE := $(shell find csrc_* -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: verify test bench wheel lint format clean
+.PHONY: verify test bench wheel headers lint format clean
 
 verify: .venv/installed
 	$(BIN)/accelops verify $(ARGS)
@@ -20,6 +20,10 @@ wheel: .venv/tools
 	rm -rf dist build/wheel
 	ACCELOPS_BUILD=$${ACCELOPS_BUILD:-all} $(BIN)/pip wheel --quiet --no-deps --wheel-dir build/wheel .
 	PATH=$(CURDIR)/$(BIN):$$PATH auditwheel repair --exclude libgomp.so.1 --wheel-dir dist build/wheel/*.whl
+
+# After a change to an operator's arguments. It builds nothing first, since the kernels may need the new header.
+headers: .venv/tools
+	$(BIN)/python -m backends.native._header
 
 lint: .venv/tools
 	$(BIN)/ruff check .

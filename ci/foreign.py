@@ -24,7 +24,7 @@ from accelops.cli._main import main
 from accelops_backends.cpu import Cpu
 from accelops_backends.emulated import CudaEmulated
 from accelops_backends.native import _build, _store
-from accelops_backends.native._library import MAX_TENSORS, Call, Library
+from accelops_backends.native._library import Call, Library
 
 COMPILER = "aarch64-linux-gnu-g++"
 
@@ -35,32 +35,44 @@ class Foreign(Library):
         assert self.manifest["machine"] == "aarch64"
         (server := Path(sys.argv[1], "server")).parent.mkdir(parents=True, exist_ok=True)
         source = Path(__file__).with_suffix(".cpp")
-        subprocess.run([COMPILER, "-std=c++17", "-O1", _build.ABI, source, "-o", server], check=True)
+        subprocess.run([COMPILER, "-std=c++17", "-O1", *_build.includes(), source, "-o", server], check=True)
         qemu = "qemu-aarch64", "-cpu", "cortex-a72", "-L", "/usr/aarch64-linux-gnu"  # no extension past ARMv8.0
         self.process: Any = subprocess.Popen([*qemu, server, path], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def __getattr__(self, symbol: str) -> Any:
         return partial(self.exchange, symbol)
 
+    def has(self, kernel: str) -> bool:
+        return f"accelops_{kernel}\0".encode() in self.path.read_bytes()
+
     def launch(self, plan: Any, tensors: Sequence[Tensor | None], *arguments: Any, **named: Any) -> Call:
-        self.tensors = [*tensors, *[None] * (MAX_TENSORS - len(tensors))]
+        self.tensors = tensors
         return super().launch(plan, tensors, *arguments, **named)
 
+    def send(self, address: Any, size: int) -> None:
+        content = ctypes.string_at(address, size) if address else b""
+        self.process.stdin.writelines([struct.pack("q", size if address else -1), content])
+
     def exchange(self, symbol: str, reference: Any) -> int:
-        call, requests, answers = reference._obj, self.process.stdin, self.process.stdout
+        call, answers = reference._obj, self.process.stdout
+        self.send(symbol.encode(), len(symbol) + 1)
+        self.send(ctypes.addressof(call), ctypes.sizeof(call))
+        self.send(call.tensors, call.tensor_count * ctypes.sizeof(call.tensors._type_))
+        self.send(call.lengths, call.length_count * 8)
+        self.send(call.options, call.option_count * ctypes.sizeof(call.options._type_))
+        for option in call.options[: call.option_count]:
+            self.send(option.integers, option.count * 8)
+            self.send(option.reals, option.count * 8)
+            self.send(option.text, option.count)
         storages = [tensor.untyped_storage() for tensor in self.tensors if tensor is not None]
-        memories = [(ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()) for storage in storages]
-        requests.write(struct.pack("64s", symbol.encode()))
-        for t in self.tensors:
-            extent = (0, 0) if t is None else (t.untyped_storage().nbytes(), t.storage_offset() * t.itemsize)
-            requests.write(struct.pack("2q", *extent))
-        requests.writelines([call, ctypes.string_at(call.integers, 8 * call.integer_count), *memories])
-        requests.flush()
-        (status,) = struct.unpack("q", answers.read(8))
-        answers.readinto(call)
+        for storage in storages:
+            self.send(ctypes.byref(ctypes.c_int64(storage.data_ptr())), 8)
+            self.send(storage.data_ptr(), storage.nbytes())
+        self.process.stdin.flush()
+        status, call.workspace_bytes, call.tasks, call.passes = struct.unpack("4q", answers.read(32))
         call.message = answers.read(256).rstrip(b"\0")
-        for memory in memories:
-            answers.readinto(memory)
+        for storage in storages:
+            answers.readinto((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
         return status
 
 

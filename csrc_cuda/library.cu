@@ -9,12 +9,12 @@ ACCELOPS_EXPORT int accelops_abi_version() { return ACCELOPS_ABI_VERSION; }
 
 // Whether the driver can run this library's code on the call's device. It launches nothing.
 ACCELOPS_EXPORT int accelops_fits(accelops_call* call) {
-  const accelops::Kernels ask = [](accelops::Launch&) {
+  return accelops::status_of(*call, [&] {
+    const accelops::Launch launch(*call);  // which makes the device current
     cudaFuncAttributes attributes;
     accelops::check(cudaFuncGetAttributes(&attributes, accelops::probe));
     return "";
-  };
-  return accelops::run(call, ask, ask);
+  });
 }
 
 ACCELOPS_EXPORT int accelops_driver_version() {

@@ -111,10 +111,11 @@ FAULTS = {
 @pytest.fixture(scope="module")
 def planted(tmp_path_factory):
     root = tmp_path_factory.mktemp("planted")
-    for folder in "csrc_cuda", "csrc_hip", "csrc_emulator":
+    for folder in "csrc_common", "csrc_cuda", "csrc_hip", "csrc_emulator":
         shutil.copytree(ROOT / folder, root / folder)
     for number, ((name, old, new), _) in enumerate(FAULTS.values(), 1):
-        text = (path := root / "csrc_cuda" / name).read_text()
+        (path,) = (root / "csrc_cuda").rglob(name)
+        text = path.read_text()
         assert text.count(old) == 1, f"{name} no longer has one {old!r}"
         path.write_text(text.replace(old, new.replace("PLANTED", f"(planted == {number})")))
     with (root / "csrc_emulator/emulator.h").open("a") as header:
@@ -151,7 +152,7 @@ def test_division_by_multiplying_is_exact_over_the_whole_range(backend, tmp_path
     (source := tmp_path / "divide.cpp").write_text(
         """
 #include <random>
-#include "index.h"
+#include "divisor.h"
 template <class I> bool exact() {
   std::mt19937_64 random;
   const auto draw = [&] { return I(random() >> (65 - 8 * sizeof(I)) >> random() % (8 * sizeof(I) - 1)); };
@@ -168,7 +169,7 @@ template <class I> bool exact() {
 int main() { return !(exact<int>() && exact<int64_t>()); }
 """
     )
-    folders = [f"-I{ROOT / name}" for name in ("csrc_emulator", "csrc_cuda")]
+    folders = _build.includes("csrc_emulator", "csrc_cuda/include")
     subprocess.run(
         ["c++", "-std=c++17", "-O1", "-DEMULATED_WARP=32", *folders, source, "-o", tmp_path / "divide"], check=True
     )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from ..native._build import ABI, AVX2, Target, about, gpu_sources, host_compiler
+from ..native._build import AVX2, Target, about, gpu_sources, host_compiler, includes
 from ..native._store import SOURCES
 
 _FLAGS = "-std=c++17 -O1 -ffp-contract=off -fno-strict-aliasing -fPIC -fvisibility=hidden -Wall -Wno-unknown-pragmas"
@@ -16,8 +16,8 @@ def target(name: str, warp: int, headers: str, sanitize: Sequence[str] = (), roo
     """Another sanitizer takes the place of the race check."""
     facts = about(host_compiler())
     quick = facts["machine"] == "x86_64" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    folders = [f"-I{root / folder}" for folder in ("csrc_emulator", headers)]
-    compiler = [*host_compiler(), *_FLAGS.split(), *AVX2 * quick, f"-DEMULATED_WARP={warp}", ABI, *folders, *sanitize]
+    folders = includes("csrc_emulator", headers, "csrc_cuda/include", root=root)
+    compiler = [*host_compiler(), *_FLAGS.split(), *AVX2 * quick, f"-DEMULATED_WARP={warp}", *folders, *sanitize]
     kernels = dict.fromkeys(gpu_sources(root), (*compiler, *(() if sanitize else _WATCHED), "-xc++"))
     runtime = dict.fromkeys(sorted((root / "csrc_emulator").glob("*.cpp")), (*compiler, "-O2"))
     facts["architectures"] = [f"warps of {warp}"]

@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 
 from ninja import ninja_syntax
 
-from ._store import NATIVE, SOURCES, write_manifest
+from ._store import SOURCES, write_manifest
 from ._toolkits import output
 
 # One library per instruction set, so that the linker can never hand an inline function's AVX copy to baseline code.
@@ -32,7 +32,6 @@ _INSTRUCTION_SETS: dict[str, dict[str, Sequence[str]]] = {
     "aarch64": {"neon": ("-DACCELOPS_VECTOR_BYTES=16",)},
 }
 _CPU_FLAGS = "-std=c++17 -O2 -ftree-vectorize -ffp-contract=fast -fopenmp -fPIC -fvisibility=hidden -Wall -Wno-psabi"
-ABI = f"-I{NATIVE}"
 
 
 class Target(NamedTuple):
@@ -55,16 +54,25 @@ def about(compiler: Sequence[str]) -> dict[str, Any]:
     return {"compiler": version.partition("\n")[0], "machine": triple.partition("-")[0].replace("powerpc", "ppc")}
 
 
+def includes(*folders: str, root: Path = SOURCES) -> list[str]:
+    """The flags that find the headers of these folders, and those that every device shares."""
+    return [f"-I{root / folder}" for folder in (*folders, "csrc_common")]
+
+
+def _sources(folder: Path, suffix: str) -> list[Path]:
+    return sorted([*folder.glob(f"*{suffix}"), *folder.glob(f"ops/*/*{suffix}")])
+
+
 def gpu_sources(root: Path = SOURCES) -> list[Path]:
     """The largest first, which keeps every core busy to the end."""
-    sources = sorted((root / "csrc_cuda").glob("*.cu"))
-    return sorted(sources, key=lambda path: -sum(each.stat().st_size for each in root.glob(f"csrc_cuda/{path.stem}*")))
+    sources = _sources(root / "csrc_cuda", ".cu")
+    return sorted(sources, key=lambda path: -sum(each.stat().st_size for each in path.parent.glob(f"{path.stem}*")))
 
 
 def cpu_target(isa: str, flags: Sequence[str], tool: Sequence[str] = ()) -> Target:
     tool = tool or host_compiler()
-    compiler = [*tool, *_CPU_FLAGS.split(), ABI, *flags]
-    compilers = dict.fromkeys(sorted((SOURCES / "csrc_cpu").glob("*.cpp")), compiler)
+    compiler = [*tool, *_CPU_FLAGS.split(), *includes("csrc_cpu/include"), *flags]
+    compilers = dict.fromkeys(_sources(SOURCES / "csrc_cpu", ".cpp"), compiler)
     facts = about(tool) | {"architectures": [isa]}
     return Target(f"libaccelops_cpu_{isa}.so", compilers, compiler, "a C++17 compiler with OpenMP (set CXX)", facts)
 
@@ -95,7 +103,7 @@ def build(targets: Sequence[Target], directory: Path, log: IO[str] | int = 2) ->
 
         for target in targets:
             objects = [
-                step(f"{target.library}.{source.stem}.o", "compile", [str(source)], compiler)
+                step(f"{target.library}.{source.parent.name}.{source.stem}.o", "compile", [str(source)], compiler)
                 for source, compiler in target.compilers.items()
             ]
             step(target.library, "link", objects, target.linker)

@@ -6,15 +6,13 @@ from collections.abc import Sequence
 from functools import partial
 
 from . import _kfd, _toolkits
-from ._build import ABI, Target, gpu_sources, host_compiler
-from ._store import SOURCES
+from ._build import Target, gpu_sources, host_compiler, includes
 from ._toolkits import listed, output
 
 _DEFAULT = {"gfx908": 5, "gfx90a": 5, "gfx1030": 5, "gfx942": 6, "gfx1100": 6}  # each from that ROCm on
 FLAGS = [
     *["-std=c++17", "-O3", "-ffp-contract=off", "-munsafe-fp-atomics", "-fPIC", "-fvisibility=hidden", "-Wall"],
-    ABI,
-    f"-I{SOURCES / 'csrc_hip'}",
+    *includes("csrc_hip", "csrc_cuda/include"),
 ]
 
 

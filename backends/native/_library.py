@@ -1,9 +1,10 @@
-"""Calling a native library through the C ABI of `abi.h`."""
+"""Calling a native library through the C ABI of `csrc_common/abi.h`."""
 
 import ctypes
 from collections.abc import Callable, Sequence
 from ctypes import POINTER, c_char_p, c_double, c_int64, c_void_p
-from functools import lru_cache
+from functools import cache, lru_cache
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,19 +16,35 @@ from . import _store
 if TYPE_CHECKING:
     from accelops._plan import Plan
 
-ABI_VERSION = 3
-MAX_TENSORS = 9
-_DTYPES = torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.int64
+ABI_VERSION = 4
+MAX_RANK = 12
+_DTYPES = (
+    *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
+    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
+)
 _NEEDS_WORKSPACE = 1
+_ABSENT = -1
 
 
 class _Tensor(ctypes.Structure):
-    _fields_ = (("dtype", c_int64), ("shape", c_int64 * 6), ("strides", c_int64 * 6))
+    _fields_ = (("dtype", c_int64), ("rank", c_int64), ("shape", c_int64 * MAX_RANK), ("strides", c_int64 * MAX_RANK))
+
+
+class _Option(ctypes.Structure):
+    _fields_ = (("count", c_int64), ("integers", POINTER(c_int64)), ("reals", POINTER(c_double)), ("text", c_char_p))
 
 
 class Call(ctypes.Structure):
+    """Without the tensors' `data`, which follows in a subclass for each number of them."""
+
     _fields_ = (
-        ("data", c_void_p * MAX_TENSORS),
+        ("tensors", POINTER(_Tensor)),
+        ("tensor_count", c_int64),
+        ("lengths", POINTER(c_int64)),
+        ("length_count", c_int64),
+        ("options", POINTER(_Option)),
+        ("option_count", c_int64),
+        ("dtype", c_int64),
         ("stream", c_void_p),
         ("device", c_int64),
         ("deterministic", c_int64),
@@ -37,10 +54,6 @@ class Call(ctypes.Structure):
         ("message", c_char_p),
         ("tasks", c_int64),
         ("passes", c_int64),
-        ("tensors", _Tensor * MAX_TENSORS),
-        ("integers", POINTER(c_int64)),
-        ("integer_count", c_int64),
-        ("reals", c_double * 2),
     )
 
 
@@ -55,6 +68,10 @@ class Library:
         if version != ABI_VERSION:
             raise RuntimeError(f"{path} has ABI version {version}, not {ABI_VERSION}")
 
+    def has(self, kernel: str) -> bool:
+        """Whether it exports this kernel: an operator's name, with `_backward` for its gradients."""
+        return hasattr(self.symbols, f"accelops_{kernel}")
+
     def describe(self) -> dict[str, str | None]:
         return {"library": str(self.path), "library_sha256": self.manifest["sha256"]}
 
@@ -65,22 +82,23 @@ class Library:
         self, plan: "Plan", tensors: Sequence[Tensor | None], threads: int = 0, stream: int | None = None
     ) -> Call:
         """Run the plan's kernel on its inputs and outputs: with `threads` on a CPU, or in a `stream` on a GPU."""
-        function, template = _prepare(self, plan)
-        call = Call.from_buffer_copy(template)
+        deterministic = stream is not None and torch.are_deterministic_algorithms_enabled()
+        function, copy, template = _prepare(self, plan, threads, deterministic)
+        call = copy(template)
         pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
         if 0 in pointers:
             raise ValueError(
                 f"input {pointers.index(0)} of {plan.kernel} has no storage; pass a tensor that holds data"
             )
-        call.data[: len(pointers)] = pointers
-        call.threads = threads
-        if stream is not None:
-            call.stream, call.deterministic = stream, torch.are_deterministic_algorithms_enabled()
-        status = function(ctypes.byref(call))
-        if status == _NEEDS_WORKSPACE:
+        call.data[:] = pointers
+        if stream:
+            call.stream = stream
+        status = _NEEDS_WORKSPACE if call.workspace_bytes else function(ctypes.byref(call))
+        while status == _NEEDS_WORKSPACE:
             workspace = self.workspace(call.workspace_bytes, plan.device)
             call.workspace = workspace.data_ptr()
             status = function(ctypes.byref(call))
+            template.workspace_bytes = call.workspace_bytes  # so that the next call need not ask first
         if status:
             raise RuntimeError(f"{plan.kernel} failed: {call.message.decode()}")
         return call
@@ -97,18 +115,61 @@ def first_that_opens(paths: Sequence[Path], open: Callable[[Path], Library], fai
 
 
 @lru_cache(maxsize=1024)
-def _prepare(library: Library, plan: "Plan") -> tuple[Any, Call]:
-    """The kernel, and its call without the tensors' pointers. That keeps the integers alive for its copies."""
-    call = Call(device=plan.device.index or 0)
-    specs: list[Any] = [spec and (spec.shape, spec.dtype, spec.strides) for spec in plan.inputs]
-    for out in plan.outputs:
-        specs.append(out and (*out[:2], torch.empty(out.shape, device="meta", memory_format=out[2]).stride()))
-    for packed, spec in zip(call.tensors, specs, strict=False):
-        if spec:
-            shape, dtype, strides = spec
-            packed.dtype, packed.shape, packed.strides = _DTYPES.index(dtype), tuple(shape), strides
-    scalars = [value for option in plan.options for value in (option if isinstance(option, tuple) else [option])]
-    integers = [value for value in scalars if not isinstance(value, float)]
-    call.integers, call.integer_count = (c_int64 * len(integers))(*integers), len(integers)
-    call.reals = tuple(value for value in scalars if isinstance(value, float))
-    return getattr(library.symbols, f"accelops_{plan.kernel}"), call
+def _prepare(
+    library: Library, plan: "Plan", threads: int, deterministic: bool
+) -> tuple[Any, Callable[[Call], Call], Call]:
+    """The kernel, a way to copy its call, and that call without data. The original keeps its copies' arrays alive."""
+    tensors = []
+    for index, spec in enumerate(plan.inputs):
+        name = f"input {index} of {plan.kernel}"
+        tensors.append(_Tensor() if spec is None else _tensor(name, spec.shape, spec.dtype, spec.strides or ()))
+    for index, output in enumerate(plan.outputs):
+        if output is None:
+            tensors.append(_Tensor())
+        else:
+            strides = torch.empty(output.shape, device="meta", memory_format=output.memory_format).stride()
+            tensors.append(_tensor(f"output {index} of {plan.kernel}", output.shape, output.dtype, strides))
+    lengths = getattr(plan, "lengths", ())
+    options = [_option(value) for value in plan.options]
+
+    kind = _call_type(len(tensors))
+    call = kind(dtype=_dtype(plan.kernel, plan.dtype), device=plan.device.index or 0)
+    call.threads, call.deterministic = threads, deterministic
+    call.tensors, call.tensor_count = _array(_Tensor, tensors), len(tensors)
+    call.lengths, call.length_count = _array(c_int64, lengths), len(lengths)
+    call.options, call.option_count = _array(_Option, options), len(options)
+    return getattr(library.symbols, f"accelops_{plan.kernel}"), kind.from_buffer_copy, call
+
+
+@cache
+def _call_type(tensors: int) -> type[Call]:
+    return type("Call", (Call,), {"_fields_": (("data", c_void_p * tensors),)})
+
+
+def _array(kind: Any, values: Sequence[Any]) -> Any:
+    return (kind * len(values))(*values)
+
+
+def _dtype(name: str, dtype: torch.dtype) -> int:
+    if dtype not in _DTYPES:
+        raise TypeError(f"{name} has dtype {dtype}, which native kernels lack; use {', '.join(map(str, _DTYPES))}")
+    return _DTYPES.index(dtype)
+
+
+def _tensor(name: str, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int]) -> _Tensor:
+    if len(shape) > MAX_RANK:
+        raise ValueError(f"{name} has {len(shape)} axes, past the native kernels' limit of {MAX_RANK}; flatten some")
+    return _Tensor(_dtype(name, dtype), len(shape), tuple(shape), tuple(strides))
+
+
+def _option(value: Any) -> _Option:
+    if value is None:
+        return _Option(_ABSENT)
+    if isinstance(value, str):
+        text = value.encode()
+        return _Option(len(text), text=text)
+    values = value if isinstance(value, (tuple, list)) else [value]
+    option = _Option(len(values), reals=_array(c_double, values))
+    if all(isinstance(each, Integral) and -(2**63) <= int(each) < 2**63 for each in values):  # ctypes would wrap it
+        option.integers = _array(c_int64, values)
+    return option

@@ -7,8 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from . import _nvidia, _toolkits
-from ._build import ABI, Target, gpu_sources
-from ._store import SOURCES
+from ._build import Target, gpu_sources, includes
 from ._toolkits import listed, output
 
 _DEFAULT = 70, 75, 80, 90, 100, 120  # code for x.0 runs on every x.y
@@ -87,7 +86,7 @@ def _target(nvcc: str, asked: Sequence[str], flags: Sequence[str], gpus: Sequenc
     supported = [int(number) for number in re.findall(r"compute_(\d+)\b", output(nvcc, "--list-gpu-arch"))]
     architectures = _architectures(asked, supported, nvcc, gpus)
     codes = [f"-gencode=arch=compute_{each.partition('_')[2]},code={each}" for each in architectures]
-    command = [nvcc, *_FLAGS.split(), ABI, f"-I{SOURCES / 'csrc_cuda/nvidia'}", *codes, *flags]
+    command = [nvcc, *_FLAGS.split(), *includes("csrc_cuda/nvidia", "csrc_cuda/include"), *codes, *flags]
     # Our own, hidden runtime shares the driver's contexts and streams with torch's, whatever version that is.
     linker = [nvcc, "-cudart=static", "--no-device-link", "-Xlinker=--exclude-libs,ALL", "-Wno-deprecated-gpu-targets"]
     return Target(

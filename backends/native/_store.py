@@ -9,8 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-NATIVE = Path(__file__).resolve().parent
-SOURCES = next(folder for folder in NATIVE.parents if (folder / "csrc_cpu").is_dir())
+SOURCES = next(folder for folder in Path(__file__).resolve().parents if (folder / "csrc_cpu").is_dir())
 
 
 def digest(files: Iterable[Path]) -> str:
@@ -27,7 +26,7 @@ def sources_in(folders: Iterable[Path]) -> list[Path]:
 @cache
 def sources() -> str:
     """Names this release's native code, wherever it is installed."""
-    return digest(sources_in([NATIVE, *sorted(SOURCES.glob("csrc_*"))]))[:16]
+    return digest(sources_in(sorted(SOURCES.glob("csrc_*"))))[:16]
 
 
 def cache_root() -> Path:

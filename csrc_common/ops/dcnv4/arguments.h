@@ -1,0 +1,63 @@
+// An operator's named arguments. This file is generated from its declaration, so edit that instead.
+#pragma once
+
+#include "reader.h"
+
+namespace accelops::dcnv4 {
+
+// Both directions have the operands and the options.
+struct Inputs {
+  TensorArgument input;
+  TensorArgument offset_mask;
+  std::array<Index, 2> kernel_size;
+  std::array<Index, 2> stride;
+  std::array<Index, 2> padding;
+  std::array<Index, 2> dilation;
+  Index groups;
+  double offset_scale;
+  bool remove_center;
+};
+
+struct ForwardArguments : Inputs {
+  TensorArgument output;
+
+  explicit ForwardArguments(const accelops_call& call) {
+    Reader reader(call);
+    reader.tensor(input);
+    reader.tensor(offset_mask);
+    reader.tensor(output);
+    reader.option(kernel_size);
+    reader.option(stride);
+    reader.option(padding);
+    reader.option(dilation);
+    reader.option(groups);
+    reader.option(offset_scale);
+    reader.option(remove_center);
+    reader.finish();
+  }
+};
+
+struct BackwardArguments : Inputs {
+  TensorArgument grad_output;
+  TensorArgument grad_input;
+  TensorArgument grad_offset_mask;
+
+  explicit BackwardArguments(const accelops_call& call) {
+    Reader reader(call);
+    reader.tensor(grad_output);
+    reader.tensor(input);
+    reader.tensor(offset_mask);
+    reader.tensor(grad_input);
+    reader.tensor(grad_offset_mask);
+    reader.option(kernel_size);
+    reader.option(stride);
+    reader.option(padding);
+    reader.option(dilation);
+    reader.option(groups);
+    reader.option(offset_scale);
+    reader.option(remove_center);
+    reader.finish();
+  }
+};
+
+}  // namespace accelops::dcnv4

@@ -1,0 +1,57 @@
+// What correlation's two families of kernels share: `correlation_sweep.h` for a window of one pixel, and
+// `correlation_general.h` for every other.
+#pragma once
+
+#include "launch.h"
+#include "ops/correlation/patch.h"
+#include "tensor.h"
+
+namespace accelops::correlation {
+
+using Axis = PatchAxis<Index>;
+
+enum class Role { kOutput, kGradInput1, kGradInput2 };
+
+// Each role pairs a map that stays with one that is displaced, and reads or writes the cost volume:
+//
+//   kOutput      volume = input1 (fixed) * input2 (displaced)
+//   kGradInput1  grad_input1 (fixed) = volume * input2 (displaced)
+//   kGradInput2  grad_input2 (fixed) = volume * input1 (displaced)
+//
+// Seen from input2 the displacements run backwards, so there the volume's patch axes are flipped, and its pixel is
+// the displaced one.
+struct Problem {
+  Role role;
+  Tensor fixed, displaced, volume;
+  Index batch, channels;
+  Axis y, x;
+
+  Problem(const Inputs& arguments, Role role, const Tensor& fixed, const Tensor& displaced, const Tensor& volume)
+      : role(role),
+        fixed(fixed),
+        displaced(displaced),
+        volume(volume),
+        batch(fixed.shape[0]),
+        channels(fixed.shape[1]),
+        y(patch_axis<Index>(arguments, volume, 0, flipped())),
+        x(patch_axis<Index>(arguments, volume, 1, flipped())) {}
+
+  bool flipped() const { return role == Role::kGradInput2; }
+
+  // Where the volume's row for a displacement starts, and the stride to the next `q`.
+  Index volume_at(Index n, Index p, Index q, Index row, Index column) const {
+    return flipped() ? volume.at(n, y.patch - 1 - p, x.patch - 1 - q, row, column) : volume.at(n, p, q, row, column);
+  }
+
+  Tile volume_tile(Index n, Index p, Range qs, Index row, Range columns) const {
+    const Index stride = flipped() ? -volume.strides[2] : volume.strides[2];
+    return {volume_at(n, p, qs.begin, row, columns.begin), qs.size(), stride, columns.size(), volume.strides[4]};
+  }
+};
+
+inline Tile map_tile(const Tensor& map, Index n, Range channels, Index row, Range columns) {
+  return {map.at(n, channels.begin, row, columns.begin), channels.size(), map.strides[1], columns.size(),
+          map.strides[3]};
+}
+
+}  // namespace accelops::correlation

@@ -1,0 +1,173 @@
+// Deformable attention's passes, and its entry points.
+//
+// The output and the taps' gradients are gathers, so any thread takes any block. The value's gradient is a scatter:
+// there a task owns one head of one sample, or a band of each of its levels, and takes the queries in order.
+#include "ms_deform_attn.h"
+
+#include "staging.h"
+
+namespace accelops::ms_deform_attn {
+
+using bilinear::direct;
+
+template <class T>
+struct Output {
+  Block<T> block;
+  const Tensor &value, &output;
+  std::vector<Map<const T>> maps{};
+
+  void operator()(Index index) {
+    block.select(index, output);
+    block.set_maps(value, maps);
+    gather<false>();
+    if (!block.finite()) gather<true>();
+    output.write(block.features_in(output), &block.features[0], block.problem.depth);
+  }
+
+  template <bool Guarded>
+  ACCELOPS_NOINLINE void gather() {
+    block.template weigh<Guarded>(block.template column<const T>(value));
+    block.each_unit(maps, [taps = block.taps()](auto width, Index channel, auto each_level, T* sums)
+                              ACCELOPS_LAMBDA { width.template gather<Guarded>(each_level, channel, taps, sums); });
+  }
+};
+
+template <class T>
+struct GradTaps {
+  Block<T> block;
+  const Tensor &value, &grad_output, &grad_locations, &grad_weights;
+  Buffer<T> dots{4 * block.capacity};
+  std::vector<Map<const T>> maps{};
+
+  void operator()(Index index) {
+    const Problem& problem = block.problem;
+    block.select(index, grad_output);
+    block.set_maps(value, maps);
+    grad_output.read(block.features_in(grad_output), &block.features[0], problem.depth);
+    block.locate([taps = block.taps(), column = block.template column<const T>(value)](Index tap, const Cells<T>& ys,
+                                                                                       const Cells<T>& xs, auto...)
+                     ACCELOPS_LAMBDA { taps.place(tap, ys, xs, column); });
+    dot();
+
+    // Each vector's gradients take the place of its locations and weights.
+    T *locations = block.locations, *weights = block.weights;
+    const T* sums = dots;
+    block.locate([&](Index tap, const Cells<T>& ys, const Cells<T>& xs, Vec<T> height, Vec<T> width) ACCELOPS_LAMBDA {
+      const auto grads = bilinear::tap_gradients<T>(sums + 4 * tap, ys, xs, load(weights + tap));
+      store_zipped(locations + 2 * tap, grads.x * width, grads.y * height);
+      store(weights + tap, grads.mask);
+    });
+    if (grad_locations)
+      grad_locations.write(block.tile(grad_locations, 2 * problem.taps, 1), locations, 2 * problem.taps);
+    if (grad_weights) grad_weights.write(block.tile(grad_weights, problem.taps, 1), weights, problem.taps);
+  }
+
+  ACCELOPS_NOINLINE void dot() {
+    T* sums = dots;
+    std::fill_n(sums, 4 * block.count, 0);
+    block.each_unit(
+        maps, [&, taps = block.taps()](auto width, Index channel, auto each_level, const T* grad) ACCELOPS_LAMBDA {
+          each_level([&](const Map<const T>& map, Range range)
+                         ACCELOPS_LAMBDA { width.dot(map, channel, taps, range, grad, sums); });
+        });
+  }
+};
+
+// `sums` is the gradient itself, or else workspace of its shape.
+template <class T>
+struct GradValue {
+  Block<T> block;
+  Index bands;
+  const Tensor &grad_output, &grad_value, &sums;
+  std::vector<Map<T>> maps{};
+
+  void operator()(Index task) {
+    const Problem& problem = block.problem;
+    block.cut(bands, peel(task, bands));
+    const Index head = task % problem.heads, n = task / problem.heads;
+    const auto owned = [&](const Tensor& map, const Level& level) {
+      const Range rows = block.rows(level);
+      const Index origin = map.at(n, head, level.start + rows.begin * level.width);
+      return Tile{origin, rows.size() * level.width, map.strides[2], problem.depth, 1};
+    };
+    for (const Level& level : problem.levels) sums.clear(owned(sums, level));
+    for (Index run = 0; run < problem.runs(); ++run) {
+      block.select(task * problem.runs() + run, grad_output);
+      if (!run) block.set_maps(sums, maps);
+      grad_output.read(block.features_in(grad_output), &block.features[0], problem.depth);
+      block.template weigh<true>(block.template column<T>(sums));
+      block.finite() && all_finite(&block.weights[0], block.count) ? scatter<false>() : scatter<true>();
+    }
+    if (sums.data == grad_value.data) return;
+    for (const Level& level : problem.levels) {
+      grad_value.write(owned(grad_value, level), static_cast<T*>(sums.data) + owned(sums, level).origin, problem.depth);
+    }
+  }
+
+  template <bool Guarded>
+  ACCELOPS_NOINLINE void scatter() {
+    block.each_unit(maps,
+                    [taps = block.taps()](auto width, Index channel, auto each_level, const T* grad) ACCELOPS_LAMBDA {
+                      each_level([&](const Map<T>& map, Range range) ACCELOPS_LAMBDA {
+                        const bilinear::Corners<T> corners(map, channel);
+                        for (Index tap = range.begin; tap < range.end; ++tap) {
+                          if (taps.reads[tap]) width.template scatter<Guarded>(corners, 0, taps, tap, grad);
+                        }
+                      });
+                    });
+  }
+};
+
+// Sizes that are not the value's make every result NaN.
+static const char* spoil(std::initializer_list<TensorArgument> results) {
+  for (const TensorArgument& result : results) {
+    if (result) std::memset(result.data, 0xff, result.bytes());
+  }
+  return "ms_deform_attn_wrong_shapes";
+}
+
+template <class T>
+const char* forward(Launch& launch, const ForwardArguments& arguments) {
+  const Problem problem(arguments);
+  if (problem.levels.empty()) return spoil({arguments.output});
+  const bool staged = problem.crowded() || !direct<T>(problem.value);
+  launch.workspace<char>(staged * bilinear::staged_bytes<T>(problem.value));
+  launch.expect_work(problem.multiply_adds());
+  const Tensor value = staged ? bilinear::staged_copy<T>(launch, problem.value) : problem.value;
+  const Tensor output = arguments.output;
+  launch.parallel_runs(problem.blocks(), [&] { return Output<T>{Block<T>(problem), value, output}; });
+  return staged ? "ms_deform_attn_staged" : "ms_deform_attn_direct";
+}
+
+template <class T>
+const char* backward(Launch& launch, const BackwardArguments& arguments) {
+  const Problem problem(arguments);
+  if (problem.levels.empty()) {
+    return spoil({arguments.grad_value, arguments.grad_sampling_locations, arguments.grad_attention_weights});
+  }
+  const Tensor grad_output = arguments.grad_output, grad_value = by_head(arguments.grad_value);
+  const Tensor grad_locations = arguments.grad_sampling_locations, grad_weights = arguments.grad_attention_weights;
+
+  // The staged value and the sums of its gradient take turns in one piece of workspace.
+  const bool staged = problem.crowded() || !direct<T>(problem.value);
+  launch.workspace<char>(staged * bilinear::staged_bytes<T>(problem.value));
+  launch.expect_work(problem.multiply_adds());
+  if (grad_locations || grad_weights) {
+    const Tensor value = staged ? bilinear::staged_copy<T>(launch, problem.value) : problem.value;
+    launch.parallel_runs(problem.blocks(), [&] {
+      return GradTaps<T>{Block<T>(problem), value, grad_output, grad_locations, grad_weights};
+    });
+  }
+  if (grad_value) {
+    const Tensor sums = staged ? bilinear::staging<T>(launch, grad_value) : grad_value;
+    Index bands = 1;  // each places every tap again, so there are no more than the threads need
+    while (problem.batch * problem.heads * bands < launch.threads() && bands < problem.levels[0].height) ++bands;
+    launch.parallel(problem.batch * problem.heads * bands,
+                    [&] { return GradValue<T>{Block<T>(problem), bands, grad_output, grad_value, sums}; });
+  }
+  return staged ? "ms_deform_attn_backward_staged" : "ms_deform_attn_backward_direct";
+}
+
+}  // namespace accelops::ms_deform_attn
+
+ACCELOPS_ENTRY_POINTS(ms_deform_attn)

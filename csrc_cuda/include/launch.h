@@ -1,0 +1,113 @@
+// Running kernels: the one `__global__` function, and its grid.
+//
+// A kernel is a struct of its arguments, with `operator()(Index task)` for one block's piece of the work. `kThreads` is
+// its largest block, and `kBlocks` of those must fit a multiprocessor's registers.
+#pragma once
+
+#include "block.h"
+#include "entry.h"
+
+namespace accelops {
+
+template <class Kernel>
+struct Job {
+  Kernel kernel;
+  Index tasks;
+  bool has_tiles;
+};
+
+template <class Kernel>
+__global__ void ACCELOPS_LAUNCH_BOUNDS(Kernel::kThreads, Kernel::kBlocks) grid_stride(const Job<Kernel> job) {
+#pragma unroll 1
+  for (Index task = blockIdx.x; task < job.tasks; task += gridDim.x) {
+    if (job.has_tiles && task != blockIdx.x) __syncthreads();  // the last task's tiles have been read
+    job.kernel(task);
+  }
+}
+
+// The base of a kernel that gives each thread an item of its own, as `operator()(Index item)`.
+struct PerThread {
+  static constexpr int kThreads = 256, kBlocks = 2;
+};
+
+template <class Kernel>
+struct EachItem {
+  static constexpr int kThreads = Kernel::kThreads, kBlocks = Kernel::kBlocks;
+  Kernel kernel;
+  Index items;
+
+  DEVICE void operator()(Index task) const {
+    if (const Index item = task * kThreads + threadIdx.x; item < items) kernel(item);
+  }
+};
+
+inline void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  static_cast<void>(cudaGetLastError());  // or torch, which shares HIP's runtime, would report it again
+  throw Failure{cudaGetErrorString(status)};
+}
+
+class Launch : public LaunchBase {
+ public:
+  explicit Launch(accelops_call& call) : LaunchBase(call) {
+    for (Index i = 0; i < call.tensor_count; ++i) {
+      if (reinterpret_cast<uintptr_t>(call.data[i]) % 16)
+        throw Failure{"a tensor does not start on a 16-byte boundary"};
+    }
+    int current = -1;
+    check(cudaGetDevice(&current));
+    if (current != call.device) check(cudaSetDevice(int(call.device)));
+    processors_ = attribute(cudaDevAttrMultiProcessorCount);
+  }
+
+  int attribute(cudaDeviceAttr which) const {
+    int value = 0;
+    check(cudaDeviceGetAttribute(&value, which, int(call.device)));
+    return value;
+  }
+
+  Index processors() const { return processors_; }
+
+  // So many tasks that the last few do not leave the device idle for long.
+  Index enough_tasks() const { return 32 * processors_; }
+
+  void fill(void* data, int byte, Index bytes) { check(cudaMemsetAsync(data, byte, bytes, stream())); }
+
+  void clear(const TensorArgument& tensor) { fill(tensor.data, 0, tensor.bytes()); }
+
+  // The grid stays far below every vendor's limit, and blocks loop over what is left.
+  template <class Kernel>
+  void blocks(const Kernel& kernel, Index tasks, Index tile_bytes = 0, int threads = Kernel::kThreads) {
+    if (threads > Kernel::kThreads) throw Failure{"a block is larger than its kernel's launch bounds"};
+    const Index grid = lesser(tasks, 2 * enough_tasks());
+    call.passes = greater(call.passes, ceil_div(tasks, grid));
+    Job<Kernel> job{kernel, tasks, tile_bytes > 0};
+    void* arguments[] = {&job};
+    check(cudaLaunchKernel(grid_stride<Kernel>, dim3(unsigned(grid)), dim3(threads), arguments, tile_bytes, stream()));
+  }
+
+  template <class Kernel>
+  void threads(const Kernel& kernel, Index items) {
+    blocks(EachItem<Kernel>{kernel, items}, ceil_div(items, Kernel::kThreads));
+  }
+
+ private:
+  cudaStream_t stream() const { return static_cast<cudaStream_t>(call.stream); }
+
+  Index processors_;
+};
+
+// Calls body(access), where `access` gives the tensor type for features like these: Vectors of 16 bytes if a `run` of
+// channels divides into them, and otherwise Scalars.
+template <class S, class Body>
+auto with_widest(const Scalars<S>& features, Index run, Body body) {
+  if constexpr (sizeof(S) == 4) {
+    if (features.dtype != ACCELOPS_FLOAT32 && run % 8) return body([](Scalars<S> each) { return each; });
+    if (features.dtype == ACCELOPS_FLOAT16) return body([](Scalars<S> each) { return each.template as<Float16>(); });
+    if (features.dtype == ACCELOPS_BFLOAT16) return body([](Scalars<S> each) { return each.template as<BFloat16>(); });
+  }
+  if (run % kSpan<S>) return body([](Scalars<S> each) { return each; });
+  return body([](Scalars<S> each) { return each.template as<S>(); });
+}
+
+}  // namespace accelops

@@ -1,0 +1,80 @@
+// Correlation with any window, stride and padding: a thread for each element of a result.
+#pragma once
+
+#include "launch.h"
+#include "ops/correlation/patch.h"
+#include "taps.h"
+
+namespace accelops::correlation {
+
+using Axis = PatchAxis<Count>;
+
+// The displacements that take the pixel, or if `back` bring it, from inside the map.
+DEVICE Range overlapping(const Axis& axis, Index pixel, bool back) {
+  return axis.reaching(back ? axis.size - 1 - pixel : pixel, 1);
+}
+
+struct Geometry {
+  Index batch;
+  Count channels;
+  Axis y, x;
+
+  DEVICE Index at(Index plane, Index row, Index column) const { return (plane * y.size + row) * x.size + column; }
+};
+
+template <class S>
+struct GeneralVolume : PerThread {
+  Geometry g;
+  Scalars<S> input1, input2, output;
+
+  DEVICE void operator()(Index element) const {
+    Index sample = element;
+    const Index wo = g.x.outputs.peel(sample);
+    const Index ho = g.y.outputs.peel(sample);
+    const Index dx = g.x.shift(g.x.patch.peel(sample));
+    const Index dy = g.y.shift(g.y.patch.peel(sample));
+    S sum = 0;
+    each_tap(g.y, ho, [&](Index, Index y) {
+      each_tap(g.x, wo, [&](Index, Index x) {
+        if (!within(y + dy, g.y.size) || !within(x + dx, g.x.size)) return;
+        S part = 0;
+        for (Index plane = sample * g.channels; plane < (sample + 1) * g.channels; ++plane) {
+          add_product(part, input1[g.at(plane, y, x)], input2[g.at(plane, y + dy, x + dx)]);
+        }
+        sum += part;
+      });
+    });
+    output.set(element, sum);
+  }
+};
+
+template <class S>
+struct GeneralGather : PerThread {
+  Geometry g;
+  Scalars<S> grad, other, result;
+  bool second;
+
+  DEVICE void operator()(Index element) const {
+    Index plane = element;
+    const Index x = g.x.size.peel(plane);
+    const Index y = g.y.size.peel(plane);
+    const Index sample = g.channels.quotient(plane);
+    const Range ps = overlapping(g.y, y, second), qs = overlapping(g.x, x, second);
+    const int sign = second ? -1 : 1;
+    S sum = 0;
+    for (Index p = ps.begin; p < ps.end; ++p) {
+      for (Index q = qs.begin; q < qs.end; ++q) {
+        const Index other_y = y + sign * g.y.shift(p), other_x = x + sign * g.x.shift(q);
+        const Index rows = ((sample * g.y.patch + p) * g.x.patch + q) * g.y.outputs;
+        const S value = other[g.at(plane, other_y, other_x)];
+        each_reader(g.y, second ? other_y : y, [&](Index, Index ho) {
+          each_reader(g.x, second ? other_x : x,
+                      [&](Index, Index wo) { add_product(sum, grad[(rows + ho) * g.x.outputs + wo], value); });
+        });
+      }
+    }
+    result.set(element, sum);
+  }
+};
+
+}  // namespace accelops::correlation

@@ -1,0 +1,23 @@
+// DCNv4 is DCNv3's kernels on one packed tensor.
+#include "../dcnv3/dcnv3.h"
+#include "ops/dcnv4/arguments.h"
+
+namespace accelops::dcnv4 {
+
+template <class S>
+const char* forward(Launch& launch, const ForwardArguments& arguments) {
+  const dcnv3::Problem problem(arguments, arguments.offset_mask, arguments.offset_mask);
+  return dcnv3::sample<S>(launch, problem, arguments.output) ? "dcnv4_vectors" : "dcnv4_scalars";
+}
+
+template <class S>
+const char* backward(Launch& launch, const BackwardArguments& arguments) {
+  const dcnv3::Problem problem(arguments, arguments.offset_mask, arguments.offset_mask);
+  const dcnv3::Operands grads{arguments.grad_input, arguments.grad_offset_mask, arguments.grad_offset_mask};
+  dcnv3::gradients<S>(launch, problem, arguments.grad_output, grads);
+  return launch.call.deterministic ? "dcnv4_backward_lists" : "dcnv4_backward_atomics";
+}
+
+}  // namespace accelops::dcnv4
+
+ACCELOPS_ENTRY_POINTS(dcnv4)

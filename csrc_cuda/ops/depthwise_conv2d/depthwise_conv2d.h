@@ -1,0 +1,68 @@
+// Depthwise convolution's three passes, and the two tuned ways to launch them. Each way returns false, having done
+// nothing, if it cannot take the call.
+#pragma once
+
+#include "depthwise_general.h"
+#include "partials.h"
+
+namespace accelops::depthwise_conv2d {
+
+// The output from the input or, if `mirrored`, the input's gradient from the output's.
+template <class S>
+struct Filtering {
+  Scalars<S> source, weight, bias, target;
+  bool mirrored;
+};
+
+// The weight's and the bias's gradients, either of which may be left out.
+template <class S>
+struct Summing {
+  Scalars<S> grad, input, weight, bias;
+};
+
+// A filtering pass along one axis.
+struct Pass {
+  Index source, target, padding;
+
+  Pass(const Window& w, bool mirrored)
+      : source(mirrored ? w.outputs : w.size),
+        target(mirrored ? w.size : w.outputs),
+        padding(mirrored ? w.span() - w.padding : w.padding) {}
+};
+
+// Workspace for the partial sums of a weight and a bias, in slices of `units`.
+template <class S>
+struct Partials {
+  Index slices;
+  S *weight, *bias;
+
+  Partials(Launch& launch, const Geometry& g, Index units, Index tasks) {
+    const Index operands = g.batch * g.channels * (g.y.outputs * g.x.outputs + g.y.size * g.x.size / g.multiplier);
+    slices = slice_count(launch, units, tasks, g.channels * (g.taps() + 1), operands);
+    weight = launch.workspace<S>(g.channels * (g.taps() + 1) * slices);
+    bias = weight + g.channels * g.taps() * slices;
+  }
+
+  void finish(Launch& launch, const Geometry& g, const Summing<S>& pass) const {
+    if (pass.weight.data) finish_sums(launch, weight, slices, pass.weight, g.channels * g.taps());
+    if (pass.bias.data) finish_sums(launch, bias, slices, pass.bias, g.channels);
+  }
+
+  void sum_bias(Launch& launch, const Geometry& g, Scalars<S> grad) const {
+    launch.blocks(GeneralPartials<S>{g, grad, {}, bias, 1, 1, slices}, g.channels * slices, kScratchBytes);
+  }
+
+  static constexpr int kScratchBytes = team_scratch(GeneralPartials<S>::kThreads, 1) * sizeof(S);
+};
+
+// In depthwise_strips.cu and depthwise_tiles.cu, for float and double.
+template <class S>
+bool in_strips(Launch& launch, const Geometry& g, const Filtering<S>& pass);
+template <class S>
+bool in_strips(Launch& launch, const Geometry& g, const Summing<S>& pass);
+template <class S>
+bool in_tiles(Launch& launch, const Geometry& g, const Filtering<S>& pass);
+template <class S>
+bool in_tiles(Launch& launch, const Geometry& g, const Summing<S>& pass);
+
+}  // namespace accelops::depthwise_conv2d

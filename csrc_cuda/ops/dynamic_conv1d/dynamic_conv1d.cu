@@ -1,0 +1,96 @@
+// Dynamic convolution's entry points.
+#include "dynamic_conv1d.h"
+#include "ops/dynamic_conv1d/arguments.h"
+#include "partials.h"
+
+namespace accelops::dynamic_conv1d {
+namespace {
+
+Geometry geometry(const Inputs& arguments) {
+  const Index *shape = arguments.input.shape, *weight = arguments.weight.shape;
+  const Index heads = weight[2];
+  if (weight[3] > 1 << 30) throw Failure{"weight has more than 2^30 taps; use a smaller kernel"};
+  return {.steps = shape[0] - arguments.history,
+          .inputs = shape[0],
+          .row = shape[1] * shape[2],
+          .depth = shape[2] / heads,
+          .heads = heads,
+          .batch = shape[1],
+          .taps = int(weight[3]),
+          .step_stride = arguments.shared ? 0 : shape[1] * heads * weight[3],
+          .shift = arguments.history - arguments.padding_l,
+          .shared = arguments.shared};
+}
+
+// Returns whether the heads divided into vectors.
+template <class S>
+bool band(Launch& launch, const Geometry& g, Scalars<S> source, Scalars<S> weight, Scalars<S> target, bool transposed) {
+  const Index sources = transposed ? g.steps : g.inputs, targets = transposed ? g.inputs : g.steps;
+  const Index shift = transposed ? 1 - g.taps - g.shift : g.shift;
+  return with_widest(source, g.depth, [&](auto access) {
+    using V = decltype(access(source));
+    if constexpr (V::kWidth == 1) {
+      launch.threads(GeneralBand<S>{{}, g, source, target, weight, transposed, sources, shift, g.row}, targets * g.row);
+    } else {
+      const Index per_head = g.depth / V::kWidth;
+      const int columns = int(lesser(kColumns, kMostHeads * per_head));
+      const Index heads = ceil_div(columns, per_head) + (columns % per_head && per_head % columns);
+      const Index across = ceil_div(g.row, columns * V::kWidth);
+      const auto start = [&](auto is_short) {
+        using Kernel = Band<V, decltype(is_short)::value>;
+        launch.blocks(
+            Kernel{g, access(source), access(target), weight, transposed, sources, targets, shift, columns, across},
+            across * ceil_div(targets, kRuns * kRun), heads * Kernel::kHeadSize * sizeof(S));
+      };
+      g.taps <= kRun ? start(std::true_type{}) : start(std::false_type{});
+    }
+    return V::kWidth > 1;
+  });
+}
+
+template <class S>
+bool weight_gradient(Launch& launch, const Geometry& g, Scalars<S> grad, Scalars<S> input, Scalars<S> result) {
+  const Index runs = ceil_div(g.steps, kRun), row_blocks = ceil_div(g.taps + lesser(g.steps, kRun) - 1, kRun);
+  const Index copies = g.shared ? g.batch : 1, heads = g.shared ? Index(g.heads) : g.batch * g.heads;
+  return with_widest(input, g.depth, [&](auto access) {
+    using Kernel = BandGradient<decltype(access(input))>;
+    constexpr int kItems = Kernel::kThreads / Kernel::kLanes;
+    const Index taps = heads * g.taps, parts = lesser(g.steps, kRun);
+    Index slices = runs;
+    Scalars<S> sums = result;
+    if (g.shared) {
+      slices = slice_count(launch, runs * copies, ceil_div(heads * row_blocks, kItems), taps * parts, g.inputs * g.row);
+      sums = {launch.workspace<S>(taps * slices * parts), kDtype<S>};
+    }
+    launch.blocks(Kernel{g, access(grad), access(input), sums, row_blocks, slices, copies, heads, runs},
+                  ceil_div(heads * slices * row_blocks, kItems));
+    if (g.shared) finish_sums(launch, static_cast<const S*>(sums.data), slices * parts, result, taps);
+    return access(input).kWidth > 1;
+  });
+}
+
+template <class S>
+const char* forward(Launch& launch, const ForwardArguments& arguments) {
+  const auto input = scalars<S>(arguments.input), weight = scalars<S>(arguments.weight);
+  const bool vectors = band(launch, geometry(arguments), input, weight, scalars<S>(arguments.output), false);
+  return vectors ? "dynamic_conv1d_vectors" : "dynamic_conv1d_general";
+}
+
+template <class S>
+const char* backward(Launch& launch, const BackwardArguments& arguments) {
+  const Geometry g = geometry(arguments);
+  const auto grad = scalars<S>(arguments.grad_output);
+  bool vectors = false;
+  if (arguments.grad_weight) {
+    vectors = weight_gradient(launch, g, grad, scalars<S>(arguments.input), scalars<S>(arguments.grad_weight));
+  }
+  if (arguments.grad_input) {
+    vectors = band(launch, g, grad, scalars<S>(arguments.weight), scalars<S>(arguments.grad_input), true);
+  }
+  return vectors ? "dynamic_conv1d_backward_vectors" : "dynamic_conv1d_backward_general";
+}
+
+}  // namespace
+}  // namespace accelops::dynamic_conv1d
+
+ACCELOPS_ENTRY_POINTS(dynamic_conv1d)
