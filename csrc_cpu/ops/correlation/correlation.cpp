@@ -7,7 +7,7 @@ namespace accelops::correlation {
 // Whether the tuned kernel ran.
 template <class T>
 bool solve(Launch& launch, const Problem& problem) {
-  const Axis &y = problem.y, &x = problem.x;
+  const PatchAxis &y = problem.y, &x = problem.x;
   launch.expect_work(double(problem.batch) * problem.channels * y.size * x.size * y.patch * x.patch * y.kernel);
   if (sweep<T>(launch, problem)) return true;
   launch.parallel_runs(General<T>::tasks(problem), [&] { return General<T>(problem); });

@@ -3,12 +3,28 @@
 #pragma once
 
 #include "launch.h"
-#include "ops/correlation/patch.h"
+#include "ops/correlation/arguments.h"
 #include "tensor.h"
+#include "window.h"
 
 namespace accelops::correlation {
 
-using Axis = PatchAxis<Index>;
+struct PatchAxis : WindowAxis<Index> {
+  Index patch, step;  // the number of displacements, and the pixels in one
+  Index centre;       // the displacement that does not shift
+
+  Index shift(Index displacement) const { return (displacement - centre) * step; }
+
+  // The displacements that take some pixel of `pixels` to one inside the map.
+  Range reaching(Range pixels) const {
+    return steps_within(size + pixels.size() - 1, pixels.end - 1 + shift(0), step, patch);
+  }
+
+  // The pixels of `pixels` that a displacement leaves inside the map.
+  Range staying(Range pixels, Index displacement) const {
+    return pixels.within({-shift(displacement), size - shift(displacement)});
+  }
+};
 
 enum class Role { kOutput, kGradInput1, kGradInput2 };
 
@@ -24,7 +40,7 @@ struct Problem {
   Role role;
   Tensor fixed, displaced, volume;
   Index batch, channels;
-  Axis y, x;
+  PatchAxis y, x;
 
   Problem(const Inputs& arguments, Role role, const Tensor& fixed, const Tensor& displaced, const Tensor& volume)
       : role(role),
@@ -33,8 +49,8 @@ struct Problem {
         volume(volume),
         batch(fixed.shape[0]),
         channels(fixed.shape[1]),
-        y(patch_axis<Index>(arguments, volume, 0, flipped())),
-        x(patch_axis<Index>(arguments, volume, 1, flipped())) {}
+        y(axis(arguments, 0)),
+        x(axis(arguments, 1)) {}
 
   bool flipped() const { return role == Role::kGradInput2; }
 
@@ -46,6 +62,13 @@ struct Problem {
   Tile volume_tile(Index n, Index p, Range qs, Index row, Range columns) const {
     const Index stride = flipped() ? -volume.strides[2] : volume.strides[2];
     return {volume_at(n, p, qs.begin, row, columns.begin), qs.size(), stride, columns.size(), volume.strides[4]};
+  }
+
+ private:
+  PatchAxis axis(const Inputs& arguments, int i) const {
+    const Index patch = arguments.patch_size[i], centre = flipped() ? patch / 2 : (patch - 1) / 2;
+    return {window_axis<Index>(arguments, i, fixed.shape[2 + i], volume.shape[3 + i], arguments.kernel_size[i]), patch,
+            arguments.dilation_patch[i], centre};
   }
 };
 

@@ -13,13 +13,13 @@ constexpr Index kPiece = 256;  // columns of a map in one pass
 constexpr Index kDepth = 32;   // channels or displacements in one pass: 32 KB of float
 
 // The outputs whose window has its tap `tap` in `pixels`.
-inline Range outputs_reading(const Axis& axis, Index tap, Range pixels) {
+inline Range outputs_reading(const PatchAxis& axis, Index tap, Range pixels) {
   return steps_within(pixels.size(), axis.pixel(0, tap) - pixels.begin, axis.stride, axis.outputs);
 }
 
 // Calls body(output, pixel) for each tap of the windows of `outputs` that falls in `pixels`.
 template <class F>
-ACCELOPS_INLINE void each_tap(const Axis& axis, Range outputs, Range pixels, F body) {
+ACCELOPS_INLINE void each_tap(const PatchAxis& axis, Range outputs, Range pixels, F body) {
   const Index spread = (outputs.size() - 1) * axis.stride, last = axis.pixel(outputs.end - 1, 0);
   const Range taps = steps_within(pixels.size() + spread, last - pixels.begin, axis.dilation, axis.kernel);
   for (Index tap = taps.begin; tap < taps.end; ++tap) {
@@ -32,7 +32,7 @@ ACCELOPS_INLINE void each_tap(const Axis& axis, Range outputs, Range pixels, F b
 }
 
 // The outputs whose windows span some of `pixels`.
-inline Range outputs_spanning(const Axis& axis, Range pixels) {
+inline Range outputs_spanning(const PatchAxis& axis, Range pixels) {
   return outputs_reading(axis, axis.kernel - 1, {pixels.begin, pixels.end + axis.span()});
 }
 
@@ -53,7 +53,7 @@ class General {
         covered_(pitch_) {}
 
   static Index tasks(const Problem& problem) {
-    const Axis &y = problem.y, &x = problem.x;
+    const PatchAxis &y = problem.y, &x = problem.x;
     return problem.role == Role::kOutput
                ? problem.batch * y.patch * y.outputs * ceil_div(x.patch, kDepth) * ceil_div(x.outputs, kPiece)
                : problem.batch * y.size * ceil_div(problem.channels, kDepth) * ceil_div(x.size, kPiece);
@@ -157,7 +157,7 @@ class General {
   }
 
   const Problem& problem_;
-  const Axis y_, x_;
+  const PatchAxis y_, x_;
   const Index pitch_;
   Buffer<T> fixed_, displaced_, sums_, line_;
   Buffer<Int<T>> covered_;

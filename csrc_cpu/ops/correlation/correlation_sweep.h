@@ -234,7 +234,7 @@ class Sweep {
 
   const Problem& problem_;
   const Split<T>& split_;
-  const Axis y_, x_;
+  const PatchAxis y_, x_;
   const Range live_;
   const Index slots_, pitch_, row_pitch_;
   Buffer<T> ring_, row_, volume_;
@@ -247,7 +247,7 @@ class Sweep {
 // The problem as one of stride 1, if it is one: a stride that divides the step only skips pixels.
 inline std::optional<Problem> pointwise(Problem problem) {
   for (int i = 0; i < 2; ++i) {
-    Axis& axis = i ? problem.x : problem.y;
+    PatchAxis& axis = i ? problem.x : problem.y;
     if (axis.kernel != 1 || axis.padding || axis.step % axis.stride) return std::nullopt;
     problem.fixed.strides[2 + i] *= axis.stride;
     problem.displaced.strides[2 + i] *= axis.stride;

@@ -1,6 +1,7 @@
 // Correlation's entry points: which kernels a call gets, and their tiles.
 #include "correlation_general.h"
 #include "correlation_tiles.h"
+#include "ops/correlation/arguments.h"
 
 namespace accelops::correlation {
 namespace {
@@ -9,13 +10,17 @@ constexpr Index kMostStep = 8;  // lattices any sparser leave tiles and cache li
 
 // `volume` is the output or its gradient.
 Geometry geometry(const Inputs& arguments, const TensorArgument& volume) {
-  const Index batch = arguments.input1.shape[0], channels = arguments.input1.shape[1];
-  return {batch, channels, patch_axis<Count>(arguments, volume, 0), patch_axis<Count>(arguments, volume, 1)};
+  const Index* shape = arguments.input1.shape;
+  const auto axis = [&](int i) {
+    const Window window = window_axis<Count>(arguments, i, shape[2 + i], volume.shape[3 + i], arguments.kernel_size[i]);
+    return PatchAxis{window, arguments.patch_size[i], arguments.dilation_patch[i]};
+  };
+  return {shape[0], shape[1], axis(0), axis(1)};
 }
 
 // With a stride that divides the step, every pixel that is read lies on the lattice of some output.
 bool tiles_fit(const Geometry& g) {
-  const auto fits = [](const Axis& a) {
+  const auto fits = [](const PatchAxis& a) {
     return a.kernel == 1 && a.padding == 0 && a.step <= kMostStep && a.step % a.stride == 0 && a.size < kMostSide;
   };
   return fits(g.y) && fits(g.x);
@@ -25,7 +30,7 @@ Point strides(const Geometry& g) { return {int(g.y.stride), int(g.x.stride)}; }
 
 template <class S>
 Patch patch_of(const Geometry& g, bool mirrored, int most_band) {
-  const auto lowest = [&](const Axis& a) { return -int(mirrored ? a.patch - 1 - a.centre : a.centre); };
+  const auto lowest = [&](const PatchAxis& a) { return -int(mirrored ? a.patch - 1 - a.centre() : a.centre()); };
   return Patch::make<S>({int(g.y.patch), int(g.x.patch)}, {lowest(g.y), lowest(g.x)}, most_band);
 }
 

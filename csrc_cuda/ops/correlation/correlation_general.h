@@ -2,22 +2,27 @@
 #pragma once
 
 #include "launch.h"
-#include "ops/correlation/patch.h"
 #include "taps.h"
 
 namespace accelops::correlation {
 
-using Axis = PatchAxis<Count>;
+// Unlike the CPU's, it works its centre out each time: storing that costs these kernels up to seven registers.
+struct PatchAxis : Window {
+  Count patch, step;  // the number of displacements, and the pixels in one
 
-// The displacements that take the pixel, or if `back` bring it, from inside the map.
-DEVICE Range overlapping(const Axis& axis, Index pixel, bool back) {
-  return axis.reaching(back ? axis.size - 1 - pixel : pixel, 1);
-}
+  ANYWHERE Index centre() const { return (patch - 1) / 2; }
+  DEVICE Index shift(Index displacement) const { return (displacement - centre()) * step; }
+
+  // The displacements that take the pixel, or if `back` bring it, from inside the map.
+  DEVICE Range overlapping(Index pixel, bool back) const {
+    return steps_within(size, (back ? size - 1 - pixel : pixel) + shift(0), step, patch);
+  }
+};
 
 struct Geometry {
   Index batch;
   Count channels;
-  Axis y, x;
+  PatchAxis y, x;
 
   DEVICE Index at(Index plane, Index row, Index column) const { return (plane * y.size + row) * x.size + column; }
 };
@@ -59,7 +64,7 @@ struct GeneralGather : PerThread {
     const Index x = g.x.size.peel(plane);
     const Index y = g.y.size.peel(plane);
     const Index sample = g.channels.quotient(plane);
-    const Range ps = overlapping(g.y, y, second), qs = overlapping(g.x, x, second);
+    const Range ps = g.y.overlapping(y, second), qs = g.x.overlapping(x, second);
     const int sign = second ? -1 : 1;
     S sum = 0;
     for (Index p = ps.begin; p < ps.end; ++p) {

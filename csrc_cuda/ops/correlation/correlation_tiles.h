@@ -119,8 +119,9 @@ struct TiledGather {
     S* const weights = shared<S>() + tile.size();
     Sums sums{};
     for (int q = -patch.lead; q < patch.size.x; q += kSteps) {
-      for (int p = 0, in_band = -1; p < patch.size.y; ++p) {
-        in_band = in_band + 1 < patch.band ? in_band + 1 : 0;
+      for (int p = 0, next_in_band = 0; p < patch.size.y; ++p) {
+        const int in_band = next_in_band;
+        next_in_band = in_band + 1 < patch.band ? in_band + 1 : 0;
         const Point shift{patch.lowest.y + p, patch.lowest.x + q}, shifted = grad.moved(corner, shift.y, shift.x);
         __syncthreads();  // the last row's tiles have been read
         if (in_band == 0) {

@@ -10,6 +10,7 @@ namespace accelops::dcnv3 {
 struct Operands {
   const TensorArgument &input, &offset, &mask;
 
+  // It compares the arguments and not their data, since two operands of DCNv3 may share their memory.
   bool packed() const { return &offset == &mask; }
 };
 
