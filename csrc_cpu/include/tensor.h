@@ -28,7 +28,7 @@ struct Tensor : TensorArgument {
     return dtype == kDtype<T> && reinterpret_cast<uintptr_t>(data) % sizeof(T) == 0;
   }
 
-  // The buffer's rows are `pitch` apart. Nothing outside the tile is touched, on either side.
+  // These take only floating dtypes. The buffer's rows are `pitch` apart. Nothing outside the tile is touched.
   template <class T>
   void read(const Tile& tile, T* buffer, Index pitch) const;
   template <class T>
