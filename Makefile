@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(shell find csrc_* -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 
-.PHONY: verify test bench wheel headers lint format clean
+.PHONY: verify test bench wheel headers reference lint format clean
 
 verify: .venv/installed
 	$(BIN)/accelops verify $(ARGS)
@@ -23,7 +23,10 @@ wheel: .venv/tools
 
 # After a change to an operator's arguments. It builds nothing first, since the kernels may need the new header.
 headers: .venv/tools
-	$(BIN)/python -m backends.native._header
+	$(BIN)/python -m backends.builder._header
+
+reference: .venv/installed
+	$(BIN)/python ci/reference.py >docs/api.md
 
 lint: .venv/tools
 	$(BIN)/ruff check .
@@ -44,6 +47,6 @@ clean:
 	$(BIN)/pip install --quiet -r ci/requirements.txt
 	touch $@
 
-.venv/installed: .venv/tools pyproject.toml setup.py $(wildcard backends/native/*.py) $(NATIVE)
+.venv/installed: .venv/tools pyproject.toml setup.py $(wildcard backends/builder/*.py) $(NATIVE)
 	$(BIN)/pip install --quiet --editable .
 	touch $@

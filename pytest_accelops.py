@@ -13,9 +13,10 @@ import pytest
 if TYPE_CHECKING:
     import torch
 
-    from accelops._backend import Backend
+    from accelops.extend import Backend, Operator
 
 _DTYPES = "float64", "float32", "float16", "bfloat16"
+_FAILED = " failed to load"
 _BACKENDS = pytest.StashKey[dict[str, str | None]]()
 
 
@@ -25,6 +26,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "device": "backends for the accel_device fixture, each of which must be there; `accelerator` is any but the "
         "CPU, and `present` all that the node has (default: ACCELOPS_BACKEND, or else present)",
         "dtype": f"dtypes for the accel_dtype fixture: {', '.join(_DTYPES)} (default: all that each device has)",
+        "op": "operators for the accel_operator fixture, with * as a wildcard, as in 'mylib::*' (default: all)",
     }
     for name, text in helps.items():
         group.addoption(f"--accel-{name}", action="append", default=[], metavar="NAME[,NAME]", help=text)
@@ -59,18 +61,19 @@ def _backends(config: pytest.Config) -> dict[str, str | None]:
 
 
 def _select(config: pytest.Config) -> dict[str, str | None]:
-    from accelops import _backend
+    from accelops._core import backends
 
-    names = _asked(config, "device", ini=not _backend.REQUESTED) or [_backend.REQUESTED or "present"]
-    automatic = [each for each in _backend.AVAILABLE.values() if each.automatic]
+    backends.settle()
+    names = _asked(config, "device", ini=not backends.REQUESTED) or [backends.REQUESTED or "present"]
+    automatic = [each for each in backends.AVAILABLE.values() if each.automatic]
     accelerators = [each.name for each in automatic if each.device.type != "cpu"]
     if "accelerator" in names and not accelerators:
         raise ValueError("--accel-device accelerator: this node has none that accelops can use; see `accelops doctor`")
     groups = {
-        "present": ["cpu" if "cpu" in _backend.AVAILABLE else "portable", *accelerators],
+        "present": ["cpu" if "cpu" in backends.AVAILABLE else "portable", *accelerators],
         "accelerator": accelerators,
     }
-    chosen = [_backend.find(each, "--accel-device") for name in names for each in groups.get(name, [name])]
+    chosen = [backends.find(each, "--accel-device") for name in names for each in groups.get(name, [name])]
     if not config.pluginmanager.has_plugin("dsession"):  # xdist's controller must not take a GPU from its workers.
         for backend in chosen:
             backend.describe(_own_device(config, backend))  # This raises if its library does not fit.
@@ -81,15 +84,14 @@ def _select(config: pytest.Config) -> dict[str, str | None]:
             raise ValueError(f"--accel-dtype {name}: no selected device has it")
     selected: dict[str, str | None] = dict.fromkeys(backend.name for backend in chosen)
     if "present" in names:  # hardware that the node has and accelops cannot use must not vanish from the run
-        for name, reason in _backend.UNAVAILABLE.items():
-            known: Any = _backend.KNOWN.get(name)
-            if hasattr(known, "present") and known.present():
+        for name, reason in backends.UNAVAILABLE.items():
+            if name in backends.KNOWN and backends.KNOWN[name].present():
                 selected[name] = reason
     return selected
 
 
 def _devices(backend: "Backend") -> list["torch.device"]:
-    return (backend.devices() if hasattr(backend, "devices") else None) or [backend.device]
+    return backend.devices() or [backend.device]
 
 
 def _own_device(config: pytest.Config, backend: "Backend") -> "torch.device":
@@ -106,11 +108,13 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
             pytest.fail(f"{metafunc.definition.nodeid}: pytest.mark.accel {fault}", pytrace=False)
     own = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize") if mark.args]
     taken = {name.strip() for names in own for name in (names.split(",") if isinstance(names, str) else names)}
+    if "accel_operator" in metafunc.fixturenames and "accel_operator" not in taken:
+        metafunc.parametrize("accel_operator", _operators(metafunc.config), indirect=True)
     taken |= {"accel_backend"} if "accel_device" in taken else set()
     names = [name for name in ("accel_backend", "accel_dtype") if name in metafunc.fixturenames and name not in taken]
     if not names:
         return
-    from accelops import _backend
+    from accelops._core import backends
 
     mark = metafunc.definition.get_closest_marker("accel")
     patterns, narrowed = (mark.args, mark.kwargs.get("dtypes")) if mark else ((), None)
@@ -121,7 +125,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         if patterns and not any(fnmatchcase(name, pattern) for pattern in patterns):
             continue
         for dtype in dtypes if "accel_dtype" in names else [""]:
-            lacking = dtype and not absence and dtype not in _names(_backend.AVAILABLE[name].dtypes)
+            lacking = dtype and not absence and dtype not in _names(backends.AVAILABLE[name].dtypes)
             reason = absence or (lacking and f"{name} does not serve {dtype}")
             values = tuple({"accel_backend": name, "accel_dtype": dtype}[each] for each in names)
             if asked or not lacking:
@@ -132,15 +136,28 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     metafunc.parametrize(names, list(parameters.values()) or [skipped], indirect=True)
 
 
+def _operators(config: pytest.Config) -> list[str]:
+    """A package that fails to load stands among them by its own name, so that its failure is a test's."""
+    from accelops.extend._installed import installed
+
+    operators, failures = installed()
+    patterns = _asked(config, "op") or ["*"]
+    for pattern in patterns:
+        if not failures and not any(fnmatchcase(name, pattern) for name in operators):
+            raise pytest.UsageError(f"--accel-op {pattern!r} matches nothing; choose from {', '.join(operators)}")
+    selected = [name for name in operators if any(fnmatchcase(name, pattern) for pattern in patterns)]
+    return [*selected, *(f"{name}{_FAILED}" for name in failures)]
+
+
 def _names(dtypes: Collection[object]) -> list[str]:
     return [str(dtype).removeprefix("torch.") for dtype in dtypes]
 
 
 def _fault_in(marker: pytest.Mark) -> str | None:
     """A marker that can select nothing on any node is a mistake, which a skip would hide."""
-    from accelops import _backend
+    from accelops._core import backends
 
-    known = sorted({*_backend.KNOWN, *_backend.AVAILABLE, *_backend.UNAVAILABLE})
+    known = sorted({*backends.KNOWN, *backends.AVAILABLE, *backends.UNAVAILABLE})
     for pattern in marker.args:
         if not isinstance(pattern, str) or not any(fnmatchcase(name, pattern) for name in known):
             return f"has {pattern!r}, which matches no installed backend; give it any of {', '.join(known)}"
@@ -172,7 +189,7 @@ def accel_backend(request: pytest.FixtureRequest) -> Iterator["Backend"]:
 
     with ExitStack() as stack:
         backend = stack.enter_context(accelops.use_backend(request.param))
-        if len(_devices(backend)) > 1 and hasattr(backend, "current"):
+        if len(_devices(backend)) > 1:
             stack.enter_context(backend.current(_own_device(request.config, backend)))
         yield backend
 
@@ -190,3 +207,14 @@ def accel_dtype(request: pytest.FixtureRequest) -> "torch.dtype":
 
     dtype: torch.dtype = getattr(torch, request.param)
     return dtype
+
+
+@pytest.fixture
+def accel_operator(request: pytest.FixtureRequest) -> "Operator[Any]":
+    """Each of accelops' operators in turn, and each of those in the entry-point group `accelops.operators`."""
+    from accelops.extend._installed import installed
+
+    operators, failures = installed()
+    if request.param.endswith(_FAILED):
+        pytest.fail(failures[request.param.removesuffix(_FAILED)], pytrace=False)
+    return operators[request.param]

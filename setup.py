@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from setuptools import Distribution, setup
+from setuptools import Distribution, find_packages, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
@@ -18,7 +18,7 @@ class NativeDistribution(Distribution):
 
 class BuildNative(build_ext):
     def run(self) -> None:
-        from backends.native._install import install
+        from backends.builder._install import install
 
         in_place = self.inplace or self.editable_mode
         install(ROOT / "backends" if in_place else Path(self.build_lib, "accelops_backends"), ROOT / "build/native")
@@ -29,4 +29,15 @@ class AnyPythonWheel(bdist_wheel):
         return "py3", "none", super().get_tag()[2]
 
 
-setup(distclass=NativeDistribution, cmdclass={"build_ext": BuildNative, "bdist_wheel": AnyPythonWheel})
+def packages() -> list[str]:
+    """`backends` is installed as `accelops_backends`, with the native sources inside it."""
+    python = find_packages(ROOT, include=["accelops", "accelops.*", "backends", "backends.*"])
+    installed = [name if name.startswith("accelops") else f"accelops_{name}" for name in python]
+    return [*installed, "accelops.compat._site", *(f"accelops_backends.{path.name}" for path in ROOT.glob("csrc_*"))]
+
+
+setup(
+    packages=packages(),
+    distclass=NativeDistribution,
+    cmdclass={"build_ext": BuildNative, "bdist_wheel": AnyPythonWheel},
+)

@@ -3,8 +3,9 @@
 from . import _startup  # noqa: F401  before anything imports torch
 
 # isort: split
-from . import compat, conv2d_gradfix, nn
-from ._backend import backend, use_backend
+from . import compat, conv2d_gradfix, extend, nn, testing
+from ._core import backends as _backends
+from ._core.backends import backend, use_backend
 from .compat._accelerate import accelerate
 from .ops._correlation import correlation
 from .ops._dcnv3 import dcnv3
@@ -24,7 +25,11 @@ __all__ = [
     "dcnv4",
     "depthwise_conv2d",
     "dynamic_conv1d",
+    "extend",
     "ms_deform_attn",
     "nn",
+    "testing",
     "use_backend",
 ]
+
+_backends.discover()

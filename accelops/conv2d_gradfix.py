@@ -1,9 +1,4 @@
-"""Convolutions whose gradients of every order are first-order convolutions. It stands in for StyleGAN's module.
-
-with conv2d_gradfix.no_weight_gradients():
-    (grad,) = torch.autograd.grad(logits.sum(), images, create_graph=True)
-grad.square().sum().backward()
-"""
+"""Convolutions whose gradients of every order are first-order convolutions. They replace StyleGAN's module."""
 
 import contextlib as _contextlib
 import threading as _threading
@@ -11,10 +6,10 @@ from collections.abc import Iterator as _Iterator
 
 import torch as _torch
 
-from ._arguments import IntOrPair as _IntOrPair
-from ._capture import is_captured as _is_captured
-from ._convolution import convolve as _convolve
-from .ops import _conv2d_gradfix
+from ._core.capture import is_captured as _is_captured
+from .extend import IntOrPair as _IntOrPair
+from .ops._conv2d_gradfix import op as _op
+from .ops._convolution import convolve as _convolve
 
 __all__ = ["conv2d", "conv_transpose2d", "enabled", "no_weight_gradients", "weight_gradients_disabled"]
 
@@ -35,10 +30,10 @@ def conv2d(
     dilation: _IntOrPair = 1,
     groups: int = 1,
 ) -> _torch.Tensor:
-    """`F.conv2d`."""
+    """`F.conv2d`, with the same arguments and results."""
     if not enabled or _is_captured(input):
         return _torch.conv2d(input, weight, bias, stride, padding, dilation, groups)
-    return _convolve(_conv2d_gradfix.call, (input, weight, bias), stride, padding, dilation, groups, False, 0)
+    return _convolve(_op, input, weight, bias, stride, padding, dilation, (groups, False, 0))
 
 
 def conv_transpose2d(
@@ -51,13 +46,12 @@ def conv_transpose2d(
     groups: int = 1,
     dilation: _IntOrPair = 1,
 ) -> _torch.Tensor:
-    """`F.conv_transpose2d`."""
+    """`F.conv_transpose2d`, with the same arguments and results."""
     if not enabled or _is_captured(input):
         return _torch.conv_transpose2d(input, weight, bias, stride, padding, output_padding, groups, dilation)
     if isinstance(padding, str):
         raise TypeError(f"padding is {padding!r}; pass an int or an (h, w) pair to a transposed convolution")
-    tensors = input, weight, bias
-    return _convolve(_conv2d_gradfix.call, tensors, stride, padding, dilation, groups, True, output_padding)
+    return _convolve(_op, input, weight, bias, stride, padding, dilation, (groups, True, output_padding))
 
 
 @_contextlib.contextmanager
@@ -65,6 +59,13 @@ def no_weight_gradients(disable: bool = True) -> _Iterator[None]:
     """A backward pass inside this block skips the weights' gradients. The graph that it creates still reaches them.
 
     It holds for the whole process, until the last such block of any thread has ended.
+
+    >>> images, weight = torch.randn(1, 3, 8, 8, requires_grad=True), torch.randn(4, 3, 3, 3, requires_grad=True)
+    >>> with no_weight_gradients():
+    ...     (grad,) = torch.autograd.grad(conv2d(images, weight).sum(), images, create_graph=True)
+    >>> grad.square().sum().backward()
+    >>> weight.grad.shape
+    torch.Size([4, 3, 3, 3])
     """
     global weight_gradients_disabled, _open_blocks, _outside_blocks
     if not disable:

@@ -19,12 +19,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accelops import _backend
+from accelops._core import backends
 from accelops.cli._main import main
+from accelops_backends.builder import _build
 from accelops_backends.cpu import Cpu
 from accelops_backends.emulated import CudaEmulated
-from accelops_backends.native import _build, _store
-from accelops_backends.native._library import Call, Library
+from accelops_backends.runtime import _store
+from accelops_backends.runtime._library import Call, Library
 
 COMPILER = "aarch64-linux-gnu-g++"
 
@@ -107,5 +108,5 @@ class Fibers(CudaEmulated):
 
 
 if __name__ == "__main__":
-    _backend.AVAILABLE |= {backend.name: backend for backend in (Neon(), Lowered(), Fibers())}
+    backends.AVAILABLE |= {backend.name: backend for backend in (Neon(), Lowered(), Fibers())}
     sys.exit(main(sys.argv[2:]))

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from backends.native import _build, _hipcc, _nvcc, _toolkits
+from backends.builder import _build, _hipcc, _nvcc, _toolkits
 
 # The accesses, with their widths in bytes, that each tuned kernel must have. Tiles take half types a span at a time.
 _REQUIRED = {

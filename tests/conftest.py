@@ -5,9 +5,10 @@ from importlib.util import find_spec
 import pytest
 import torch
 from fake_node import Node
+from samples import OPERATORS
 
-from accelops import _backend, compat
-from accelops._dispatch import OPERATORS
+from accelops import compat
+from accelops._core import backends
 from accelops.cli._main import main
 from accelops.compat import _finder
 from accelops.testing._parity import determinism
@@ -52,7 +53,7 @@ def device(accel_device):
 @pytest.fixture
 def command(capsys, monkeypatch):
     """Runs the command line, and gives its exit code and its two outputs."""
-    monkeypatch.setattr(_backend, "REQUESTED", None)
+    monkeypatch.setattr(backends, "REQUESTED", None)
 
     def run(*arguments):
         code = main(list(map(str, arguments)))

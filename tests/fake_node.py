@@ -1,7 +1,8 @@
 """The files and the tools by which a machine shows its accelerators, in a temporary folder."""
 
 from accelops_backends import npu
-from accelops_backends.native import _kfd, _nvidia, _pci, _toolkits
+from accelops_backends.builder import _toolkits
+from accelops_backends.runtime import _kfd, _nvidia, _pci
 
 
 class Node:

@@ -1,39 +1,81 @@
-"""Inputs, calls and stand-in backends for tests that hold for every operator."""
+"""Inputs, calls and altered backends for tests that hold for every operator."""
 
 import os
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from accelops._cases import Extent
-from accelops._dispatch import OPERATORS
-from accelops._plan import DTYPES
-from accelops.testing import _inputs
+from accelops._core import backends
+from accelops._core.checks import make_plan
+from accelops._core.definition import DTYPES
+from accelops._core.signature import Call
+from accelops.extend import Case, Extent
+from accelops.extend._installed import installed
 from accelops.testing._parity import Trial, dtype_name
+from accelops.testing._sample import Sample, draw
 from accelops_backends.cpu import Cpu
 
 ROOT = Path(__file__).parent.parent
-SMALL_CASES = [(op, case) for op in OPERATORS.values() for case in op.cases if not case.large]
+OPERATORS = {name: operator for name, operator in installed().operators.items() if "::" not in name}
+SMALL_CASES = [(op, case) for op in OPERATORS.values() for case in op.suite.cases if not case.large]
 EACH_DTYPE = {"argnames": "dtype", "argvalues": DTYPES, "ids": dtype_name}
 
 
 def named(operator, name):
-    return next(case for case in operator.cases if case.name == name)
+    return next(case for case in operator.suite.cases if case.name == name)
+
+
+def is_composite(operator):
+    """Whether it has no kernel of its own, and so needs no backend."""
+    return any(not kernel.backends for kernel in operator.kernels)
+
+
+def drawn(operator, case, dtype, seed):
+    """grad_output, and then the operands that the case has."""
+    return draw(operator, case, dtype, seed).tensors
+
+
+def as_sample(operator, case, tensors):
+    names = [slot.name for slot in operator.operands]
+    return Sample(operator, case, {"output": tensors[0]}, dict(zip(names, tensors[1:], strict=False)))
+
+
+def placed(operator, case, tensors, device):
+    return as_sample(operator, case, tensors).on(device).tensors
+
+
+def results_on(backend, operator, tensors, options):
+    """The output and the gradients, by the path that a user's call takes."""
+    sample = as_sample(operator, Case("given").replace(options=options), tensors)
+    with backends.using(backend):
+        return list(sample.results(sample.as_users_call).values())
+
+
+def plan_of(operator, inputs, options, needs=None):
+    return make_plan(operator, Call(inputs, options, (), needs))
+
+
+def floating(tensors):
+    return [tensor for tensor in tensors if tensor is not None and tensor.is_floating_point()]
 
 
 def sample(operator, device="cpu", dtype=torch.float64, extent=(2, 2, 3, 4), seed=0):
     """The public call of the operator's tiny row, its grad_output and its inputs."""
-    case = replace(operator.tiny.case, extent=Extent(*extent), large=False)
-    grad_output, *inputs = (tensor.to(device) for tensor in _inputs.draw(operator, case, dtype, seed))
-    return operator.tiny.call, grad_output, inputs
+    case, call = operator.suite.tiny
+    grad_output, *inputs = (t.to(device) for t in drawn(operator, case.replace(extent=Extent(*extent)), dtype, seed))
+    return call, grad_output, inputs
 
 
 def reference(operator):
     """The definition, for the inputs of `sample`, as ordinary PyTorch."""
-    return lambda *inputs: operator.reference(*operator.filled(inputs), operator.tiny.case.options, inputs[0].dtype)
+    options = operator.suite.tiny.case.options
+    return lambda *inputs: operator.reference(*operator.filled(inputs), options, inputs[0].dtype)
+
+
+def as_users_call(operator, case):
+    return lambda *inputs: operator.suite.through(*operator.filled(inputs), case.options)
 
 
 def leaves(tensors):

@@ -23,7 +23,18 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        leg: [lint, cpu, cuda-compile, rocm-compile, cuda-emulated, rocm-emulated, npu-standin, aarch64]
+        leg:
+          - lint
+          - cpu
+          - cuda-compile
+          - rocm-compile
+          - cuda-emulated
+          - rocm-emulated
+          - npu-mock
+          - aarch64
+          - example
+          - torch-oldest
+          - torch-newest
     env:
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu # torch-npu refuses a CUDA build of torch
     steps:

@@ -3,12 +3,12 @@
 import argparse
 from typing import Any
 
-from .. import _backend
+from .._core import backends
 from . import _selection
 
 
 def _buildable() -> dict[str, Any]:
-    return {name: each for name, each in _backend.KNOWN.items() if hasattr(each, "build")}
+    return {name: each for name, each in backends.KNOWN.items() if hasattr(each, "build")}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     if unknown := [name for name in names if name not in backends]:
         raise ValueError(f"{unknown[0]!r} has no library to build; choose from {', '.join(backends)}")
     if not names:
-        names = [name for name, each in backends.items() if hasattr(each, "present") and each.present()]
+        names = [name for name, each in backends.items() if each.present()]
         names += ["cpu"] * (not names or bool(backends["cpu"].diagnose()))
     for name in names:
         for path, facts in backends[name].build(architectures).items():

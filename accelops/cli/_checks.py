@@ -2,49 +2,54 @@
 
 import argparse
 import os
+import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from .. import _backend, _startup
-from .._backend import Backend
-from .._cases import Case
-from .._operator import Operator
-from ..testing._parity import SATURATES, Named, Result, Trial, dtype_name
+from .. import _startup
+from .._core import backends
+from ..extend import Backend, Case, Operator
+from ..extend._installed import installed
+from ..testing._parity import Result, Trial, dtype_name
+from ..testing._sample import Named
 from . import _files, _report, _selection, _terminal
 from ._rank import place
 from ._report import Record, Target
 
-Job = tuple[Operator, Case, torch.dtype]
+Job = tuple[Operator[Any], Case, torch.dtype]
 
 
 def jobs(args: argparse.Namespace) -> list[Job]:
     """A model-sized case runs under --full, or when it is named outright."""
-    cases = [(operator, case) for operator in _selection.operators(args) for case in operator.cases]
+    cases = [(operator, case) for operator in _selection.operators(args) for case in operator.suite.cases]
     cases = [
         (op, case) for op, case in cases if args.full or not case.large or case.name in _selection.split(args.case)
     ]
-    names = _selection.matching("--case", args.case, (case.name for _, case in cases))
+    names = _selection.matching("--case", args.case, (case.name for _, case in cases)) if cases or args.case else []
     return [(op, case, dtype) for op, case in cases if case.name in names for dtype in _selection.dtypes(args.dtype)]
 
 
 def entries(args: argparse.Namespace, share: tuple[int, int] | None = None) -> Iterator[Record]:
     """With a `share`, this is one of that many processes that divide all of the node's devices among them."""
     work = jobs(args)
-    targets = _selection.targets(args, _backend.unasked())
-    empty = [backend for backend, _ in targets if hasattr(backend, "devices") and not backend.devices()]
+    targets = _selection.targets(args, backends.unasked())
+    empty = [backend for backend, _ in targets if backend.devices() == []]
     targets = [(backend, device) for backend, device in targets if backend not in empty]
     unmet = _unmet_requirements(args.require, targets)
     problems = unmet + [_startup.TORCH_FAILURE] * bool(_startup.TORCH_FAILURE)
     problems += [f"backend {backend.name} has no device to check; `accelops doctor` says why" for backend in empty]
-    if not (args.backend or _backend.REQUESTED):
+    problems += installed().failures.values()
+    if not (args.backend or backends.REQUESTED):
         if not any(backend.automatic for backend, _ in targets):
             problems.append("no backend that serves calls on its own was checked; `accelops doctor` says why")
         if (share is None or share[0] == 0) and args.device is None:  # A node must not pass with its GPUs unchecked.
-            problems += [f"{problem} (`--backend cpu` checks the CPU alone)" for problem in _backend.problems()]
+            problems += [f"{problem} (`--backend cpu` checks the CPU alone)" for problem in backends.problems()]
     if share and args.device is None:
         targets = _shared(targets, *share)
     if args.dump:
@@ -53,7 +58,9 @@ def entries(args: argparse.Namespace, share: tuple[int, int] | None = None) -> I
     yield _report.begin("verify", targets, seed=args.seed)
     if unmet:
         return
-    ran, skips = set(), []
+    ran, unserved = set(), []
+    for result in _without_cases(args, work, targets):
+        yield {"results": [asdict(result) | {"repeat": ""}]}
     for job in _terminal.progress(work, _label) if place().rank == 0 else work:
         trial = Trial(*job, args.seed)
         for backend, device in targets:
@@ -61,11 +68,22 @@ def entries(args: argparse.Namespace, share: tuple[int, int] | None = None) -> I
             result, actual = trial.run(backend, device)
             if args.dump and result.status in ("mismatch", "error"):
                 result.message += f"\n  tensors: {_dump(trial, backend, result, actual, args.dump)}"
-            skips.append(result.message) if result.status == "skip" else ran.add(backend.name)
+            if result.status != "skip":
+                ran.add(backend.name)
+            elif args.dtype and trial.dtype not in backend.dtypes:
+                unserved.append(result.message)
             yield {"results": [asdict(result) | {"repeat": repeat_command(result, args.seed)}]}
     idle = [f"no case ran on {backend.name}" for backend, _ in targets if backend.name not in ran]
-    unserved = [skip for skip in skips if skip != SATURATES] if args.dtype else []
     yield {"problems": list(dict.fromkeys(idle + unserved))}
+
+
+def _without_cases(args: argparse.Namespace, work: Sequence[Job], targets: Sequence[Target]) -> Iterator[Result]:
+    """An operator with nothing to run is a visible skip."""
+    busy = {operator for operator, _, _ in work}
+    for operator in [] if args.case else _selection.operators(args):
+        for backend, device in [] if operator in busy else targets:
+            message = f"{operator.name} has no case to run; declare a small one with its `cases`"
+            yield Result(backend.name, str(device), operator.name, "-", "-", "bounded", "skip", message)
 
 
 def assemble(args: argparse.Namespace, given: Iterable[Record]) -> Record:
@@ -86,10 +104,8 @@ def _label(job: Job) -> str:
 
 def _shared(targets: Sequence[Target], index: int, count: int) -> list[Target]:
     """The accelerators go round the processes, and the first process has the CPU."""
-    devices = [
-        (backend, device) for backend, _ in targets if hasattr(backend, "devices") for device in backend.devices()
-    ]
-    others = [target for target in targets if not hasattr(target[0], "devices")]
+    devices = [(backend, device) for backend, _ in targets for device in backend.devices() or ()]
+    others = [target for target in targets if target[0].devices() is None]
     if not devices:
         return others
     return others * (index == 0) + (devices[index::count] or [devices[index % len(devices)]])
@@ -117,17 +133,16 @@ def repeat_command(result: Result, seed: int) -> str:
 
 
 def _dump(trial: Trial, backend: Backend, result: Result, actual: Named, directory: Path) -> Path:
-    inputs = ["grad_output", *(operand.name for operand in trial.operator.operands)]
-    content = {
-        "options": trial.case.options._asdict(),
-        "layout": trial.case.layout,
-        "inputs": dict(zip(inputs, trial.inputs, strict=False)),
-        "actual": {name: tensor.clone() for name, tensor in actual.items()},
-    }
+    content: Record = {"layout": trial.case.layout, "actual": {name: each.clone() for name, each in actual.items()}}
+    with suppress(Exception):  # The case's error may be that it cannot be drawn.
+        sample = trial.sample
+        content["options"] = sample.case.options._asdict()
+        content["inputs"] = {f"grad_{name}": grad for name, grad in sample.grads.items()} | sample.operands
     if actual:
-        for key, column in ("expected", trial.expected), ("allowed", trial.allowed(result, backend)):
-            content[key] = dict(zip(trial.names, column, strict=True))
+        content["expected"] = trial.expected.values if trial.case.spoiled is None else trial.expected.finite
+        content["allowed"] = dict.fromkeys(content["expected"]) | trial.allowed(result, backend)
     where = f"{result.device.replace(':', '')}-rank{place().rank}-" * (":" in result.device or place().ranks > 1)
-    path = directory / f"{where}{result.backend}-{result.op}-{result.dtype}-{result.case}-seed{trial.seed}.pt"
+    name = f"{where}{result.backend}-{result.op}-{result.dtype}-{result.case}-seed{trial.seed}.pt"
+    path = directory / re.sub("[:/]+", "_", name)
     torch.save(content, path)
     return path

@@ -1,12 +1,18 @@
 """Say which backend was selected, why each other one was not, and what is wrong with this node."""
 
 import argparse
+from dataclasses import replace
+from typing import Any
 
 import torch
 
-from .. import _backend, _startup
-from .._backend import Backend
-from . import _files, _report
+from .. import _startup
+from .._core import backends
+from .._core.execution import path
+from ..extend import Backend, Operator
+from ..extend._installed import installed
+from ..testing._sample import draw
+from . import _files, _report, _terminal
 from ._report import Record
 
 
@@ -17,34 +23,52 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    path = None if args.json == "-" else _files.destination("--json", args.json, "doctor")
+    destination = None if args.json == "-" else _files.destination("--json", args.json, "doctor")
     report = _examine()
     print(_report.dumps(report), end="") if args.json == "-" else _print(report)
-    _files.write(_report.dumps(report), path)
+    _files.write(_report.dumps(report), destination)
     return 2 if report["problems"] else 0
 
 
 def _examine() -> Record:
-    selected, backends = None, []
+    selected, listed = None, []
     problems = [_startup.TORCH_FAILURE] if _startup.TORCH_FAILURE else []
-    problems += [] if _backend.REQUESTED else _backend.problems()
+    problems += [] if backends.REQUESTED else backends.problems()
     try:
-        selected = _backend.backend()
-        if not (selected.automatic or _backend.REQUESTED or problems):
+        selected = backends.backend()
+        if not (selected.automatic or backends.REQUESTED or problems):
             problems.append(f"only `{selected.name}` is left to select")
     except (ValueError, RuntimeError) as error:
         problems.append(str(error))
-    for backend in _backend.AVAILABLE.values():
+    for backend in backends.AVAILABLE.values():
         facts = {"name": backend.name, "standing": _standing(backend, selected)}
         try:
-            if backend in _backend.unasked() or backend is selected:  # describing an emulator would build it
+            if backend in backends.unasked() or backend is selected:  # describing an emulator would build it
                 facts |= _report.describe(backend, backend.device)
         except RuntimeError as error:
             facts["standing"] = "broken"
             problems.append(str(error))
-        backends.append(facts)
-    findings = {"selected": selected and selected.name, "backends": backends, "problems": list(dict.fromkeys(problems))}
-    return _report.begin("doctor") | findings
+        listed.append(facts)
+    operators, failures = installed()
+    usable = selected if selected in backends.unasked() and not problems else None
+    return _report.begin("doctor") | {
+        "selected": selected and selected.name,
+        "backends": listed,
+        "operators": [{"name": name, **_paths(operator, usable)} for name, operator in operators.items()],
+        "problems": list(dict.fromkeys([*problems, *failures.values()])),
+    }
+
+
+def _paths(operator: Operator[Any], backend: Backend | None) -> dict[str, str | None]:
+    """The way that the operator's first case takes on the selected backend, forward and backward."""
+    if backend is None or not operator.suite.declared:
+        return {"forward": None, "backward": None}
+    try:
+        sample = draw(operator, operator.suite.declared[0], torch.float32, 0)
+        plans = {"forward": sample.plan(), "backward": sample.backward_plan()}
+        return {name: path(replace(plan, device=backend.device), backend) for name, plan in plans.items()}
+    except Exception as error:  # This is another package's code, and `verify` has more to say of it.
+        return dict.fromkeys(["forward", "backward"], f"{type(error).__name__}: {error}")
 
 
 def _print(report: Record) -> None:
@@ -57,7 +81,9 @@ def _print(report: Record) -> None:
             print(f"  {facts['library']} (sha256 {facts['library_sha256'][:16]})")
     for name, reason in report["unavailable"].items():
         print(f"\n{name}: unavailable: {reason}")
-    if not any(backend.device.type != "cpu" for backend in _backend.AVAILABLE.values()):
+    rows = [[each["name"], each["forward"] or "-", each["backward"] or "-"] for each in report["operators"]]
+    _terminal.print_table(("operator", f"forward on {report['selected']}", "backward"), rows, text_columns=3)
+    if not any(backend.device.type != "cpu" for backend in backends.AVAILABLE.values()):
         seen = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
         print(f"\nNo accelerator backend is available. torch sees {f'a {seen} device' if seen else 'no accelerator'}.")
     for problem in report["problems"]:
@@ -66,13 +92,13 @@ def _print(report: Record) -> None:
 
 def _standing(backend: Backend, selected: Backend | None) -> str:
     if backend is selected:
-        if _backend.REQUESTED:
+        if backends.REQUESTED:
             return "selected by ACCELOPS_BACKEND"
         if not backend.automatic:
             return "selected, as this install has no library for the CPU"
         return "selected, as there is no accelerator backend" if backend.device.type == "cpu" else "selected"
-    if _backend.REQUESTED:
-        return f"not selected: ACCELOPS_BACKEND is {_backend.REQUESTED!r}"
+    if backends.REQUESTED:
+        return f"not selected: ACCELOPS_BACKEND is {backends.REQUESTED!r}"
     if backend.name == "portable":
         return "not selected: it runs when asked for, and with a warning on a device that has no library"
     if not backend.automatic:

@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from ._render import printable
 from ._report import Record, in_utc
-from ._summary import rank_name
+from ._summary import paths, rank_name
 
 _TAGS = {"mismatch": "failure", "error": "error", "skip": "skipped"}
 
@@ -20,7 +20,8 @@ def document(reports: Sequence[Record], problems: Sequence[str] = ()) -> str:
         emulated = {facts["name"] for facts in report["backends"] if facts["execution"] != "hardware"}
         for each in report["results"]:
             where = f"{each['backend']} ({each['device']}{', emulated' * (each['backend'] in emulated)})"
-            case = f"{each['case']}[{each['dtype']}]"
+            others = "".join(f" ({path})" for path in paths([each]) if path != "kernel")
+            case = f"{each['case']}[{each['dtype']}]{others}"
             _case(suite, f"{name}.{where}.{each['op']}", case, each["status"], each["message"], each["repeat"])
         for backend, reason in report["unavailable"].items():
             _case(suite, f"{name}.{backend}", "available", "skip", reason)

@@ -6,12 +6,14 @@ import traceback
 from collections.abc import Sequence
 
 from .. import __version__
+from .._core import backends
 from . import _bench, _build, _doctor, _merge, _run, _verify
 
 _COMMANDS = {"verify": _verify, "doctor": _doctor, "bench": _bench, "build": _build, "report": _merge, "run": _run}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    backends.settle()
     parser = argparse.ArgumentParser(prog="accelops", description="Build, check and time accelops on your nodes.")
     parser.add_argument("--version", action="version", version=f"accelops {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)

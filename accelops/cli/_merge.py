@@ -40,7 +40,11 @@ def run(args: argparse.Namespace) -> int:
         [report for report in reports if report["format"] == f"accelops-{name}"]
         for name in ("verify", "bench", "doctor", "fleet")
     )
-    problems += [f"{report['node']['host']}: {problem}" for report in doctors for problem in report["problems"]]
+    problems += [
+        f"{report['node']['host']}: {problem}"
+        for report in (*doctors, *benches)
+        for problem in report.get("problems", ())
+    ]
     problems += [problem for fleet in fleets for problem in fleet["problems"]]
     problems += _summary.missing_ranks(checks)
     if args.expect and (nodes := _summary.count_nodes(checks)) < args.expect:

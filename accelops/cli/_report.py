@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from .. import __version__, _backend
-from .._backend import Backend
+from .. import __version__
+from .._core import backends
+from ..extend import Backend
 from ..testing._tolerance import tf32
 from ._rank import place
 
@@ -58,7 +59,7 @@ def begin(command: str, targets: Sequence[Target] = (), **facts: Any) -> Record:
         "created": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "node": node() | facts,
         "backends": [describe(*target) for target in targets],
-        "unavailable": _backend.UNAVAILABLE,
+        "unavailable": backends.UNAVAILABLE,
     }
 
 

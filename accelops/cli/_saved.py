@@ -20,11 +20,17 @@ _SHAPES: dict[str, Any] = {
         "status": _VERDICTS,
         "problems": [str],
         "results": [
-            {**_RESULT, "status": {"pass", "mismatch", "error", "skip"}, "tensors": [{"tolerance_share": float}]}
+            {
+                **_RESULT,
+                "status": {"pass", "mismatch", "error", "skip"},
+                "kernels?": [str],
+                "tensors": [{"tolerance_share": float}],
+            }
         ],
     },
     "accelops-bench": {
         **_SHARED,
+        "problems?": [str],
         "means": [{**_TIMED, "family": str, "ratio": float}],
         "results": [{**_TIMED, "row": str, "seconds": float, "peers": [{"name": str, "ratio?": float}]}],
         "steps": [{"row": str, "dtype": str, "peer": str, "seconds": float, "ratio": float}],

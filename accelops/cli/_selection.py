@@ -1,16 +1,18 @@
 """The options that choose what `verify` and `bench` run. Each takes several values, and may be repeated."""
 
 import argparse
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
 
-from .. import _backend
-from .._backend import Backend
-from .._dispatch import OPERATORS
-from .._operator import Operator
-from .._plan import DTYPES
+from .._core import backends
+from .._core.definition import DTYPES
+from ..extend import Backend, Operator
+from ..extend._installed import installed
+from ..extend._operator import OPERATORS
 from ..testing._parity import dtype_name
 
 _DTYPES = {dtype_name(dtype): dtype for dtype in DTYPES}
@@ -23,7 +25,7 @@ def add_list(parser: argparse.ArgumentParser, flag: str, help: str) -> None:
 def add_arguments(parser: argparse.ArgumentParser, backends: str, dtypes: str) -> None:
     add_list(parser, "--backend", f"as `accelops doctor` lists them (default: ACCELOPS_BACKEND, or else {backends})")
     parser.add_argument("--device", help="a torch device such as cuda:1 (default: each backend's own)")
-    add_list(parser, "--op", f"{', '.join(OPERATORS)} (default: all)")
+    add_list(parser, "--op", f"{', '.join(sorted(OPERATORS))}, or another package's, as in 'mylib::*' (default: all)")
     add_list(parser, "--dtype", f"{', '.join(_DTYPES)} (default: {dtypes})")
     parser.add_argument("--seed", type=seed, default=0, help="the same inputs on every node (default: 0)")
     parser.add_argument(
@@ -50,8 +52,16 @@ def matching(flag: str, values: Sequence[str], names: Iterable[str]) -> list[str
     return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
 
 
-def operators(args: argparse.Namespace) -> list[Operator]:
-    return [OPERATORS[name] for name in matching("--op", args.op, sorted(OPERATORS))]
+def operators(args: argparse.Namespace) -> list[Operator[Any]]:
+    """Another package's operator goes by its full name, or by its own part of that if no other has it."""
+    found, failures = installed()
+    endings = Counter(name.rpartition("::")[2] for name in found)
+    short = {name.rpartition("::")[2]: name for name in found if endings[name.rpartition("::")[2]] == 1}
+    patterns = [short.get(pattern, pattern.removeprefix("accelops::")) for pattern in split(args.op)]
+    try:
+        return [found[name] for name in matching("--op", patterns, found)]
+    except ValueError as error:
+        raise ValueError("\n".join([str(error), *failures.values()])) from None
 
 
 def dtypes(values: Sequence[str]) -> list[torch.dtype]:
@@ -60,9 +70,9 @@ def dtypes(values: Sequence[str]) -> list[torch.dtype]:
 
 def targets(args: argparse.Namespace, default: Sequence[Backend]) -> list[tuple[Backend, torch.device]]:
     """The backends to run, each with its device. One that is asked for by name must be able to run."""
-    named = [_backend.find(name, "--backend") for name in split(args.backend)]
-    if not named and _backend.REQUESTED:
-        named = [_backend.backend()]
+    named = [backends.find(name, "--backend") for name in split(args.backend)]
+    if not named and backends.REQUESTED:
+        named = [backends.backend()]
     if args.device is None:
         return [(backend, backend.device) for backend in named or default]
     try:
@@ -72,6 +82,6 @@ def targets(args: argparse.Namespace, default: Sequence[Backend]) -> list[tuple[
         reason = str(error).partition("\n")[0][:200]
         raise ValueError(f"--device {args.device!r} is not usable ({reason}); see `accelops doctor`") from None
     for backend in named:
-        if not _backend.serves(backend, device):
+        if not backends.serves(backend, device):
             raise ValueError(f"backend {backend.name!r} does not serve --device {device}; leave one of them out")
-    return [(backend, device) for backend in named or default if _backend.serves(backend, device)]
+    return [(backend, device) for backend in named or default if backends.serves(backend, device)]

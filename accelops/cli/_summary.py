@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
+from .._core.execution import DEFINITION
 from ._render import Cell, Document, Notes, Table
 from ._report import Record, in_utc, status
 
@@ -18,6 +19,18 @@ def worst_status(results: Iterable[Record]) -> str:
 def worst_share(results: Iterable[Record]) -> float | None:
     shares = (float(t["tolerance_share"]) for r in results if r["rule"] != "exact" for t in r["tensors"])
     return max(shares, default=None)
+
+
+def paths(results: Iterable[Record]) -> list[str]:
+    """What ran: a "kernel" of the backend's own, or else the "portable" kernel or the "definition"."""
+    found = set()
+    for result in results:
+        for backend, _, name in (kernel.partition(":") for kernel in result.get("kernels", ())):
+            if name.startswith(DEFINITION):
+                found.add("definition")
+            elif name != "empty":
+                found.add("kernel" if backend == result["backend"] else backend)
+    return sorted(found, key=lambda path: (path != "kernel", path))
 
 
 def rank_name(report: Record) -> str:
@@ -50,7 +63,8 @@ def of_a_fleet(checks: Sequence[Record], problems: Sequence[str]) -> Document:
     figures = f"{nodes} node{'s' * (nodes != 1)}, {counts['pass']} agree, {counts['mismatch']} mismatch, "
     figures += f"{counts['error']} could not run, {counts['skip']} skipped"
     notes = [*problems, *(line for report in checks for line in _failures(report))]
-    return Document(Cell(f"{verdict.upper()}: {figures}", verdict), [_backends(checks), Notes("Failures", notes)])
+    sections: list[Table | Notes] = [_backends(checks), Notes("Failures", notes), _other_paths(checks)]
+    return Document(Cell(f"{verdict.upper()}: {figures}", verdict), sections)
 
 
 def of_reports(
@@ -97,6 +111,16 @@ def _backends(checks: Sequence[Record]) -> Table:
         cells = [_tally(groups[name]) if name in groups else Cell("-") for name in columns]
         rows.append([*map(Cell, (node, *facts)), *cells, _verdict(status(reports))])
     return Table("Nodes and backends", ["node", "torch", "started (UTC)", *columns, "result"], rows, 3)
+
+
+def _other_paths(checks: Sequence[Record]) -> Table:
+    groups = defaultdict(list)
+    for node, reports in _by_node(checks).items():
+        for name, result in _results(reports):
+            groups[node, name, result["op"]].append(result)
+    ran = {key: paths(results) for key, results in groups.items()}
+    rows = [[*map(Cell, key), Cell(", ".join(each))] for key, each in ran.items() if set(each) - {"kernel"}]
+    return Table("Operators that lack a kernel of the backend's own", ["node", "backend", "operator", "ran"], rows, 4)
 
 
 def _verdict(word: str) -> Cell:

@@ -120,8 +120,9 @@ def _print_results(report: Record, seconds: float) -> None:
     groups = defaultdict(list)
     for result in report["results"]:
         groups[tuple(result[key] for key in ("backend", "device", "op", "dtype"))].append(result)
-    rows = [[*key, *_figures(groups[key])] for key in sorted(groups, key=lambda key: key[:3])]
-    header = "backend", "device", "operator", "dtype", *get_args(Rule), "worst error", "worst share", "result"
+    keys = sorted(groups, key=lambda key: key[:3])
+    rows = [[*key, *_figures(groups[key]), ", ".join(_summary.paths(groups[key])) or "-"] for key in keys]
+    header = "backend", "device", "operator", "dtype", *get_args(Rule), "worst error", "worst share", "result", "ran"
     _terminal.print_table(header, rows, text_columns=4)
     failures = [result for result in report["results"] if result["status"] in ("mismatch", "error")]
     for result in failures[:_FAILURES_SHOWN]:
@@ -129,6 +130,8 @@ def _print_results(report: Record, seconds: float) -> None:
         print(f"  repeat: {result['repeat']}")
     if len(failures) > _FAILURES_SHOWN:
         print(f"\n... and {len(failures) - _FAILURES_SHOWN} more, which --json FILE lists.")
+    for message in dict.fromkeys(result["message"] for result in report["results"] if result["case"] == "-"):
+        print(f"\nSKIPPED: {message}")
     for problem in report["problems"]:
         print(f"\nCould not run what was asked: {problem}")
     counts = Counter(result["status"] for result in report["results"])

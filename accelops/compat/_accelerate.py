@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from .._capture import has_proxy, is_tracing
+from .._core.capture import has_proxy, is_tracing
 from ..nn._depthwise_conv2d import redirect
 from ._layers import Known, recognise
 from ._transformers import CallsDeformableAttention, rebound
@@ -26,6 +26,10 @@ def accelerate(model: Model) -> Model:
 
     Parameters, `state_dict` keys, hooks and training mode stay as they were, so an optimizer keeps working. The logger
     `accelops` says at level INFO what was swapped, and why a layer was left alone. Call it before DDP, FSDP or compile.
+
+    >>> model = torch.nn.Sequential(torch.nn.Conv2d(8, 8, 7, groups=8), torch.nn.ReLU())
+    >>> accelops.accelerate(model) is model
+    True
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; pass a torch.nn.Module")

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._arguments import count
-from .._operator import converted, sum_dtype
-from ..ops._correlation import OPERATOR, Options, output_shape
+from .._core.options import count
+from ..extend import converted, sum_dtype
+from ..ops._correlation import Options, op, output_shape
 from . import _native
 
 __all__ = ["backward", "forward"]
@@ -34,7 +34,7 @@ def _translate(
     patch = count("max_displacement", displacement, 0) // count("stride2", stride2) * 2 + 1
     excess = count("pad_size", pad_size, 0) - displacement
     padding = excess % count("stride1", stride1) if excess < 0 else excess  # the rest is cropped from the output
-    options = Options(*OPERATOR.parse((window, patch, stride1, padding, 1, stride2)))
+    options = op.parse(window, patch, stride1, padding, 1, stride2)
     if input1.dim() != 4 or min(input1.shape[2:]) + 2 * excess < window:
         least = window - 2 * excess
         raise ValueError(f"input1 has shape {tuple(input1.shape)}; pass (N, C, H, W) with sides from {least} up")

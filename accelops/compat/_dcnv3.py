@@ -30,6 +30,8 @@ def dcnv3_backward(input: Tensor, offset: Tensor, mask: Tensor, *rest: Any) -> l
 
 
 class DCNv3Function:
+    """InternImage's function. `apply` takes the original's arguments."""
+
     @staticmethod
     def apply(input: Tensor, offset: Tensor, mask: Tensor, *rest: Any) -> Tensor:
         """As `dcnv3_forward`, with gradients."""
@@ -53,5 +55,6 @@ def dcnv3_core_pytorch(
     offset_scale: float,
     remove_center: int = 0,
 ) -> Tensor:
+    """InternImage's PyTorch form of the operator, with its arguments, on `accelops.dcnv3`."""
     sizes = kernel_h, kernel_w, stride_h, stride_w, pad_h, pad_w, dilation_h, dilation_w
     return dcnv3(input, offset, mask, *options(input, (*sizes, group, group_channels, offset_scale), remove_center))

@@ -27,6 +27,8 @@ def backward(grad_output: Tensor, padding_l: int, x: Tensor, weights: Tensor) ->
 
 
 class dynamicconvFunction:
+    """fairseq's function. `apply(x, weights, padding_l)` takes tensors that have time as their last axis."""
+
     @staticmethod
     def apply(x: Tensor, weights: Tensor, padding_l: int) -> Tensor:
         return time_last(dynamic_conv1d(x.movedim(-1, 0), weights.movedim(-1, 0), padding_l))[0]

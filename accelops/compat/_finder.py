@@ -40,6 +40,9 @@ def install(force: bool = False, aliases: Mapping[str, str] | None = None) -> No
 
     Call it before the code that imports them. An original that is installed wins, unless `force` is true. `aliases`
     serves an extension that was built under another name, as in `{"my_package._C": "MultiScaleDeformableAttention"}`.
+
+    >>> install()
+    >>> from spatial_correlation_sampler import SpatialCorrelationSampler
     """
     earlier: list[Any] = [finder for finder in sys.meta_path if getattr(finder, "origin", None) == ORIGIN]
     files = dict(_STAND_INS)

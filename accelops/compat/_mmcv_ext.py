@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from .._arguments import IntOrPair
+from .._core.options import IntOrPair
 from ..ops._correlation import correlation
 from . import _ms_deform_attn, _native
 from ._ms_deform_attn import ms_deform_attn_forward
@@ -61,6 +61,8 @@ def ms_deform_attn_backward(*tensors: Tensor, im2col_step: int = 0) -> None:
 
 
 class CorrelationFunction:
+    """mmcv's function. `apply` takes the arguments of `accelops.correlation`, but `padding` is 1 by default."""
+
     @staticmethod
     def apply(
         input1: Tensor,

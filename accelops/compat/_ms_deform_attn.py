@@ -17,7 +17,8 @@ def ms_deform_attn_forward(
     im2col_step: int = 0,
 ) -> Tensor:
     check_starts(spatial_shapes, level_start_index)
-    return _native.forward("ms_deform_attn", *arguments(value, spatial_shapes, sampling_loc, attn_weight))
+    *tensors, options = arguments(value, spatial_shapes, sampling_loc, attn_weight)
+    return _native.forward("ms_deform_attn", tensors, options)
 
 
 def ms_deform_attn_backward(
@@ -29,7 +30,6 @@ def ms_deform_attn_backward(
     grad_output: Tensor,
     im2col_step: int = 0,
 ) -> list[Tensor]:
-    grads = _native.backward(
-        "ms_deform_attn", grad_output, *arguments(value, spatial_shapes, sampling_loc, attn_weight)
-    )
+    *tensors, options = arguments(value, spatial_shapes, sampling_loc, attn_weight)
+    grads = _native.backward("ms_deform_attn", grad_output, tensors, options)
     return [grads[0], grads[1].view(sampling_loc.shape), grads[2].view(attn_weight.shape)]

@@ -6,13 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dispatch import OPERATORS
-from .._operator import floating
+from ..extend._operator import OPERATORS
 
 
 def forward(name: str, tensors: Sequence[Any], options: Sequence[Any]) -> Tensor:
     with torch.autocast(tensors[0].device.type.replace("meta", "cpu"), enabled=False):
-        output: Tensor = getattr(torch.ops.accelops, name)(*tensors, *OPERATORS[name].parse(options))
+        output: Tensor = getattr(torch.ops.accelops, name)(*tensors, *OPERATORS[name].parse(*options))
         return output
 
 
@@ -21,8 +20,8 @@ def backward(
 ) -> list[Tensor]:
     """With no `needs`, every gradient is computed."""
     op = getattr(torch.ops.accelops, f"{name}_backward")
-    grads = op(grad_output, *tensors, *OPERATORS[name].parse(options), needs or [True] * len(tensors))
-    return list(grads[: len(floating(tensors))])
+    grads = op(grad_output, *tensors, *OPERATORS[name].parse(*options), needs or [True] * len(tensors))
+    return [grad for grad, each in zip(grads, tensors, strict=True) if each is not None and each.is_floating_point()]
 
 
 def fill(targets: Sequence[Tensor], results: Sequence[Tensor]) -> None:

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from .._arguments import IntOrPair, Pair, margin, pair
-from ..ops._correlation import Options, call
+from .._core.options import IntOrPair, Pair, margin, pair
+from ..ops._correlation import Options, op
 
 __all__ = ["SpatialCorrelationSampler", "SpatialCorrelationSamplerFunction", "spatial_correlation_sample"]
 
@@ -64,7 +64,7 @@ def spatial_correlation_sample(
     dilation_patch: IntOrPair = 1,
 ) -> Tensor:
     sampling = translate(kernel_size, patch_size, stride, padding, dilation, dilation_patch)
-    return sampling.repeated(call((input1, input2), sampling.options))
+    return sampling.repeated(op(input1, input2, sampling.options))
 
 
 class SpatialCorrelationSamplerFunction:

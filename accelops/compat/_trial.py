@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _backend
+from .._core import backends
 
 
 def random_source(device: torch.device) -> Callable[..., Tensor]:
@@ -30,7 +30,7 @@ def random_twin(module: nn.Module, random: Callable[..., Tensor]) -> nn.Module:
 
 def agree(theirs: Callable[[], Tensor], ours: Callable[[], Tensor]) -> bool:
     """Code that cannot run, as without its extension, is taken at its word."""
-    with torch.no_grad(), _backend.using(_backend.find("portable")), warnings.catch_warnings():
+    with torch.no_grad(), backends.using(backends.find("portable")), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
             expected = theirs()

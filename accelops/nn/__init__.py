@@ -8,6 +8,3 @@ from ._dynamic_conv1d import DynamicconvLayer, LightconvLayer
 from ._ms_deform_attn import MSDeformAttn
 
 __all__ = ["Correlation", "DCNv3", "DCNv4", "DepthwiseConv2d", "DynamicconvLayer", "LightconvLayer", "MSDeformAttn"]
-
-for _name in __all__:  # pickles name a class by its module, and this is the name that stays
-    globals()[_name].__module__ = __name__

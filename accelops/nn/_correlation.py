@@ -1,13 +1,17 @@
 from torch import Tensor, nn
 
-from .._arguments import IntOrPair
-from ..ops._correlation import OPERATOR, correlation, patch_size
+from .._core.options import IntOrPair
+from ..ops._correlation import correlation, op, patch_size
 
 _OPTIONS = "kernel_size", "max_displacement", "stride", "padding", "dilation", "dilation_patch"
 
 
 class Correlation(nn.Module):
-    """`accelops.correlation` as a layer without parameters: `forward(input1, input2)`."""
+    """`accelops.correlation` as a layer without parameters: `forward(input1, input2)`.
+
+    >>> Correlation(max_displacement=4)(torch.ones(1, 8, 5, 6), torch.ones(1, 8, 5, 6)).shape
+    torch.Size([1, 9, 9, 5, 6])
+    """
 
     def __init__(
         self,
@@ -19,7 +23,7 @@ class Correlation(nn.Module):
         dilation_patch: IntOrPair = 1,
     ) -> None:
         super().__init__()
-        OPERATOR.parse((kernel_size, patch_size(max_displacement), stride, padding, dilation, dilation_patch))
+        op.parse(kernel_size, patch_size(max_displacement), stride, padding, dilation, dilation_patch)
         self.kernel_size = kernel_size
         self.max_displacement = max_displacement
         self.stride = stride

@@ -1,8 +1,8 @@
 import torch
 from torch import Tensor, nn
 
-from .._arguments import IntOrPair, check_tensor, count, flag, margin, pair
-from ..ops._dcnv3 import OPERATOR, Options, dcnv3
+from .._core.options import IntOrPair, check_tensor, count, flag, margin, pair
+from ..ops._dcnv3 import dcnv3, op
 from ._deformable import check_same_size, predict, reset_projections, same_size_depthwise, with_centre
 
 _ACTIVATIONS = {"GELU": nn.GELU, "ReLU": nn.ReLU, "SiLU": nn.SiLU}
@@ -13,6 +13,9 @@ class DCNv3(nn.Module):
 
     A depthwise convolution of the input predicts the offsets and the masks with which `accelops.dcnv3` samples a
     projection of it. They are predicted at the input's size, so `stride` must be 1 and `pad` must keep the size.
+
+    >>> DCNv3(channels=16, group=2)(torch.ones(1, 5, 6, 16)).shape
+    torch.Size([1, 5, 6, 16])
     """
 
     def __init__(
@@ -32,7 +35,7 @@ class DCNv3(nn.Module):
     ) -> None:
         super().__init__()
         values = kernel_size, stride, margin("pad", pad), dilation, count("group", group), offset_scale, remove_center
-        options = Options(*OPERATOR.parse(values))
+        options = op.parse(*values)
         check_same_size(options)
         if count("channels", channels) % group:
             raise ValueError(f"group is {group}; pass a divisor of channels, {channels}")

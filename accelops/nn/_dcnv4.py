@@ -3,9 +3,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from .._arguments import IntOrPair, check_tensor, count, flag, margin, pair
-from ..ops._dcnv3 import Options
-from ..ops._dcnv4 import OPERATOR, dcnv4, padded_width
+from .._core.options import IntOrPair, check_tensor, count, flag, margin, pair
+from ..ops._dcnv4 import dcnv4, op, padded_width
 from ._deformable import check_same_size, predict, reset_projections, same_size_depthwise, with_centre
 
 
@@ -14,6 +13,9 @@ class DCNv4(nn.Module):
 
     A linear map of the input, after a depthwise convolution if `dw_kernel_size` is given, predicts the offsets and the
     weights. They are predicted at the input's size, so `stride` must be 1 and `pad` must keep the size.
+
+    >>> DCNv4(channels=16, group=2)(torch.ones(1, 30, 16), shape=(5, 6)).shape
+    torch.Size([1, 30, 16])
     """
 
     def __init__(
@@ -33,7 +35,7 @@ class DCNv4(nn.Module):
     ) -> None:
         super().__init__()
         values = kernel_size, stride, margin("pad", pad), dilation, count("group", group), offset_scale, remove_center
-        check_same_size(options := Options(*OPERATOR.parse(values)))
+        check_same_size(options := op.parse(*values))
         if count("channels", channels) % group:
             raise ValueError(f"group is {group}; pass a divisor of channels, {channels}")
         self.channels, self.group, self.group_channels = channels, group, channels // group

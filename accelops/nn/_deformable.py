@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._operator import sum_dtype
+from ..extend import sum_dtype
 from ..ops._dcnv3 import Options
 
 
@@ -19,7 +19,8 @@ def predict(linear: nn.Module, features: Tensor) -> Tensor:
     weight = getattr(linear, "weight", None)
     dtype = weight.dtype if isinstance(weight, Tensor) and weight.is_floating_point() else features.dtype
     # Going around the module would leave out an adapter, such as LoRA's, or a hook.
-    if dtype.itemsize == 2 and type(linear) is nn.Linear and not (linear._forward_hooks or linear._forward_pre_hooks):
+    hooked = getattr(linear, "_forward_hooks", True) or getattr(linear, "_forward_pre_hooks", True)
+    if dtype.itemsize == 2 and type(linear) is nn.Linear and not hooked:
         return F.linear(features.float(), linear.weight.float(), linear.bias.float())
     output: Tensor = linear(features.to(dtype))
     return output.to(sum_dtype(dtype))

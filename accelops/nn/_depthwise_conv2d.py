@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .._arguments import IntOrPair, count, margin, pair
-from .._capture import is_captured
-from .._plan import DTYPES
+from .._core.capture import is_captured
+from .._core.definition import DTYPES
+from .._core.options import IntOrPair, count, margin, pair
 from ..ops._depthwise_conv2d import depthwise_conv2d
 
 
@@ -20,7 +20,11 @@ class _AlsoRedirected(ABCMeta):
 
 
 class DepthwiseConv2d(nn.Conv2d, metaclass=_AlsoRedirected):
-    """`nn.Conv2d(channels, channels * multiplier, ..., groups=channels)` on `accelops.depthwise_conv2d`."""
+    """`nn.Conv2d(channels, channels * multiplier, ..., groups=channels)` on `accelops.depthwise_conv2d`.
+
+    >>> DepthwiseConv2d(4, kernel_size=7, padding=3, multiplier=2)(torch.ones(1, 4, 5, 6)).shape
+    torch.Size([1, 8, 5, 6])
+    """
 
     def __init__(
         self,

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._arguments import check_tensor, count, flag, real
-from ..ops._dynamic_conv1d import call
+from .._core.options import check_tensor, count, flag, real
+from ..ops._dynamic_conv1d import op
 
 State = dict[str, Any]
 
@@ -87,7 +87,7 @@ class _OverTime(nn.Module):
         self, x: Tensor, past: Tensor | None, state: State | None, weight: Tensor, bias: Tensor | None, shared: bool
     ) -> Tensor:
         window = x if past is None else torch.cat([past, x])
-        output = call((window, weight), (self.padding_l, 0 if past is None else past.shape[0], shared))
+        output = op(window, weight, (self.padding_l, 0 if past is None else past.shape[0], shared))
         if state is not None:
             tail = window[max(window.shape[0] - self.padding_l, 0) :]
             # A view would keep a long chunk alive, or see the caller's edits to `x`.
@@ -105,6 +105,9 @@ class DynamicconvLayer(_OverTime):
     A linear map of the query predicts `kernel_size` weights for each head and position. `padding_l=None` is causal.
     `bias` belongs to that map, and `conv_bias` is added to the output. With `renorm_padding`, the softmax is over the
     taps inside the sequence only.
+
+    >>> DynamicconvLayer(8, kernel_size=3, num_heads=2)(torch.ones(10, 1, 8)).shape
+    torch.Size([10, 1, 8])
     """
 
     def __init__(

@@ -4,13 +4,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from .._arguments import check_tensor, count
+from .._core.options import check_tensor, count
 from ..ops._ms_deform_attn import check_starts, ms_deform_attn
 from ._deformable import predict, reset_projections
 
 
 class MSDeformAttn(nn.Module):
-    """Deformable DETR's layer. It loads that model's checkpoints, and predicts its locations in float32."""
+    """Deformable DETR's layer. It loads that model's checkpoints, and predicts its locations in float32.
+
+    >>> query, points, value = torch.ones(1, 5, 16), torch.rand(1, 5, 2, 2), torch.ones(1, 20, 16)
+    >>> MSDeformAttn(16, n_levels=2, n_heads=2)(query, points, value, [(4, 4), (2, 2)]).shape
+    torch.Size([1, 5, 16])
+    """
 
     def __init__(self, d_model: int = 256, n_levels: int = 4, n_heads: int = 8, n_points: int = 4) -> None:
         super().__init__()

@@ -1,5 +1,6 @@
-"""Holding code to the CPU: anyone's with `assert_matches_cpu`, and our operators with the parity suite."""
+"""Holding code to the CPU: an operator with `check_operator`, and any function or module with `assert_matches_cpu`."""
 
+from ._check import check_operator
 from ._matches import assert_matches_cpu
 
-__all__ = ["assert_matches_cpu"]
+__all__ = ["assert_matches_cpu", "check_operator"]

@@ -12,7 +12,8 @@ import numpy
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils._pytree import keystr, tree_leaves_with_path, tree_map
+
+from .._core.torch_private import keystr, tree_leaves_with_path, tree_map
 
 T = TypeVar("T")
 _ARRAYS = numpy.ndarray, numpy.generic

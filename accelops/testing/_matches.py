@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _backend
-from .._cases import Random
-from .._plan import DTYPES
+from .._core import backends
+from .._core.definition import DTYPES
+from ..extend import Random
 from ._side import Conversion, Side, Tensors
 from ._tolerance import compare, general_tolerance, tf32
 
@@ -33,17 +33,20 @@ def assert_matches_cpu(
 
     The outputs are whatever is returned, with the numbers, arrays and objects in it. The module's buffers and the
     inputs are compared as the call leaves them.
+
+    >>> assert_matches_cpu(torch.nn.Linear(8, 4), torch.randn(3, 8), dtype=torch.bfloat16)
     """
     __tracebackhide__ = True
     if dtype not in (None, *DTYPES):
         raise TypeError(f"dtype is {dtype!r}; pass one of {', '.join(map(str, DTYPES))}")
+    backends.settle()
     place, in_effect = _place(device)
     on_the_device = Conversion(dtype=dtype, device=place, widened=False)
     in_float64 = Conversion(dtype=dtype, device=torch.device("cpu"), widened=True)
     actual = Side(fn_or_module, inputs, kwargs or {}, on_the_device, gradients)
     expected = Side(fn_or_module, inputs, kwargs or {}, in_float64, gradients)
-    cpu = _backend.AVAILABLE.get("cpu") or _backend.find("reference")
-    with _backend.using(cpu), expected.refusing_closures():
+    cpu = backends.AVAILABLE.get("cpu") or backends.find("reference")
+    with backends.using(cpu), expected.refusing_closures():
         before = torch.get_rng_state()
         expected.forward()
         if not torch.equal(before, torch.get_rng_state()):
@@ -65,7 +68,7 @@ def assert_matches_cpu(
                 if output.requires_grad
             }
             found = actual.backward(seeds)
-            with _backend.using(cpu):
+            with backends.using(cpu):
                 faults = _faults(found, expected.backward(seeds), factor)
     if faults:
         heading = f"{lowest} on {device or place} does not match float64 on the CPU within {factor:g}:"
@@ -78,9 +81,9 @@ def _lowest(tensors: Iterable[Tensor]) -> torch.dtype:
 
 def _place(device: torch.device | str | None) -> tuple[torch.device, AbstractContextManager[object]]:
     if device is None:
-        return _backend.backend().device, nullcontext()
-    if isinstance(device, str) and device != "cuda" and device in _backend.KNOWN:  # that one is ROCm's device too
-        return _backend.find(device, "device").device, _backend.use_backend(device)
+        return backends.backend().device, nullcontext()
+    if isinstance(device, str) and device != "cuda" and device in backends.KNOWN:  # that one is ROCm's device too
+        return backends.find(device, "device").device, backends.use_backend(device)
     try:
         return torch.zeros(1, device=device).device, nullcontext()
     except Exception as error:  # torch raises five kinds here
@@ -91,8 +94,8 @@ def _place(device: torch.device | str | None) -> tuple[torch.device, AbstractCon
 def _tolerance(given: float | Mapping[torch.dtype, float] | None, dtype: torch.dtype, device: torch.device) -> float:
     value = given.get(dtype) if isinstance(given, Mapping) else given
     if value is None:
-        own = [each for each in _backend.AVAILABLE.values() if each.device.type == device.type]
-        rounds = any(each.rounds_factors(device) for each in own if hasattr(each, "rounds_factors"))
+        own = [each for each in backends.AVAILABLE.values() if each.device.type == device.type]
+        rounds = any(each.rounds_factors(device) for each in own)
         return general_tolerance(dtype, rounds or (device.type == "cuda" and any(tf32().values())))
     if not isinstance(value, (int, float)) or not 0 <= value < math.inf:
         raise ValueError(f"tolerance is {value!r}; pass a finite number from 0 up, or a dict of them by dtype")

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._operator import Terms
+from ..extend import Terms, sum_dtype
 
-_UNIT = {torch.bfloat16: 2.0**-8, torch.float16: 2.0**-11, torch.float32: 2.0**-24, torch.float64: 2.0**-52}
+UNIT = {torch.bfloat16: 2.0**-8, torch.float16: 2.0**-11, torch.float32: 2.0**-24, torch.float64: 2.0**-52}
 _VENDOR = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 3e-5, torch.float64: 1e-12}
 
 
@@ -28,14 +28,23 @@ def general_tolerance(dtype: torch.dtype, rounds_factors: bool) -> float:
 def vendor_bound(expected: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     """For a device's own library, which rounds more often than once."""
     tolerance = general_tolerance(dtype, any(tf32().values())) if device.type == "cuda" else _VENDOR[dtype]
-    return tolerance * (expected.abs() + expected.square().mean().sqrt())
+    return tolerance * scale(expected)
+
+
+def scale(expected: Tensor) -> Tensor:
+    """What the errors of unknown code grow with: each element's size, and the size of a usual one."""
+    return expected.abs() + expected.square().mean().sqrt()
+
+
+def rounding(expected: Tensor, dtype: torch.dtype) -> Tensor:
+    """The error of one rounding to `dtype`."""
+    return UNIT[dtype] * (expected.abs() + torch.finfo(dtype).smallest_normal)
 
 
 def bound(expected: Tensor, terms: Terms, dtype: torch.dtype) -> Tensor:
     """The error of one rounding to `dtype`, after a sum in float32 (float64 for float64) in any order."""
-    unit, size = _UNIT[dtype], expected.abs()
-    summing = 8 * terms.magnitude + 2 * torch.as_tensor(terms.number, dtype=torch.float64).sqrt() * size
-    return unit * size + min(unit, _UNIT[torch.float32]) * summing + unit * torch.finfo(dtype).smallest_normal
+    summing = 8 * terms.magnitude + 2 * torch.as_tensor(terms.number, dtype=torch.float64).sqrt() * expected.abs()
+    return rounding(expected, dtype) + UNIT[sum_dtype(dtype)] * summing
 
 
 @dataclass
@@ -64,7 +73,7 @@ def compare(name: str, actual: Tensor, expected: Tensor, allowed: Tensor | None)
         return Deviation(name)
     if allowed is None:
         expected = expected.to(actual.dtype).double()
-    error = (actual.double() - expected).abs().nan_to_num(math.inf, math.inf)
+    error = (actual.double() - expected.double()).abs().nan_to_num(math.inf, math.inf)
     share = torch.where(error == 0, 0, error / (0 if allowed is None else allowed))
     worst = (error if allowed is None else share).argmax()
     index = tuple(map(int, torch.unravel_index(worst, actual.shape)))

@@ -6,29 +6,23 @@ import re
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from ..native import _store
-from ..native._library import Library, first_that_opens
-from . import _onednn
+from accelops.extend import Backend, Plan, Tensors
 
-if TYPE_CHECKING:
-    from accelops._plan import Plan
+from ..runtime import _store
+from ..runtime._library import Library, first_that_opens
 
 _INSTRUCTION_SETS = "avx512", "avx2", "neon", "baseline"  # best first; the last one built runs anywhere
 _REMEDY = "run `accelops build cpu`, with a C++17 compiler on the PATH"
 
 
-class Cpu:
+class Cpu(Backend):
     name = "cpu"
     device = torch.device("cpu")
-    dtypes = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
     automatic = True
-    any_device = False
-    execution = "hardware"
 
     def __init__(self, directory: Path = Path(__file__).parent, isa: str | None = None) -> None:
         self._directory = directory
@@ -61,7 +55,7 @@ class Cpu:
         return [f"{fault}; {_REMEDY}" for paths in self._built.values() for fault in _store.faults(paths[:1])]
 
     def build(self, architectures: Sequence[str]) -> dict[Path, dict[str, Any]]:
-        from ..native import _build, _cache  # ninja is slow to import
+        from ..builder import _build, _cache  # ninja is slow to import
 
         builds = [_build.cpu_targets(machine) for machine in architectures] or [_build.cpu_targets()]
         return {path: facts for targets in builds for path, facts in _cache.described(targets).items()}
@@ -94,9 +88,10 @@ class Cpu:
         model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
         return {"device_name": model[1] if model else platform.machine(), "isa": self.isa, **self.library.describe()}
 
-    def run(self, plan: "Plan", inputs: Sequence[Tensor | None]) -> tuple[Sequence[Tensor | None], str]:
-        if plan.operator.vendor and self.isa in ("avx2", "avx512") and _onednn.is_faster(plan):
-            return plan.operator.vendor(plan, inputs), f"{plan.kernel}_onednn"
+    def supports(self, plan: Plan) -> bool:
+        return self.library.has(plan.kernel)
+
+    def run(self, plan: Plan, inputs: Tensors) -> tuple[Tensors, str]:
         outputs = plan.allocate()
         call = self.library.launch(plan, [*inputs, *outputs], torch.get_num_threads())
         return outputs, call.message.decode()

@@ -8,21 +8,20 @@ from types import ModuleType
 
 import torch
 
-from ..native import _nvidia
-from ..native._hardware import Hardware
+from ..runtime import _nvidia
+from ..runtime._hardware import Hardware
 
 
 class Cuda(Hardware):
     name = "cuda"
     vendor = "NVIDIA"
     toolkit = runtime = "CUDA"
-    leaves_channels_last_to_cudnn = True
 
     def __init__(self, directory: Path = Path(__file__).parent) -> None:
         super().__init__(directory)
 
     def toolchain(self) -> ModuleType:
-        from ..native import _nvcc
+        from ..builder import _nvcc
 
         return _nvcc
 

@@ -8,16 +8,15 @@ import threading
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..native._gpu import Gpu
-from ..native._library import Call, Library
+from accelops.extend import Plan, Tensors
 
-if TYPE_CHECKING:
-    from accelops._plan import Plan
+from ..runtime._gpu import Gpu
+from ..runtime._library import Call, Library
 
 _DEVICE = threading.RLock()  # an emulator runs one launch at a time
 
@@ -28,9 +27,9 @@ class _Poisoning(Library):
     def workspace(self, size: int, device: torch.device) -> Tensor:
         return super().workspace(size, device).fill_(255)
 
-    def launch(self, plan: "Plan", tensors: Sequence[Tensor | None], *arguments: Any, **named: Any) -> Call:
+    def launch(self, plan: Plan, tensors: Tensors, *arguments: Any, **named: Any) -> Call:
         for output in tensors[len(plan.inputs) :]:
-            if output is not None:
+            if output is not None and output.is_floating_point():
                 output.fill_(torch.nan)
         return super().launch(plan, tensors, *arguments, **named)
 
@@ -60,7 +59,7 @@ class _Emulated(Gpu):
             return self._library
 
     def build(self, architectures: Sequence[str]) -> dict[Path, dict[str, Any]]:
-        from ..native._cache import described  # ninja is slow to import
+        from ..builder._cache import described  # ninja is slow to import
         from ._target import target
 
         if architectures:
@@ -79,7 +78,6 @@ class _Emulated(Gpu):
 
 class CudaEmulated(_Emulated):
     name, warp, headers = "cuda-emulated", 32, "csrc_cuda/nvidia"
-    leaves_channels_last_to_cudnn = True
 
 
 class RocmEmulated(_Emulated):

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from ..native._build import AVX2, Target, about, gpu_sources, host_compiler, includes
-from ..native._store import SOURCES
+from ..builder._build import AVX2, Target, about, gpu_sources, host_compiler, includes
+from ..runtime._store import SOURCES
 
 _FLAGS = "-std=c++17 -O1 -ffp-contract=off -fno-strict-aliasing -fPIC -fvisibility=hidden -Wall -Wno-unknown-pragmas"
 _WATCHED = ("-fsanitize=thread",)  # only its calls at every access: `memory.cpp` answers them

@@ -6,19 +6,16 @@ from functools import cached_property, partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..native import _pci
-from ..portable import Portable, Results
+from accelops.extend import Declaration, Plan, Tensors
+
+from ..portable import Portable
+from ..runtime import _pci
 from . import _cube
-
-if TYPE_CHECKING:
-    from accelops._operator import Operator
-    from accelops._plan import Plan
-
 
 _DEVICES = Path("/dev")
 _NCHW, _ND, _NC1HWC0 = 0, 2, 3
@@ -83,10 +80,10 @@ class Npu(Portable):
     def saturates(self) -> bool:
         return not self._torch_npu.npu.utils.is_support_inf_nan()
 
-    def widens(self, plan: "Plan") -> bool:
+    def widens(self, plan: Plan) -> bool:
         return plan.dtype == torch.bfloat16 and getattr(plan.options, "transposed", False)
 
-    def run(self, plan: "Plan", inputs: Results) -> tuple[Results, str]:
+    def run(self, plan: Plan, inputs: Tensors) -> tuple[Tensors, str]:
         if not plan.operator.vendor:
             inputs = [None if tensor is None else self._plain(tensor) for tensor in inputs]
         return super().run(plan, inputs)
@@ -99,18 +96,20 @@ class Npu(Portable):
         return plain
 
     def vendor_bound(
-        self, operator: "Operator", name: str, expected: Tensor, dtype: torch.dtype, usual: Tensor
+        self, operator: Declaration, name: str, expected: Tensor, dtype: torch.dtype, usual: Tensor
     ) -> Tensor:
         if dtype == torch.float32:
             tolerance = 2e-3 if self.rounds_factors(self.device) else 1e-4
             return tolerance * (expected.abs() + expected.square().mean().sqrt())
-        # No looser than Ascend's own test of these.
+        # These are no looser than in Ascend's own test of its convolutions.
         tolerance = {"grad_input": 1e-3, "grad_weight": 1e-2}.get(name, 0)
-        if tolerance and (operator.name, dtype) == ("depthwise_conv2d", torch.float16):
+        if tolerance and dtype == torch.float16:
             return torch.minimum(usual, tolerance * expected.abs().clamp(min=1))
         return usual
 
-    def formats(self, operator: "Operator", tensors: Sequence[Tensor]) -> dict[str, AbstractContextManager[Results]]:
+    def formats(
+        self, operator: Declaration, tensors: Sequence[Tensor]
+    ) -> dict[str, AbstractContextManager[Sequence[Tensor]]]:
         if not operator.vendor or tensors[0].dtype == torch.bfloat16 or not tensors[0].numel():
             return {}
         with self._allowing_private_formats():  # The Ascend 950 has none, and turns the setting off again.
@@ -118,7 +117,7 @@ class Npu(Portable):
         return {f"in format {number}: ": self._stored_as(number, tensors) for number in numbers}
 
     @contextmanager
-    def _stored_as(self, number: int, tensors: Sequence[Tensor]) -> Iterator[Results]:
+    def _stored_as(self, number: int, tensors: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
         with nullcontext() if number == _NCHW else self._allowing_private_formats():
             cast = partial(self._torch_npu.npu_format_cast, acl_format=number)
             maps = [cast(tensor.contiguous()) for tensor in tensors[:2]]  # grad_output and the input

@@ -9,9 +9,9 @@ from types import ModuleType
 
 import torch
 
-from ..native import _kfd
-from ..native._hardware import Hardware
-from ..native._library import Library
+from ..runtime import _kfd
+from ..runtime._hardware import Hardware
+from ..runtime._library import Library
 
 _FILTERS = "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
 
@@ -26,7 +26,7 @@ class Rocm(Hardware):
         super().__init__(directory)
 
     def toolchain(self) -> ModuleType:
-        from ..native import _hipcc
+        from ..builder import _hipcc
 
         return _hipcc
 

@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from models import BUILDERS, classifier, pair
 
-from accelops.cli import _measure
+from accelops._benchmark import measure
 
 
 def infer(run, model):
@@ -25,7 +25,7 @@ def train(run, model):
 
 def compare(name, step, memory):
     *models, run = pair(name)
-    theirs, ours = _measure.seconds([partial(step, run, model) for model in models], torch.device("cpu"))
+    theirs, ours = measure.seconds([partial(step, run, model) for model in models], torch.device("cpu"))
     print(
         f"{name:22} {step.__name__:6} {memory:9} {theirs * 1e3:7.0f} ms {ours * 1e3:7.0f} ms {theirs / ours:5.2f}x",
         flush=True,
@@ -35,7 +35,7 @@ def compare(name, step, memory):
 if __name__ == "__main__":
     for memory in "returned", "kept":
         if memory == "kept":
-            _measure.prepare()
+            measure.prepare()
         for name in sys.argv[1:] or [*BUILDERS][:5]:
             for step in (infer, train) if BUILDERS[name] is classifier else (infer,):
                 compare(name, step, memory)

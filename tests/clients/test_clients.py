@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from models import BUILDERS, pair
 from samples import python
 
-from accelops import _audit
+from accelops._core.audit import audit as audited
 
 
 def results(run, model):
@@ -32,9 +32,9 @@ def test_accelerate_changes_no_output_and_no_gradient(name, monkeypatch):
     """In float64, since deep models with random weights magnify float32's rounding."""
     monkeypatch.setattr("models.SIZE", (192, 256)), monkeypatch.setattr("models.BATCH", 2)
     original, accelerated, run = pair(name)
-    with _audit.audit() as theirs:
+    with audited() as theirs:
         expected = results(run, original.double())
-    with _audit.audit() as ours:
+    with audited() as ours:
         actual = results(run, accelerated.double())
     assert not theirs.kernels
     wanted = {"flow": "correlation", "classifier": "depthwise_conv2d", "detector": "ms_deform_attn"}[
@@ -48,16 +48,17 @@ def test_accelerate_changes_no_output_and_no_gradient(name, monkeypatch):
 UNMODIFIED = """
 import sys, torch, ptlflow, mmcv.ops, mmengine.utils.dl_utils
 from ptlflow.utils.correlation import IterSpatialCorrelationSampler
-from accelops import _audit, conv2d_gradfix
+from accelops import conv2d_gradfix
+from accelops._core.audit import audit as audited
 
 for name in "pwcnet", "liteflownet":
-    with _audit.audit() as audit:
+    with audited() as audit:
         ptlflow.get_model(name).eval()({"images": torch.rand(1, 2, 3, 128, 192)})
     assert audit.kernels == ["cpu:correlation_sweep"] * 5, audit.kernels
 
 assert mmengine.utils.dl_utils.mmcv_full_available() and mmcv.ops.conv2d is conv2d_gradfix.conv2d
 inputs = [torch.randn(2, 5, 9, 11, dtype=torch.float64, requires_grad=True) for _ in range(2)]
-with _audit.audit() as audit:
+with audited() as audit:
     layers = mmcv.ops.Correlation(1, 2, 2, 1, 1, 3), IterSpatialCorrelationSampler(1, 5, 2, 1, 1, 3)
     outputs = [layer(*inputs) for layer in layers]
     torch.testing.assert_close(*([y, *torch.autograd.grad(y.sin().sum(), inputs)] for y in outputs))

@@ -1,0 +1,151 @@
+"""Timing one row of an operator beside its peers."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from .._core import audit
+from .._core.signature import parameter_names
+from ..extend import Case, Operator, Peer, sum_dtype
+from ..testing._parity import dtype_name
+from ..testing._sample import Sample, draw
+from . import measure
+from .measure import Work
+
+Record = dict[str, Any]
+_PASSES = "forward", "forward+backward"
+
+
+def laid_out(operator: Operator[Any], row: Case, layout: str) -> Case:
+    """The row in its "usual" order of axes, or in the "other"."""
+    permuted = (row.layout == "permuted") == (layout == "usual")
+    option = operator.signature.channels_last
+    options = row.options._replace(**{option: permuted}) if option else row.options
+    return row.replace(layout="permuted" if permuted else "contiguous", options=options)
+
+
+class Bench:
+    def __init__(self, operator: Operator[Any], row: Case, dtype: torch.dtype, device: torch.device, seed: int) -> None:
+        self.operator, self.row, self.dtype, self.device, self.seed = operator, row, dtype, device, seed
+        self.key = {"op": operator.name, "row": row.name, "dtype": dtype_name(dtype), "layout": row.layout}
+
+    def sample(self, case: Case, copies: int = 1) -> Sample:
+        """With copies of the batch, since drawing that many numbers would take longer than all the timing."""
+        sample = draw(self.operator, case, self.dtype, self.seed)
+        sample = sample.with_tensors(tensor.to(self.device) for tensor in sample.tensors)
+        for slot in sample.slots:
+            for name in {"N", "B"}.intersection(slot.axes or ()) if slot.name in sample.operands else ():
+                axis = (slot.axes or ()).index(name)
+                sample.operands[slot.name] = torch.cat([sample.operands[slot.name]] * copies, axis)
+        outputs = zip(self.operator.signature.results, sample.plan().outputs, strict=True)
+        shapes = {result.name: spec.shape for result, spec in outputs if spec}
+        grads = {
+            name: grad.repeat([new // max(old, 1) for new, old in zip(shapes[name], grad.shape, strict=True)])
+            for name, grad in sample.grads.items()
+        }
+        return replace(sample, grads=grads).on(self.device)
+
+    def ours(self, sample: Sample, name: str) -> Work:
+        return work(self.operator.suite.through or self.operator, sample, name)
+
+    def compare(self, peers: Sequence[Peer], limits: dict[str, float], copies: int) -> list[Record]:
+        sample = self.sample(self.row, copies)
+        if any(peer.compiles for peer in peers):
+            torch.compiler.reset()  # Past its limit of recompilations, torch.compile would run the peer eagerly.
+        records = []
+        for index, name in enumerate(_PASSES[: 1 + bool(sample.variables)]):
+            ours = self.ours(sample, name)
+            entries: list[Record] = [{"name": peer.name} for peer in peers]
+            works = [work(peer.run, sample, name) for peer in peers]
+            running = [(entry, each) for entry, each in zip(entries, works, strict=True) if _runs(each, entry)]
+            seconds, *others = measure.seconds([ours, *(each for _, each in running)], self.device)
+            for (entry, each), time in zip(running, others, strict=True):
+                entry |= {
+                    "seconds": time,
+                    "ratio": time / seconds,
+                    "peak_bytes": measure.peak_bytes(each, self.device),
+                    "aten_calls": measure.aten_calls(each),
+                }
+            with audit.audit() as record:
+                ours()
+            # Backward reads the operands again, with the results' gradients, and writes as much as the operands.
+            results, operands = (sum(t.nbytes for t in each.values()) for each in (sample.grads, sample.operands))
+            moved = results * (1 + index) + operands * (1 + 2 * index)
+            operations = sample.plan().operations() * (1 + 2 * index)
+            least = max(moved / limits["bytes_per_second"], operations / limits["operations_per_second"])
+            figures = {
+                "seconds": seconds,
+                "peak_bytes": measure.peak_bytes(ours, self.device),
+                "share_of_limit": least / seconds,
+                "aten_calls": measure.aten_calls(ours),
+            }
+            family = self.row.family or self.operator.name
+            records.append(
+                self.key | {"family": family, "pass": name, "kernels": record.kernels, **figures, "peers": entries}
+            )
+        return records
+
+    def scale(self) -> list[Record]:
+        """Forward and backward at ten times the size, over the same at the row's own. Only a drawn case can grow."""
+        extent = self.row.extent
+        larger = {
+            "batch": extent._replace(batch=10 * extent.batch),
+            "area": extent._replace(height=5 * extent.height, width=2 * extent.width),
+        }
+        records = []
+        for name, grown in larger.items() if self.row.draw else ():
+            samples = [self.sample(self.row.replace(extent=each)) for each in (extent, grown)]
+            works = [self.ours(sample, _PASSES[1]) for sample in samples]
+            figures: dict[str, Sequence[float]] = {
+                "operations": [sample.plan().operations() for sample in samples],
+                "time": measure.seconds(works, self.device),
+                "memory": [measure.peak_bytes(each, self.device) for each in works],  # Not every device counts it.
+            }
+            ratios = {key: large / small if small else math.nan for key, (small, large) in figures.items()}
+            records.append(self.key | {"grown": name, **ratios})
+        return records
+
+
+def work(function: Callable[..., Any], sample: Sample, name: str) -> Work:
+    """One pass of a function that takes the definition's arguments. All that can be prepared is."""
+    leaves = {each: sample.operands[each].detach().requires_grad_(name != "forward") for each in sample.variables}
+    positional, named, own_names = sample.arguments(leaves)
+    if "precision" in parameter_names(function) and "precision" not in own_names:
+        named = {**named, "precision": sum_dtype(sample.plan().dtype)}
+    if name == "forward":
+        return lambda: function(*positional, **named)
+    inputs, grads = list(leaves.values()), list(sample.grads.values())
+    results = [result.name for result in sample.operator.signature.results]
+    visible = [results[index] for index in sample.operator.signature.visible]
+
+    def step() -> object:
+        returned = function(*positional, **named)
+        if not isinstance(returned, torch.Tensor):  # A peer may return the auxiliary results too.
+            by_name = dict(zip(results if len(returned) == len(results) else visible, returned, strict=True))
+            returned = [by_name[each] for each in sample.grads]
+        return torch.autograd.grad(returned, inputs, grads, allow_unused=True)
+
+    return step
+
+
+def _runs(work: Work, entry: Record) -> bool:
+    try:
+        work()
+    except (RuntimeError, ImportError, TypeError) as error:  # A peer may lack this dtype or device.
+        entry["error"] = str(error).partition("\n")[0]
+    return "error" not in entry
+
+
+def overhead(operator: Operator[Any], device: torch.device) -> Record:
+    """A tiny call, beside a tiny `F.conv2d`."""
+    assert operator.suite.tiny is not None
+    case, call = operator.suite.tiny
+    sample = draw(operator, case, torch.float32, 0).on(device)
+    inputs = [sample.operands[slot.name] for slot in sample.slots if not slot.optional]
+    image, weight = torch.ones(1, 4, 8, 8, device=device), torch.ones(4, 4, 3, 3, device=device)
+    ours, conv2d = measure.seconds([lambda: call(*inputs), lambda: F.conv2d(image, weight)], device)
+    return {"op": operator.name, "seconds": ours, "conv2d_seconds": conv2d, "ratio": ours / conv2d}

@@ -1,0 +1,213 @@
+"""Every private name of torch that accelops uses. A torch that lacks one loses speed, or a feature that says so."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import reduce
+from importlib import import_module
+from operator import or_
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad, profiler
+
+#: Each name that was looked for, as "module:attribute", with what is lost without it.
+NAMES: dict[str, str] = {}
+MISSING: list[str] = []
+
+
+def _find(name: str, loses: str = "speed") -> Any:
+    NAMES[name] = loses
+    module, _, attributes = name.partition(":")
+    try:
+        return reduce(getattr, attributes.split("."), import_module(module))
+    except (ImportError, AttributeError):
+        MISSING.append(name)
+        return None
+
+
+def _has(feature: str) -> bool:
+    return all(NAMES[name] != feature for name in MISSING)
+
+
+def refuse(feature: str) -> NoReturn:
+    names = ", ".join(name.replace(":", ".") for name in MISSING if NAMES[name] == feature)
+    raise NotImplementedError(
+        f"accelops has no {feature} with torch {torch.__version__}, which lacks {names}; "
+        "upgrade accelops, or use a torch that it supports"
+    )
+
+
+def _needed_by(feature: str, name: str) -> Any:
+    return _find(name, feature) or (lambda *args, **kwargs: refuse(feature))
+
+
+tree_map = _needed_by("assert_matches_cpu", "torch.utils._pytree:tree_map")
+tree_leaves_with_path = _needed_by("assert_matches_cpu", "torch.utils._pytree:tree_leaves_with_path")
+keystr = _needed_by("assert_matches_cpu", "torch.utils._pytree:keystr")
+destroy_library = _needed_by("redefinition of an operator", "torch.library:Library._destroy")
+DispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode", "check for random definitions")
+
+# Skipping the dispatcher.
+
+_DispatchKey = _find("torch._C:DispatchKey")
+_DispatchKeySet = _find("torch._C:DispatchKeySet")
+_keys_of = _find("torch._C:_dispatch_keys")
+_included_keys = _find("torch._C:_dispatch_tls_local_include_set")
+_excluded_keys = _find("torch._C:_dispatch_tls_local_exclude_set")
+_find("torch._C:DispatchKeySet.raw_repr")
+_find("torch.autograd.forward_ad:_current_level")
+_find("torch.autograd.profiler:_is_profiler_enabled")
+for _key in "CPU", "CUDA", "Dense", "AutogradCPU", "ADInplaceOrView", "BackendSelect":
+    _find(f"torch._C:DispatchKey.{_key}")
+_CAN_SKIP = _has("speed")
+_has_torch_function = torch.overrides.has_torch_function
+
+
+def _bits(*keys: str) -> int:
+    return reduce(or_, (_DispatchKeySet(getattr(_DispatchKey, key)).raw_repr() for key in keys)) if _CAN_SKIP else 0
+
+
+_DEVICES = _bits("CPU"), _bits("CUDA")
+_DEVICE_BITS = _bits("CPU", "CUDA") & ~_bits("Dense")  # Excluding a key never takes these away.
+_IDLE = _bits("AutogradCPU", "ADInplaceOrView", "BackendSelect") & ~_DEVICE_BITS
+
+
+def only_the_device_is_left(keyset: Any) -> bool:
+    """Whether these dispatch keys lead straight to the device's kernel, once autograd has done its part."""
+    return _CAN_SKIP and keyset.raw_repr() & ~_IDLE in _DEVICES
+
+
+def unobserved(tensors: Sequence[object]) -> bool:
+    """Whether no compiler, mode, subclass, transform, profiler or tangent has a part in a call on these tensors.
+
+    The dispatcher then has nothing to add, and passing through it takes as long as all the rest of a tiny call.
+    """
+    if (
+        torch.compiler.is_dynamo_compiling()
+        or not _CAN_SKIP
+        or _has_torch_function(tensors)
+        or forward_ad._current_level >= 0
+        or profiler._is_profiler_enabled
+    ):
+        return False
+    keys = _included_keys().raw_repr()
+    for tensor in tensors:
+        if isinstance(tensor, Tensor):
+            keys |= _keys_of(tensor).raw_repr()
+        elif tensor is not None:
+            return False
+    return keys & ~(_IDLE | _excluded_keys().raw_repr() & ~_DEVICE_BITS) in _DEVICES
+
+
+# What surrounds a call.
+
+_transforms_active = _find("torch._C:_are_functorch_transforms_active")
+_is_wrapped = _find("torch._C._functorch:is_functorch_wrapped_tensor")
+_dispatch_mode = _find("torch._C:_get_dispatch_mode")
+_TRACING_MODES = [_find(f"torch._C:_TorchDispatchModeKey.{name}") for name in ("FAKE", "PROXY")]
+_will_execute = _find("torch._C:_will_engine_execute_node")
+unpack_dual = _find("torch:_unpack_dual") or (lambda tensor, level: forward_ad.unpack_dual(tensor, level=level))
+_ExcludeKeys = _find("torch._C:_ExcludeDispatchKeyGuard")
+_AUTOCAST_KEYS = {
+    device: _find(f"torch._C:DispatchKey.Autocast{key}")
+    for device, key in {"cpu": "CPU", "cuda": "CUDA", "npu": "PrivateUse1"}.items()
+}
+
+
+def transforms_active() -> bool:
+    if _transforms_active is not None:
+        return bool(_transforms_active())
+    try:
+        torch.empty(0).requires_grad_()  # Every transform refuses this.
+    except RuntimeError:
+        return True
+    return False
+
+
+def is_wrapped(tensor: Tensor) -> bool:
+    """Whether a transform has wrapped the tensor. That transform may have ended."""
+    return bool(_is_wrapped(tensor)) if _is_wrapped else torch.func.debug_unwrap(tensor) is not tensor
+
+
+def tracing() -> bool:
+    """Whether this call goes into a graph that will run later."""
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    if _dispatch_mode is None or None in _TRACING_MODES:
+        from torch.fx.experimental.proxy_tensor import get_proxy_mode  # This is slow to import.
+
+        return get_proxy_mode() is not None or type(torch.empty(0)) is not Tensor
+    return any(_dispatch_mode(kind) is not None for kind in _TRACING_MODES)
+
+
+def is_asked_for(node: object) -> bool:
+    """Whether the running backward pass has a use for the gradient that flows into this node."""
+    try:
+        return _will_execute is None or bool(_will_execute(node))
+    except RuntimeError:  # That is its answer for a leaf whose gradient `torch.autograd.grad` returns.
+        return True
+
+
+def without_autocast(device: str) -> AbstractContextManager[object]:
+    """`torch.autocast` would do, but it is slow and leaves a region of its own in an exported graph."""
+    key = _AUTOCAST_KEYS.get(device)
+    if key is None or _ExcludeKeys is None or _DispatchKeySet is None or torch.compiler.is_dynamo_compiling():
+        return torch.autocast(device, enabled=False)
+    guard: AbstractContextManager[object] = _ExcludeKeys(_DispatchKeySet(key))
+    return guard
+
+
+# An autograd node that takes part in torch.func, as the node of a built-in operator does.
+
+_TRANSFORMS = "torch.func"
+_SingleLevelFunction = _find("torch.autograd.function:_SingleLevelFunction", _TRANSFORMS)
+_allow_single_level = _find("torch._functorch.utils:enable_single_level_autograd_function", _TRANSFORMS)
+_set_forward_mode = _find("torch.autograd.forward_ad:_set_fwd_grad_enabled", _TRANSFORMS)
+_is_forward_mode = _find("torch._C:_is_fwd_grad_enabled", _TRANSFORMS)
+_BelowAutograd = _find("torch._C:_AutoDispatchBelowAutograd", _TRANSFORMS)
+_KEYS_AFTER_AUTOGRAD = _find("torch._C:_after_autograd_keyset", _TRANSFORMS)
+_CAN_TRANSFORM = _has(_TRANSFORMS)
+Function: Any = _SingleLevelFunction if _CAN_TRANSFORM else torch.autograd.Function
+
+
+def check_transforms() -> None:
+    if not _CAN_TRANSFORM and transforms_active():
+        refuse(_TRANSFORMS)
+
+
+@contextmanager
+def recording() -> Iterator[bool]:
+    """Goes around `Function.apply`, and gives whether forward mode is on."""
+    if not _CAN_TRANSFORM:
+        yield True
+        return
+    with _allow_single_level():
+        yield _is_forward_mode()
+
+
+@contextmanager
+def modes_restored(forward_mode: bool) -> Iterator[None]:
+    """`Function.apply` turns both modes of differentiation off, but the transforms below its level still need them."""
+    if not _CAN_TRANSFORM:
+        yield
+        return
+    with torch.enable_grad(), _set_forward_mode(forward_mode):
+        yield
+
+
+def below_autograd(op: Any, keyset: Any, arguments: Callable[[], Sequence[object]], shortcut: Callable[[], Any]) -> Any:
+    """Go on with a call that has reached the Autograd key. `shortcut` runs the device's kernel."""
+    if _BelowAutograd is None or _KEYS_AFTER_AUTOGRAD is None:
+        with torch.inference_mode():  # This is the public way past autograd, whose results must be copied.
+            results = op(*arguments())
+        return results.clone() if isinstance(results, Tensor) else type(results)(each.clone() for each in results)
+    with _BelowAutograd():
+        if only_the_device_is_left(keyset):
+            return shortcut()
+        return op.redispatch(keyset & _KEYS_AFTER_AUTOGRAD, *arguments())
+
+
+def compiled_autograd_key(ctx: Any) -> tuple[int]:
+    """Compiled autograd asks a node for this. `torch.autograd.Function` has it, and its base does not."""
+    return (ctx._autograd_function_id,)

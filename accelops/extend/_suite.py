@@ -1,0 +1,169 @@
+"""What an operator declares for `check_operator`, `verify` and `bench`. None of it is needed to call the operator."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core.protocol import Declaration
+from ._cases import Case, Layout, both_tiers
+
+Cases = Iterable[Case] | Callable[[], Iterable[Case]]
+
+
+class Terms(NamedTuple):
+    """For each element of a result that is a sum: the sum of its terms' magnitudes, and their number."""
+
+    magnitude: Tensor
+    number: Tensor | int
+
+
+Tolerance = (
+    Literal["pointwise", "sum_of_products"]
+    | Callable[..., Sequence[Terms]]
+    | float
+    | Mapping[torch.dtype, float]
+    | None
+)
+
+
+class Peer(NamedTuple):
+    """What a user could run in place of the operator.
+
+    Attributes:
+        name: Its name in the tables. `bench --no-compile` leaves out those that start with "compiled".
+        run: It takes the definition's arguments.
+        requires: The module without which it is left out.
+    """
+
+    name: str
+    run: Callable[..., object]
+    requires: str = "torch"
+
+    @property
+    def compiles(self) -> bool:
+        return self.name.startswith("compiled")
+
+
+class Tiny(NamedTuple):
+    case: Case
+    call: Callable[..., Tensor]  # It takes the case's tensors alone.
+
+
+class Benchmark(NamedTuple):
+    rows: Sequence[Case] = ()
+    peers: Sequence[Peer] = ()
+    tiny: Tiny | None = None
+
+
+class Suite:
+    """The package's `cases` and `bench` modules are imported when they are first needed."""
+
+    def __init__(self, operator: Declaration, tolerance: Tolerance) -> None:
+        self.operator = operator
+        self.tolerance = tolerance
+        self.declared_through: Callable[..., object] | None = None
+        self.declared_benchmark = Benchmark()
+        self._sources: list[Cases] = []
+        self._declared: list[Case] = []
+        self._cases: list[Case] | None = None
+
+    def add(self, cases: Cases) -> None:
+        self._sources.append(cases)
+        self._cases = None
+
+    @property
+    def through(self) -> Callable[..., object] | None:
+        self.operator.load("cases")
+        return self.declared_through
+
+    @property
+    def declared(self) -> list[Case]:
+        self.operator.load("cases")
+        while self._sources:
+            source = self._sources[0]
+            self._declared += [self.checked(case) for case in (source() if callable(source) else source)]
+            del self._sources[0]
+        return self._declared
+
+    @property
+    def cases(self) -> list[Case]:
+        """The declared ones, and their variations."""
+        declared = self.declared
+        if self._cases is None:
+            self._cases = self.with_variations(declared)
+        return self._cases
+
+    @property
+    def rows(self) -> Sequence[Case]:
+        """Without declared rows, the large cases are timed, or else the first."""
+        rows = self._benchmark.rows or [case for case in self.declared if case.large] or self.declared[:1]
+        return [self.checked(row) for row in rows]
+
+    @property
+    def peers(self) -> Sequence[Peer]:
+        """The first is the eager form, to which the mean speed-up refers."""
+        if self._benchmark.peers:
+            return self._benchmark.peers
+        function = self.operator.function
+        return [Peer("definition", function), Peer("compiled definition", torch.compile(function, dynamic=False))]
+
+    @property
+    def tiny(self) -> Tiny | None:
+        return self._benchmark.tiny
+
+    @property
+    def _benchmark(self) -> Benchmark:
+        self.operator.load("bench")
+        return self.declared_benchmark
+
+    def checked(self, case: Case) -> Case:
+        """With its options filled in and checked."""
+        if not isinstance(case, Case):
+            raise TypeError(f"a case of {self.operator.name} is {case!r}; yield a Case, as in Case('ragged', x=(2, 5))")
+        if case.options is not None:
+            return case
+        signature = self.operator.signature
+        group_defaults = getattr(signature.group, "_field_defaults", {})
+        given = {**signature.defaults, **group_defaults, **case.arguments}
+        names = [*(slot.name for slot in signature.operands), *signature.kinds]
+        faults = [f"has the unknown argument {name!r}" for name in case.arguments if name not in names]
+        faults += [f"lacks the argument {name!r}" for name in names if name not in given]
+        if faults:
+            raise TypeError(f"case {case.name!r} of {self.operator.name} {faults[0]}; give it {', '.join(names)}")
+        options = signature.parse([given[name] for name in signature.kinds])
+        return case.replace(options=options, arguments={slot.name: given[slot.name] for slot in signature.operands})
+
+    def with_variations(self, cases: Sequence[Case]) -> list[Case]:
+        """Every operator also gets other strides, a zero gradient, non-finite values, and its higher derivatives."""
+        if not cases:
+            return []
+        small = [case for case in cases if not case.large] or cases
+        usual = max(small, key=lambda case: len(self._floating(case))).replace(private_formats=False)
+        found = [*cases]
+        layout: Layout
+        for layout in "permuted", "sliced":
+            if all(case.layout != layout for case in cases):
+                found.append(usual.replace(name=f"{usual.name}-{layout}", layout=layout))
+        if any(slot.precise for slot in self.operator.operands) and not any(case.mixed for case in cases):
+            found.append(usual.replace(name=f"{usual.name}-mixed", mixed=True))
+        permuted = next(case for case in found if case.layout == "permuted").replace(private_formats=False)
+        shuffled = usual.replace(name="shuffled-strides", layout="shuffled")
+        is_a_sum = self.tolerance == "sum_of_products" or callable(self.tolerance)
+        found += both_tiers(shuffled) if is_a_sum and any(case.exact for case in cases) else [shuffled]
+        found.append(usual.replace(name="derivatives", derivatives=True))
+        found.append(usual.replace(name="zero-gradient", zero_gradient=True))
+        for name in self._floating(usual)[:1]:
+            found.append(usual.replace(name="zero-gradient-spoiled", zero_gradient=True, spoiled=name, exact=False))
+        signature = self.operator.signature
+        grads = [f"grad_{signature.results[index].name}" for index in signature.visible]
+        for case in dict.fromkeys([usual, permuted]):
+            for name in *grads, *self._floating(case):
+                found.append(case.replace(name=f"{case.name}-spoiled-{name}", spoiled=name, exact=False))
+        return found
+
+    def _floating(self, case: Case) -> list[str]:
+        """The operands that the case has, but for those that are declared as integers."""
+        slots = [slot for slot in self.operator.operands if not slot.integer]
+        return [slot.name for slot in slots if case.draw or case.arguments[slot.name] is not None]

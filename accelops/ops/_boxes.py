@@ -1,0 +1,57 @@
+"""Reading and writing a box of a tensor, for the portable kernels that work in chunks."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from accelops.extend import sum_dtype
+
+
+def precision(tensor: Tensor) -> torch.dtype:
+    return sum_dtype(tensor.dtype)
+
+
+def inside(tensor: Tensor, box: Sequence[range | None]) -> tuple[Tensor, list[int]]:
+    """A view of the part of a box that lies in the tensor, and what is missing around it, as `F.pad` takes that."""
+    margins: list[int] = []
+    for axis, size in enumerate(tensor.shape):
+        span = box[axis] if axis < len(box) else None
+        if span is None:
+            span = range(size)
+        start, stop = (min(max(edge, 0), size) for edge in (span.start, span.stop))
+        before = min(max(start - span.start, 0), len(span))
+        margins[:0] = before, len(span) - before - (stop - start)
+        tensor = tensor if stop - start == size else tensor.narrow(axis, start, stop - start)
+    return tensor, margins
+
+
+def read(tensor: Tensor, box: Sequence[range | None]) -> Tensor:
+    """A box in the precision of sums, with zeros where it lies outside the tensor. It may be a view."""
+    part, margins = inside(tensor, box)
+    if not part.numel():
+        shape = [size + sum(margins[-2 * axis - 2 :][:2]) for axis, size in enumerate(part.shape)]
+        return part.new_zeros(shape, dtype=precision(part))
+    part = part.to(precision(part))
+    return F.pad(part, margins) if any(margins) else part
+
+
+def overlap(tensor: Tensor, box: Sequence[range | None], values: Tensor) -> tuple[Tensor, Tensor]:
+    """Views of the same elements in the tensor, and in `values` for that box."""
+    part, margins = inside(tensor, box)
+    starts = margins[-2::-2]
+    return part, inside(values, [range(at, at + size) for at, size in zip(starts, part.shape, strict=True)])[0]
+
+
+def write(tensor: Tensor, box: Sequence[range | None], values: Tensor) -> None:
+    Tensor.copy_(*overlap(tensor, box, values))
+
+
+def summed_in(result: Tensor) -> Tensor:
+    """Zeros to add to: the result itself, unless it is of a half type and must be rounded once."""
+    return result.zero_() if result.dtype == precision(result) else torch.zeros_like(result, dtype=torch.float32)
+
+
+def restrided(tensor: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> Tensor:
+    return tensor.as_strided(shape, strides, tensor.storage_offset() + offset)

@@ -1,0 +1,107 @@
+"""A convolution's plan, run by the device's own library through ATen, and kept away from that library's faults."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accelops.extend import Pair, Plan, converted
+
+
+def convolution(
+    plan: Plan, inputs: Sequence[Any], groups: int, transposed: bool = False, output_padding: Pair = (0, 0)
+) -> list[Tensor | None]:
+    """The plan's results from ATen's convolution and its first-order backward, one call for each."""
+    layout = torch.channels_last if plan.options.channels_last else torch.contiguous_format
+    geometry: Any = *plan.options[:3], transposed, output_padding, groups
+    dtype = _sound_dtype(plan, groups)
+    if dtype != plan.dtype:
+        inputs = converted(inputs, dtype)
+    if plan.backward:
+        results = _backward(plan, inputs, layout, geometry)
+    else:
+        input, weight, bias = inputs
+        output = torch.convolution(_canonical(input, layout), _canonical(weight, layout), _dense(bias), *geometry)
+        results = [output.contiguous(memory_format=layout)]
+    return results if dtype == plan.dtype else converted(results, plan.dtype)
+
+
+def depthwise(plan: Plan, inputs: Sequence[Any]) -> list[Tensor | None]:
+    return convolution(plan, inputs, groups=inputs[plan.backward].shape[1])
+
+
+@lru_cache(maxsize=1024)
+def _sound_dtype(plan: Plan, groups: int) -> torch.dtype:
+    """The narrowest dtype in which PyTorch's convolution gets this call right.
+
+    oneDNN's AVX-512 kernels give garbage, or crash, on a narrow map that is strided along its width. They also get the
+    half types' weight gradient wrong when it is dilated and channels last. It has no float64 kernels.
+    """
+    if plan.device.type != "cpu":
+        return plan.dtype
+    inputs: Any = plan.inputs
+    input = inputs[plan.backward]
+    output_shape = inputs[0].shape if plan.backward else plan.outputs[0].shape  # type: ignore[union-attr]
+    width = min(input.shape[3], output_shape[3])
+    strided = plan.options.stride[1] > 1
+    if strided and width == 1:
+        return torch.float64
+    if plan.dtype == plan.precision:
+        return plan.dtype
+    for_weight = plan.backward and plan.outputs[1] is not None
+    dilated = for_weight and plan.options.channels_last and plan.options.dilation != (1, 1)
+    depthwise = groups == input.shape[1] > 1  # PyTorch's own gradients round at every tap
+    return plan.precision if (strided and width == 2) or dilated or depthwise else plan.dtype
+
+
+def _strides(tensor: Tensor, layout: torch.memory_format) -> tuple[int, ...]:
+    _, channels, height, width = tensor.shape
+    if layout == torch.channels_last:
+        return height * width * channels, 1, width * channels, channels
+    return channels * height * width, height * width, width, 1
+
+
+def _canonical(tensor: Tensor, layout: torch.memory_format) -> Tensor:
+    """Dense in the format, with the usual stride on an axis of size 1 too.
+
+    `contiguous` leaves such a stride as it is. ATen then guesses the format from it in one place and not in another,
+    and reads the tensor in the wrong order. A view of a flat tensor has the usual ones, on an NPU too, whose
+    `as_strided` takes no half types.
+    """
+    if tensor.stride() == _strides(tensor, layout):
+        return tensor
+    stored = tensor.movedim(1, 3) if layout == torch.channels_last else tensor
+    dense = stored.contiguous().view(-1).view(stored.shape)
+    return dense.movedim(3, 1) if layout == torch.channels_last else dense
+
+
+def _dense(bias: Tensor | None) -> Tensor | None:
+    return None if bias is None else bias.contiguous()
+
+
+def _backward(plan: Plan, inputs: Sequence[Any], layout: torch.memory_format, geometry: Any) -> list[Tensor | None]:
+    grad_output, input, weight, _ = inputs
+    grad_output = _canonical(grad_output, layout)
+    for_input, for_weight, for_bias = plan.needs
+
+    def unread(tensor: Tensor) -> Tensor:
+        """ATen reads only the shape and the format, so the values need no copy."""
+        strides = _strides(tensor, layout)
+        return tensor if tensor.stride() == strides else tensor.new_empty_strided(tensor.shape, strides)
+
+    def backward(input: Tensor, weight: Tensor, *mask: bool) -> Sequence[Tensor]:
+        sizes = [grad_output.shape[1]]
+        return torch.ops.aten.convolution_backward.default(grad_output, input, weight, sizes, *geometry, mask)  # type: ignore[no-any-return]
+
+    grad_input = grad_weight = grad_bias = None
+    if for_input:
+        grad_input = backward(unread(input), _canonical(weight, layout), True, False, False)[0]
+        grad_input = grad_input.contiguous(memory_format=layout)
+    if for_weight:
+        _, grad_weight, grad_bias = backward(_canonical(input, layout), unread(weight), False, True, for_bias)
+        grad_weight = grad_weight.contiguous(memory_format=layout)
+    if for_bias and grad_bias is None:
+        grad_bias = grad_output.sum((0, 2, 3))
+    return [grad_input, grad_weight, grad_bias if for_bias else None]

@@ -1,1 +1,0 @@
-"""What every native backend shares: the C ABI (`abi.h`), its loader, and the ninja builder."""

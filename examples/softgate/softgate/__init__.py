@@ -1,0 +1,3 @@
+from .ops import soft_gate
+
+__all__ = ["soft_gate"]

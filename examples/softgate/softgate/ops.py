@@ -1,0 +1,44 @@
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from accelops.extend import Case, operator, sum_dtype
+
+
+@operator("softgate::soft_gate", tolerance="pointwise")
+def soft_gate(x: Tensor, bias: Tensor | None = None, *, slope: float = 1.0) -> Tensor:
+    """Add a bias to the last axis, and let each element through as far as a sigmoid of it is open."""
+    shifted = x if bias is None else x + bias
+    return shifted * torch.sigmoid(slope * shifted)
+
+
+@soft_gate.cases
+def cases() -> Iterator[Case]:
+    yield Case("ragged", x=(2, 5, 7, 9), bias=(9,), slope=1.7)
+    yield Case("no-bias", x=(3, 4))
+    yield Case("empty", x=(0, 4), bias=(4,))
+    yield Case("transformer", x=(8, 197, 768), bias=(768,)).replace(large=True)
+
+
+def shifted_copy(x: Tensor, bias: Tensor | None) -> Tensor:
+    """`x + bias` as a new tensor, which is float32 for the half types."""
+    wide = x.to(sum_dtype(x.dtype), copy=True)
+    return wide if bias is None else wide.add_(bias)
+
+
+@soft_gate.kernel("cpu", "portable")
+def forward(x: Tensor, bias: Tensor | None = None, *, slope: float = 1.0) -> Tensor:
+    shifted = shifted_copy(x, bias)
+    return shifted.mul(slope).sigmoid_().mul_(shifted)
+
+
+@soft_gate.kernel("cpu", "portable", backward=True)
+def backward(
+    grad: Tensor, x: Tensor, bias: Tensor | None = None, *, slope: float = 1.0, needs: tuple[bool, bool]
+) -> tuple[Tensor, Tensor | None]:
+    scaled = shifted_copy(x, bias).mul_(slope)
+    gate = scaled.sigmoid()
+    for_x = scaled.mul_(1 - gate).add_(1).mul_(gate).mul_(grad)
+    for_bias = for_x.sum_to_size(bias.shape) if bias is not None and needs[1] else None
+    return for_x, for_bias

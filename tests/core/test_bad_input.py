@@ -1,0 +1,175 @@
+"""Bad input raises before any kernel runs, and the message names the argument, its value and the remedy."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from samples import sample
+
+import accelops
+from accelops._core.audit import audit as audited
+
+MAP = 1, 2, 4, 5
+GOOD = {
+    "correlation": {"input1": MAP, "input2": MAP},
+    "dcnv3": {"input": (1, 4, 5, 6), "offset": (1, 4, 5, 18), "mask": (1, 4, 5, 9)},
+    "dcnv4": {"input": (1, 4, 5, 6), "offset_mask": (1, 4, 5, 32)},
+    "ms_deform_attn": {
+        "value": (1, 7, 2, 4),
+        "spatial_shapes": [(2, 3), (1, 1)],
+        "sampling_locations": (1, 5, 2, 2, 3, 2),
+        "attention_weights": (1, 5, 2, 2, 3),
+    },
+    "dynamic_conv1d": {"input": (4, 2, 6), "weight": (4, 2, 2, 3), "padding_l": 2},
+    "depthwise_conv2d": {"input": MAP, "weight": (4, 1, 3, 3)},
+    "conv2d": {"input": MAP, "weight": (3, 2, 3, 3)},
+    "conv_transpose2d": {"input": MAP, "weight": (2, 3, 3, 3)},
+}
+ones = torch.ones
+
+BAD = [
+    ("correlation", {"input1": ones(2, 4, 5)}, ValueError, r"input1 has shape \(2, 4, 5\); pass \(N, C, H, W\)"),
+    ("correlation", {"input2": ones(1, 2, 4, 6)}, ValueError, r"input2 has shape \(1, 2, 4, 6\).*\(1, 2, 4, 5\)"),
+    ("correlation", {"input1": ones(MAP).long()}, TypeError, "input1 has dtype torch.int64; convert"),
+    ("correlation", {"input1": ones(MAP).cfloat()}, TypeError, "input1 has dtype torch.complex64; convert"),
+    ("correlation", {"input2": ones(MAP).half()}, TypeError, "input2 has dtype torch.float16.*to torch.float32"),
+    ("correlation", {"input2": ones(MAP, device="meta")}, ValueError, "input2 is on meta.*move"),
+    ("correlation", {"input2": ones(MAP).to_sparse()}, TypeError, "input2 is not a strided tensor.*to_dense"),
+    ("correlation", {"input2": np.ones(MAP)}, TypeError, "input2 is a ndarray; pass"),
+    ("correlation", {"input1": None}, TypeError, "input1 is a NoneType; pass"),
+    ("correlation", {"stride": 0}, ValueError, "stride is 0; pass a value from 1"),
+    ("correlation", {"stride": 1.0}, TypeError, "stride is 1.0, a float; pass an int"),
+    ("correlation", {"stride": True}, TypeError, "stride is True"),
+    ("correlation", {"padding": (0, -1)}, ValueError, "padding is -1; pass a value from 0"),
+    ("correlation", {"padding": "same"}, TypeError, "padding is 'same'"),
+    ("correlation", {"dilation": (1, 2, 3)}, ValueError, r"dilation is \(1, 2, 3\); pass an int or an \(h, w\) pair"),
+    ("correlation", {"dilation_patch": 0}, ValueError, "dilation_patch is 0"),
+    ("correlation", {"max_displacement": -1}, ValueError, "max_displacement is -1"),
+    ("correlation", {"max_displacement": 2**70}, ValueError, f"max_displacement is {2**70}"),
+    ("correlation", {"max_displacement": 2**22}, ValueError, "the output has shape.*limit"),
+    ("correlation", {"padding": 2**24}, ValueError, "the output has shape.*limit"),
+    ("correlation", {"kernel_size": 5}, ValueError, "no height: kernel_size.*more padding"),
+    ("correlation", {"kernel_size": (1, 2), "dilation": 5}, ValueError, "no width"),
+    ("correlation", {"input1": ones(1).expand(2**20, 2, 2**10, 2**10)}, ValueError, "input1 has shape.*limit"),
+    ("dcnv3", {"stride": 2}, ValueError, r"offset has shape \(1, 4, 5, 18\); pass \(1, 2, 3, 18\)"),
+    ("dcnv3", {"mask": ones(1, 4, 5, 18)}, ValueError, r"mask has shape \(1, 4, 5, 18\); pass \(1, 4, 5, 9\)"),
+    ("dcnv3", {"offset": ones(2, 4, 5, 18)}, ValueError, r"offset has shape \(2, 4, 5, 18\)"),
+    ("dcnv3", {"offset": ones(1, 4, 5, 18).half()}, TypeError, "offset has dtype torch.float16"),
+    ("dcnv3", {"mask": ones(1, 4, 5, 9).double()}, TypeError, "mask has dtype torch.float64"),
+    ("dcnv3", {"groups": 4}, ValueError, "groups is 4; pass a divisor of input's 6 channels"),
+    ("dcnv3", {"groups": 0}, ValueError, "groups is 0"),
+    ("dcnv3", {"kernel_size": 2, "remove_center": True}, ValueError, "remove_center needs odd sizes"),
+    ("dcnv3", {"remove_center": "no"}, TypeError, "remove_center is 'no'; pass True or False"),
+    ("dcnv3", {"offset_scale": math.nan}, ValueError, "offset_scale is nan"),
+    ("dcnv3", {"offset_scale": 1e39}, ValueError, "offset_scale is 1e.39"),
+    ("dcnv3", {"offset_scale": ones(())}, TypeError, "offset_scale is tensor.*pass a float"),
+    ("dcnv3", {"input": ones(1).expand(1, 1, 16_000_000, 1)}, ValueError, "padded side is at most"),
+    ("dcnv4", {"offset_mask": ones(1, 4, 5, 40)}, ValueError, r"pass \(1, 4, 5, 27\), or pad that to 32"),
+    ("dcnv4", {"stride": 2}, ValueError, r"offset_mask has shape \(1, 4, 5, 32\); pass \(1, 2, 3, 27\)"),
+    ("ms_deform_attn", {"spatial_shapes": [(2, 3), (1, 2)]}, ValueError, r"value has shape .*; pass 8 pixels"),
+    ("ms_deform_attn", {"spatial_shapes": [(7, 1), (0, 5)]}, ValueError, "spatial_shapes is 0; pass a value from 1"),
+    ("ms_deform_attn", {"spatial_shapes": [(2, 3.0), (1, 1)]}, TypeError, "spatial_shapes is 3.0, a float"),
+    ("ms_deform_attn", {"spatial_shapes": [2, 3]}, ValueError, r"spatial_shapes is \[2, 3\]; pass an \(H, W\) pair"),
+    ("ms_deform_attn", {"spatial_shapes": [(7, 1)]}, ValueError, r"sampling_locations has .*\(N, Q, M, 1, P, 2\)"),
+    ("ms_deform_attn", {"attention_weights": ones(1, 5, 2, 3, 2)}, ValueError, r"weights has .*\(1, 5, 2, 2, 3\)"),
+    ("ms_deform_attn", {"value": ones(1, 7, 1, 8)}, ValueError, "sampling_locations has shape"),
+    ("ms_deform_attn", {"points_per_level": [3, 3]}, ValueError, r"pass \(N, Q, M, L\*P, 2\)"),
+    ("ms_deform_attn", {"attention_weights": None}, TypeError, "attention_weights is a NoneType"),
+    ("dynamic_conv1d", {"input": ones(4, 6)}, ValueError, r"input has shape \(4, 6\); pass \(T, B, C\)"),
+    ("dynamic_conv1d", {"weight": ones(1, 1, 2, 3)}, ValueError, r"weight has shape \(1, 1, 2, 3\); pass \(4, 2, H"),
+    ("dynamic_conv1d", {"weight": ones(4, 2, 4, 3)}, ValueError, "weight has 4 heads; pass a divisor of input's 6"),
+    ("dynamic_conv1d", {"weight": ones(4, 2, 0, 3)}, ValueError, "weight has 0 heads"),
+    ("dynamic_conv1d", {"weight": ones(4, 2, 2, 3).double()}, TypeError, "weight has dtype torch.float64"),
+    ("dynamic_conv1d", {"padding_l": 3}, ValueError, "padding_l is 3; pass less than the weight's 3 taps"),
+    ("dynamic_conv1d", {"padding_l": -1}, ValueError, "padding_l is -1"),
+    ("dynamic_conv1d", {"padding_l": None}, TypeError, "padding_l is None"),
+    ("depthwise_conv2d", {"input": [1.0]}, TypeError, "input is a list"),
+    ("depthwise_conv2d", {"input": ones(4, 5)}, ValueError, r"input has shape \(4, 5\)"),
+    ("depthwise_conv2d", {"input": ones(1, 2, 0, 5), "padding": 2}, ValueError, "only the batch may be empty"),
+    ("depthwise_conv2d", {"input": ones(MAP).to_sparse()}, TypeError, "input is not a strided tensor"),
+    ("depthwise_conv2d", {"weight": ones(3, 1, 3, 3)}, ValueError, r"weight has shape \(3, 1, 3, 3\); pass \(C\*M, 1"),
+    ("depthwise_conv2d", {"weight": ones(2, 2, 3, 3)}, ValueError, r"weight has shape \(2, 2, 3, 3\)"),
+    ("depthwise_conv2d", {"weight": ones(2, 1, 0, 3), "padding": "same"}, ValueError, "no empty axis"),
+    ("depthwise_conv2d", {"weight": None, "padding": "same"}, TypeError, "weight is a NoneType"),
+    ("depthwise_conv2d", {"bias": ones(2)}, ValueError, r"bias has shape \(2,\); pass \(4,\)"),
+    ("depthwise_conv2d", {"bias": ones(4).half()}, TypeError, "bias has dtype torch.float16"),
+    ("depthwise_conv2d", {"bias": 1}, TypeError, "bias is a int"),
+    ("depthwise_conv2d", {"padding": "full"}, ValueError, "padding is 'full'; pass 'same', 'valid'"),
+    ("depthwise_conv2d", {"padding": "same", "stride": 2}, ValueError, "stride is 2; pass 1 with padding='same'"),
+    ("depthwise_conv2d", {"dilation": 2}, ValueError, "no height"),
+    ("depthwise_conv2d", {"padding": 2**24}, ValueError, "the output has shape.*limit"),
+    ("conv2d", {"groups": 2}, ValueError, "groups is 2; pass a divisor of the 2 input and 3 output channels"),
+    ("conv2d", {"weight": ones(3, 1, 3, 3)}, ValueError, r"weight has shape \(3, 1, 3, 3\); pass \(O, 2, kh, kw\)"),
+    ("conv2d", {"stride": 0}, ValueError, "stride is 0"),
+    ("conv2d", {"input": ones(MAP).long()}, TypeError, "input has dtype torch.int64"),
+    ("conv_transpose2d", {"weight": ones(3, 2, 3, 3)}, ValueError, r"weight has shape \(3, 2, 3, 3\); pass \(2, O"),
+    ("conv_transpose2d", {"output_padding": 1}, ValueError, r"output_padding is \(1, 1\); pass less than the stride"),
+    ("conv_transpose2d", {"padding": 3}, ValueError, "crops all 6 pixels"),
+    ("conv_transpose2d", {"padding": "same"}, TypeError, "padding is 'same'"),
+]
+
+
+@pytest.mark.parametrize(("name", "changes", "error", "message"), BAD, ids=[row[3][:40] for row in BAD])
+def test_bad_input_is_refused_alike_on_every_backend(device, name, changes, error, message):
+    def moved(value):
+        return value.to(device) if isinstance(value, torch.Tensor) and not value.is_meta else value
+
+    arguments = {key: ones(size) if isinstance(size, tuple) else size for key, size in GOOD[name].items()} | changes
+    function = getattr(accelops.conv2d_gradfix if name.startswith("conv") else accelops, name)
+    with audited() as audit, pytest.raises(error, match=message):
+        function(**{key: moved(value) for key, value in arguments.items()})
+    assert not audit.kernels
+    assert not audit.fences
+
+
+ROUTES = {
+    "plain": lambda op, *args: op(*args),
+    "inference": lambda op, *args: torch.inference_mode()(op)(*args),
+    "meta": lambda op, *args: op(*(arg.to("meta") if isinstance(arg, torch.Tensor) else arg for arg in args)),
+    "vmap": lambda op, first, *args: torch.vmap(lambda x: op(x, *args))(first[None]),
+    "jvp": lambda op, first, *args: torch.func.jvp(lambda x: op(x, *args), (first,), (first,)),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_no_call_through_torch_ops_gets_past_the_checks(device, operator, route):
+    _, grad_output, inputs = sample(operator, device)
+    options, inputs, needs = operator.suite.tiny.case.options, operator.filled(inputs), [True] * len(operator.operands)
+    forward, backward = (getattr(torch.ops.accelops, operator.name + suffix) for suffix in ("", "_backward"))
+    first, pairs = options._fields[0], isinstance(options[0], tuple)
+    for error, message, *call in [
+        (ValueError, f"{first} is -1", forward, *inputs, (1, -1) if pairs else -1, *options[1:]),
+        (ValueError, f"{first}( is|, )", forward, *inputs, (1, 1, 1) if pairs else 2**30, *options[1:]),
+        (ValueError, "has shape", forward, inputs[0][0], *inputs[1:], *options),
+        (ValueError, "has shape", backward, grad_output, inputs[0][0], *inputs[1:], *options, needs),
+        (ValueError, "has shape", forward, inputs[0], inputs[1][:1], *inputs[2:], *options),
+        (ValueError, "has shape", backward, grad_output, inputs[0], inputs[1][:1], *inputs[2:], *options, needs),
+        (ValueError, "grad_output has shape", backward, grad_output[:1], *inputs, *options, needs),
+        (TypeError, "grad_output has dtype", backward, grad_output.float(), *inputs, *options, needs),
+        (ValueError, "needs is", backward, grad_output, *inputs, *options, needs[1:]),
+    ]:
+        with pytest.raises(error, match=message):
+            ROUTES[route](*call)
+
+
+def test_a_tensor_whose_storage_was_freed_is_refused(operator):
+    call, _, inputs = sample(operator)
+    freed = inputs[0].clone()
+    freed.untyped_storage().resize_(0)
+    with pytest.raises((ValueError, RuntimeError), match=r"has no storage|is not allocated"):
+        call(freed, *inputs[1:])
+
+
+@pytest.mark.parametrize("twin", [1.0, True, (1, 1.0), [True, 1]], ids=repr)
+def test_a_good_call_does_not_let_its_equal_through(twin):
+    for good in 1, (1, 1), [1, 1]:
+        accelops.correlation(ones(MAP), ones(MAP), stride=good)
+    with pytest.raises(TypeError, match="stride is"):
+        accelops.correlation(ones(MAP), ones(MAP), stride=twin)
+
+
+def test_sizes_may_be_lists_or_numpy_integers():
+    input = torch.randn(MAP)
+    expected = accelops.correlation(input, input, 2, (1, 2))
+    assert torch.equal(accelops.correlation(input, input, np.int64(2), [np.int32(1), 2]), expected)

@@ -1,0 +1,69 @@
+"""The reference and the tutorial say what the product does."""
+
+import doctest
+import re
+import runpy
+from importlib import import_module
+
+import pytest
+import torch
+from samples import ROOT
+
+import accelops
+
+SCRIPT = runpy.run_path(str(ROOT / "ci/reference.py"))
+PUBLIC = [(module, *each) for module in map(import_module, SCRIPT["MODULES"]) for each in SCRIPT["documented"](module)]
+EXAMPLE = ROOT / "examples/softgate"
+TUTORIAL = (ROOT / "docs/tutorial.md").read_text(encoding="utf-8")
+
+
+def assert_runs(text, name, names):
+    test = doctest.DocTestParser().get_doctest(text, names | {"__name__": "example"}, name, None, 0)
+    report = []
+    assert not doctest.DocTestRunner().run(test, out=report.append).failed, "".join(report)
+
+
+def blocks(language):
+    return re.findall(f"```{language}\n(.*?)```", TUTORIAL, re.DOTALL)
+
+
+def test_the_reference_is_current():
+    assert (ROOT / "docs/api.md").read_text(encoding="utf-8") == SCRIPT["reference"](), "run `make reference`"
+
+
+def test_every_public_name_has_a_docstring():
+    assert len(PUBLIC) > 80
+    assert [path for _, path, value in PUBLIC if not value.__doc__] == []
+
+
+def test_the_examples_of_the_reference_run(stand_ins):
+    examples = [each for each in PUBLIC if ">>>" in each[2].__doc__]
+    assert len(examples) >= 20
+    for module, path, value in examples:
+        names = vars(accelops.extend) | vars(module) | {"accelops": accelops, "torch": torch, "Tensor": torch.Tensor}
+        assert_runs(value.__doc__, path, names)
+
+
+def test_the_tutorial_spells_out_the_example_package():
+    definition, exports, cases, test, kernels = blocks("python")
+    assert "\n\n".join([definition, cases, kernels]) == (EXAMPLE / "softgate/ops.py").read_text()
+    assert exports == (EXAMPLE / "softgate/__init__.py").read_text()
+    assert test == (EXAMPLE / "tests/test_softgate.py").read_text()
+    assert blocks("toml") == [(EXAMPLE / "pyproject.toml").read_text()]
+
+
+def test_the_tutorials_session_runs(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLE)
+    (session,) = blocks("pycon")
+    assert_runs(session, "tutorial", {})
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda path: path.name)
+def test_every_link_leads_somewhere(page):
+    prose = re.sub("(?s)```.*?```", "", page.read_text(encoding="utf-8"))
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], target

@@ -1,0 +1,75 @@
+"""The cases of `accelops verify`, on every backend."""
+
+from functools import lru_cache
+
+import pytest
+import torch
+from samples import OPERATORS, SMALL_CASES, Extent, drawn, named, sample
+
+from accelops._core import backends
+from accelops._core.audit import audit as audited
+from accelops.cli._checks import repeat_command
+from accelops.testing import check_operator
+from accelops.testing._parity import Trial
+from accelops.testing._sample import digest as digest_of
+
+
+@lru_cache(maxsize=4)
+def trial(op, case, dtype):
+    return Trial(op, case, dtype, seed=0)
+
+
+@pytest.mark.parametrize(("op", "case"), SMALL_CASES, ids=lambda each: each.name)
+def test_backend_agrees_with_float64(op, case, accel_backend, accel_dtype):
+    result, _ = trial(op, case, accel_dtype).run(accel_backend, accel_backend.device)
+    assert result.status == "pass", f"{result.message}\nrepeat: {repeat_command(result, 0)}"
+
+
+@pytest.mark.parametrize(
+    ("op", "case", "dtype", "digest"),
+    [
+        ("correlation", "pwc", torch.float64, "b0d29a9014026d0c"),
+        ("correlation", "pwc-exact", torch.float16, "e0deccb51feccf8d"),
+        ("dcnv3", "plain", torch.bfloat16, "efad3d9f27ec6e79"),
+        ("dcnv3", "internimage-g4-d30", torch.float64, "6e744cce5482d4e9"),
+    ],
+)
+def test_a_seed_gives_the_same_inputs_everywhere(op, case, dtype, digest):
+    def draw(seed):
+        return digest_of(drawn(OPERATORS[op], named(OPERATORS[op], case), dtype, seed))
+
+    assert draw(7) == digest
+    assert draw(8) != digest
+
+
+@pytest.mark.parametrize("name", [name for name, each in backends.KNOWN.items() if each.automatic])
+def test_a_devices_tensors_reach_its_backend_unasked(name, monkeypatch):
+    """Its skips show which hardware a run says nothing of."""
+    if name in backends.UNAVAILABLE:
+        pytest.skip(f"no test ran on {name}: {backends.UNAVAILABLE[name]}")
+    monkeypatch.setattr(backends, "REQUESTED", None)
+    for operator in OPERATORS.values():
+        call, _, inputs = sample(operator, backends.find(name).device, torch.float32)
+        with audited() as audit:
+            call(*inputs)
+        assert [kernel.partition(":")[0] for kernel in audit.kernels] == [name]
+
+
+def test_our_operators_pass_the_check_that_users_run(backend, operator):
+    """The test above has the other cases."""
+    case = operator.suite.tiny.case.replace(extent=Extent(2, 2, 3, 4))
+    check_operator(operator, backend, dtypes=[next(iter(backend.dtypes))], cases=[case])
+
+
+def test_case_names_are_unique(operator):
+    assert len({case.name for case in operator.suite.cases}) == len(operator.suite.cases)
+
+
+def test_the_gradient_functions_equal_autograd_of_the_definitions():
+    """Higher orders are taken from them."""
+    for op, case in SMALL_CASES:
+        if callable(op.gradient) and case.exact:
+            tensors = drawn(op, case, torch.float64, 0)
+            _, *expected = op.reference_results(*tensors, options=case.options, precision=torch.float64)
+            actual = op.gradient(tensors[0], *op.filled(tensors[1:]), case.options, precision=torch.float64)
+            torch.testing.assert_close(actual, expected, rtol=0, atol=0)

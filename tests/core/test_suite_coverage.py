@@ -1,0 +1,210 @@
+"""The cases of `verify` reach every option, every subset of the gradients and every path.
+
+Each test plants one kind of fault in every place that it can have, and `verify` must notice each.
+"""
+
+import itertools
+import math
+from functools import cache
+
+import pytest
+import torch
+from samples import EACH_DTYPE, OPERATORS, SMALL_CASES, is_composite, plan_of
+
+from accelops._core import backends
+from accelops._core.checks import forget_plans
+from accelops._core.definition import DTYPES
+from accelops._core.protocol import Kernel
+from accelops.extend import Operator, _chunks
+from accelops.testing._parity import Trial
+
+EACH_PASS = {"argnames": "backward", "argvalues": [False, True], "ids": ["forward", "backward"]}
+OPTIONS = [(operator, name) for operator in OPERATORS.values() for name in operator.options._fields]
+
+
+def name_of(value):
+    return getattr(value, "name", None)
+
+
+def floats(operator):
+    return [operand.name for operand in operator.operands if not operand.integer]
+
+
+@cache
+def trial(operator, case, dtype):
+    return Trial(operator, case, dtype, seed=0)
+
+
+def first_failure(operator, dtype=torch.float32, backend="cpu", wanted=lambda case: True):
+    """Of the small cases. `wanted` only saves the time of those that cannot matter."""
+    trials = (trial(op, case, dtype) for op, case in SMALL_CASES if op is operator and wanted(case))
+    results = (each.run(backends.find(backend), torch.device("cpu"))[0] for each in trials)
+    return next((result for result in results if result.status != "pass"), None)
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """Replaces the operator's kernels by `fault(run, plan, inputs)`, and so also those of the device's library."""
+
+    def plant(operator, fault):
+        own = next((kernel for kernel in operator.kernels if not kernel.backends), None)
+
+        def faulty(plan, inputs, backend):
+            kernels = []
+
+            def run(plan, inputs):
+                results, kernel = own.run(plan, inputs, backend) if own else backend.run(plan, inputs)
+                kernels.append(kernel)
+                return results
+
+            return fault(run, plan, inputs), kernels[0]
+
+        monkeypatch.setattr(operator, "kernels", [Kernel((), (False, True), None, faulty)])
+        forget_plans()
+
+    yield plant
+    forget_plans()
+
+
+def misreadings(operator, name):
+    """Ways to get an option wrong: to ignore it, or for a pair to ignore either half or to swap them."""
+    default = operator.options._field_defaults[name]
+    if operator.signature.kinds[name].schema != "int[2]":
+        return {"ignored": lambda value: default}
+    return {
+        "height ignored": lambda value: (default[0], value[1]),
+        "width ignored": lambda value: (value[0], default[1]),
+        "swapped": lambda value: value[::-1],
+    }
+
+
+def test_with_no_fault_planted_nothing_fails(plant, operator):
+    plant(operator, lambda run, plan, inputs: run(plan, inputs))
+    assert first_failure(operator) is None
+
+
+@pytest.mark.parametrize(**EACH_PASS)
+@pytest.mark.parametrize(("operator", "name"), OPTIONS, ids=name_of)
+def test_a_kernel_that_misreads_an_option_fails(plant, monkeypatch, operator, name, backward):
+    for how, misread in misreadings(operator, name).items():
+
+        def fault(run, plan, inputs, misread=misread):
+            if plan.backward != backward:
+                return run(plan, inputs)
+            options = plan.options._replace(**{name: misread(getattr(plan.options, name))})
+            return run(plan_of(operator, inputs, options, plan.needs if backward else None), inputs)
+
+        def matters(case, misread=misread):
+            return misread(getattr(case.options, name)) != getattr(case.options, name)
+
+        plant(operator, fault)
+        assert first_failure(operator, wanted=matters), how
+        monkeypatch.undo()
+
+
+def public_options(operator):
+    """`channels_last`, `history` and `shared` are no argument of a public function."""
+    return [name for name in operator.options._fields if name not in ("channels_last", "history", "shared")]
+
+
+@pytest.mark.parametrize(
+    ("operator", "name"), [(op, name) for op, name in OPTIONS if name in public_options(op)], ids=name_of
+)
+def test_a_public_function_that_drops_an_argument_fails(monkeypatch, operator, name):
+    call, index = Operator.__call__, operator.options._fields.index(name)
+
+    def forgetful(self, *arguments):
+        *tensors, options = arguments
+        if not isinstance(options, operator.options):  # It has come from the public function, and not from the case.
+            options = [*options[:index], operator.options._field_defaults[name], *options[index + 1 :]]
+        return call(self, *tensors, options)
+
+    monkeypatch.setattr(Operator, "__call__", forgetful)
+    default = operator.options._field_defaults[name]
+    assert first_failure(operator, wanted=lambda case: getattr(case.options, name) != default)
+
+
+@pytest.mark.parametrize(**EACH_DTYPE)
+def test_a_gradient_that_is_zero_for_one_subset_of_requires_grad_fails(plant, monkeypatch, operator, dtype):
+    for subset in itertools.product([False, True], repeat=len(floats(operator))):
+        for index in itertools.compress(itertools.count(), subset):
+
+            def fault(run, plan, inputs, subset=subset, index=index):
+                results = run(plan, inputs)
+                if plan.backward and tuple(spec is not None for spec in plan.outputs)[: len(subset)] == subset:
+                    results[index].zero_()
+                return results
+
+            def reaches(case, subset=subset):
+                names = list(itertools.compress(floats(operator), subset))
+                return all(subset) or names in trial(operator, case, dtype).subsets
+
+            plant(operator, fault)
+            failure = first_failure(operator, dtype, wanted=reaches)
+            assert failure, (subset, index)
+            assert f"grad_{floats(operator)[index]}[" in failure.message
+            monkeypatch.undo()
+
+
+def test_each_geometry_meets_every_subset_in_its_dtypes_and_tiers(operator):
+    twins = [case for case in operator.suite.cases if case.name.removesuffix("-exact") == "shuffled-strides"]
+    subsets = {tuple(*trial(operator, case, dtype).subsets) for case in twins for dtype in DTYPES}
+    assert len(subsets) == 2 ** len(floats(operator)) - 1
+
+
+SWALLOWED = {
+    "nan": {"nan": 0.0, "posinf": math.inf, "neginf": -math.inf},
+    "inf": {"nan": math.nan, "posinf": 1e4, "neginf": -math.inf},
+    "-inf": {"nan": math.nan, "posinf": math.inf, "neginf": -1e4},
+}
+
+
+@pytest.mark.parametrize("value", SWALLOWED)
+def test_a_kernel_that_swallows_a_non_finite_value_of_any_tensor_fails(plant, monkeypatch, operator, value):
+    for index, name in enumerate(["grad_output", *floats(operator)]):
+        if name in ("offset", "sampling_locations"):  # a tap at no position does not count, by definition
+            continue
+
+        def fault(run, plan, inputs, index=index):
+            at = index - (not plan.backward)
+            return run(plan, [t.nan_to_num(**SWALLOWED[value]) if i == at else t for i, t in enumerate(inputs)])
+
+        plant(operator, fault)
+        failure = first_failure(operator, wanted=lambda case, name=name: case.spoiled == name)
+        assert failure, name
+        assert failure.status == "mismatch", failure.message
+        monkeypatch.undo()
+
+
+@pytest.mark.parametrize(**EACH_DTYPE)
+@pytest.mark.parametrize(**EACH_PASS)
+def test_a_kernel_that_makes_its_results_finite_fails(plant, operator, backward, dtype):
+    def fault(run, plan, inputs):
+        return [
+            each.nan_to_num() if each is not None and plan.backward == backward else each for each in run(plan, inputs)
+        ]
+
+    plant(operator, fault)
+    assert first_failure(operator, dtype, wanted=lambda case: case.spoiled is not None).status == "mismatch"
+
+
+def test_a_shortcut_for_a_zero_gradient_that_forgets_a_nan_fails(plant, operator):
+    def fault(run, plan, inputs):
+        results = run(plan, inputs)
+        return plan.zeros() if plan.backward and not inputs[0].any() else results
+
+    plant(operator, fault)
+    assert first_failure(operator, wanted=lambda case: case.zero_gradient).case == "zero-gradient-spoiled"
+
+
+@pytest.mark.parametrize("kept", [slice(1), slice(-1)], ids=["only the first", "all but the last"])
+@pytest.mark.parametrize(
+    "operator", [op for op in OPERATORS.values() if not (op.vendor or is_composite(op))], ids=name_of
+)
+def test_portable_kernels_that_leave_out_a_chunk_fail(monkeypatch, operator, kept):
+    def product(*axes):
+        boxes = list(itertools.product(*axes))
+        return iter(boxes[kept] or boxes)
+
+    monkeypatch.setattr(_chunks, "itertools", type("Faulty", (), {"product": product}))
+    assert "in small chunks: " in first_failure(operator, backend="portable", wanted=lambda case: case.exact).message

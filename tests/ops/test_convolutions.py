@@ -1,0 +1,292 @@
+"""`depthwise_conv2d` and `conv2d_gradfix` take what `F.conv2d` takes, and give what it gives."""
+
+import itertools
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from samples import leaves, results
+from torch.testing import assert_close
+
+import accelops
+from accelops import conv2d_gradfix
+from accelops._core.audit import audit as audited
+from accelops.conv2d_gradfix import conv2d, no_weight_gradients
+from accelops.ops import _conv2d_gradfix
+
+FORMATS = torch.contiguous_format, torch.channels_last
+UP = {"stride": 2, "padding": 1, "output_padding": 1}
+KINDS = {  # the function, the weight's shape for 4 input channels, the outputs, and the options
+    "plain": ("conv2d", (3, 4, 3, 3), 3, {"padding": 1}),
+    "pointwise": ("conv2d", (3, 4, 1, 1), 3, {}),
+    "strided": ("conv2d", (3, 4, 3, 2), 3, {"stride": (2, 3), "padding": 1}),
+    "dilated": ("conv2d", (3, 4, 3, 3), 3, {"dilation": 2, "padding": 2}),
+    "grouped": ("conv2d", (6, 2, 3, 3), 6, {"groups": 2}),
+    "depthwise": ("conv2d", (8, 1, 3, 3), 8, {"groups": 4, "stride": 2, "padding": 1}),
+    "transposed": ("conv_transpose2d", (4, 3, 3, 3), 3, UP),
+    "transposed-grouped": ("conv_transpose2d", (4, 3, 2, 3), 6, UP | {"groups": 2, "dilation": 2}),
+    "transposed-depthwise": ("conv_transpose2d", (4, 1, 3, 3), 4, UP | {"groups": 4}),
+}
+
+
+def convolution(kind, device="cpu", dtype=torch.float64, layout=torch.contiguous_format):
+    """Ours, PyTorch's, and their inputs."""
+    name, weight, outputs, options = KINDS[kind]
+    input, weight = (torch.randn(shape).to(device, dtype, memory_format=layout) for shape in ((2, 4, 6, 7), weight))
+    inputs = leaves([input, weight / 3, torch.randn(outputs).to(input)])
+    return partial(getattr(conv2d_gradfix, name), **options), partial(getattr(F, name), **options), inputs
+
+
+def definition(kind):
+    """In elementwise calls: PyTorch's own transposed convolution raises at the third order if it has output_padding."""
+    name, _, _, options = KINDS[kind]
+    parsed = _conv2d_gradfix.op.parse(transposed=name != "conv2d", **options)
+    return lambda *inputs: _conv2d_gradfix.op.function(*inputs, parsed)
+
+
+def three_orders(function, inputs, autocast=None):
+    with torch.autocast(inputs[0].device.type, autocast, enabled=bool(autocast)):
+        found = [function(*inputs)]
+    value = found[0].to(inputs[0].dtype).pow(3).mean()
+    for _ in range(3):
+        found += (grads := torch.autograd.grad(value, inputs, create_graph=True))
+        value = sum(grad.square().sum() for grad in grads)
+    return found
+
+
+@pytest.mark.parametrize("layout", FORMATS, ids=str)
+@pytest.mark.parametrize("kind", KINDS)
+def test_three_orders_equal_the_definitions(device, kind, layout):
+    ours, theirs, inputs = convolution(kind, device, layout=layout)
+    actual = three_orders(ours, inputs)
+    assert_close(actual[0], theirs(*inputs))
+    assert_close(actual, three_orders(definition(kind), inputs))
+    assert actual[0].is_contiguous(memory_format=layout)
+
+
+@pytest.mark.parametrize("layout", FORMATS, ids=str)
+@pytest.mark.parametrize("kind", KINDS)
+def test_three_orders_under_autocast(device, kind, layout):
+    ours, _, inputs = convolution(kind, device, torch.float32, layout)
+    actual = three_orders(ours, inputs, torch.bfloat16)
+    assert [tensor.dtype for tensor in actual] == [torch.bfloat16, *[torch.float32] * 9]
+    expected = three_orders(definition(kind), leaves(tensor.bfloat16().double() for tensor in inputs))
+    for low, high in zip(actual, expected, strict=True):  # some twenty roundings of 0.4% lie in between
+        assert (low - high).norm() < 0.05 * high.norm()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_per_sample_gradients(device, kind):
+    ours, theirs, (input, *parameters) = convolution(kind, device)
+
+    def per_sample(function):
+        gradient = torch.func.grad(lambda *x: function(*x).sin().sum(), (0, 1, 2))
+        return torch.vmap(gradient, (0, None, None))(input, *parameters)
+
+    assert_close(per_sample(ours), per_sample(theirs))
+
+
+@pytest.mark.parametrize("kind", ["plain", "pointwise", "transposed"])
+def test_a_dense_convolution_picks_pytorchs_memory_format(kind):
+    ours, theirs, (input, weight, _) = convolution(kind, dtype=torch.float32)
+    for layouts in itertools.product(FORMATS, repeat=2):
+        inputs = [tensor.to(memory_format=layout) for tensor, layout in zip((input, weight), layouts, strict=True)]
+        assert ours(*inputs).stride() == theirs(*inputs).stride()
+
+
+@pytest.mark.parametrize("groups", [1, 3])
+def test_gradgradcheck_of_a_transposed_convolution_to_one_channel_a_group(device, groups):
+    inputs = leaves(torch.randn(shape, dtype=torch.float64, device=device) for shape in ((1, 3, 8, 8), (3, 1, 3, 3)))
+    function = partial(conv2d_gradfix.conv_transpose2d, padding=1, groups=groups)
+    assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
+
+
+def calls(work):
+    with torch.profiler.profile() as profile:
+        work()
+    return Counter(event.name for event in profile.events())
+
+
+@pytest.mark.parametrize("kind", ["plain", "grouped", "transposed"])
+def test_no_weight_gradients_saves_a_convolution(kind):
+    ours, _, inputs = convolution(kind)
+    assert calls(ours(*inputs).sum().backward)["aten::convolution_backward"] == 2
+    expected, (input, weight, bias) = [inputs[0].grad, None, inputs[2].grad], leaves(inputs)
+    output = ours(input, weight, bias).sum()  # the flag is read when backward runs
+    with no_weight_gradients():
+        assert calls(output.backward)["aten::convolution_backward"] == 1
+    assert_close([input.grad, weight.grad, bias.grad], expected)
+
+
+@pytest.mark.accel("cpu", "cuda*", "rocm*")
+def test_depthwise_shapes_use_our_kernels_which_skip_the_weight_too(backend):
+    for kind, disable in itertools.product(["depthwise", "transposed-depthwise"], [False, True]):
+        ours, _, inputs = convolution(kind, backend.device)
+        with audited() as audit, no_weight_gradients(disable):
+            ours(*inputs[:2]).sum().backward()
+        assert all(kernel.startswith(f"{backend.name}:depthwise_conv2d") for kernel in audit.kernels)
+        assert len(audit.fences) == 2 * (3 - disable)  # two for each tensor that a kernel wrote
+
+
+@pytest.mark.parametrize("activation", [F.softplus, F.leaky_relu])
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_r1_penalty_reaches_the_weight_by_first_order_convolutions(device, kind, activation):
+    def step(function):
+        with no_weight_gradients():
+            (grad,) = torch.autograd.grad(activation(function(*inputs)).sum(), inputs[0], create_graph=True)
+        return torch.autograd.grad(grad.square().sum(), inputs)
+
+    ours, theirs, inputs = convolution(kind, device)
+    assert_close(step(ours), step(theirs))
+    assert "aten::_convolution_double_backward" in calls(lambda: step(theirs))
+    assert "aten::_convolution_double_backward" not in calls(lambda: step(ours))
+
+
+def test_a_gradient_of_zeros_runs_no_convolution_unless_it_would_meet_a_nan():
+    ours, theirs, inputs = convolution("plain")
+    zeros = torch.zeros_like(ours(*inputs))
+    assert not calls(lambda: results(ours, zeros, inputs))["aten::convolution_backward"]
+    for spoiled, value in (zeros, 0), (zeros, -1), (zeros, torch.nan), (inputs[0], torch.inf), (inputs[1], torch.nan):
+        spoiled.detach()[-1, -1, 1, 1] = value
+        assert_close(results(ours, zeros, inputs), results(theirs, zeros, inputs), equal_nan=True)
+        spoiled.detach()[-1, -1, 1, 1] = 0
+
+
+def test_the_block_nests_restores_and_holds_for_every_thread():
+    def disabled():
+        return ThreadPoolExecutor(1).submit(lambda: conv2d_gradfix.weight_gradients_disabled).result()
+
+    assert (conv2d_gradfix.enabled, disabled()) == (True, False)
+    with no_weight_gradients(False):
+        assert not disabled()
+    with pytest.raises(KeyError), no_weight_gradients():  # noqa: PT012
+        for inner in False, True:
+            with no_weight_gradients(inner):
+                assert disabled()
+            assert disabled()
+        raise KeyError
+    assert not disabled()
+
+
+def test_blocks_that_overlap_in_two_threads_hold_until_the_last_has_ended():
+    first, second = no_weight_gradients(), no_weight_gradients()
+    with ThreadPoolExecutor(1) as a, ThreadPoolExecutor(1) as b:
+        a.submit(first.__enter__).result()
+        b.submit(second.__enter__).result()
+        a.submit(first.__exit__, None, None, None).result()
+        assert conv2d_gradfix.weight_gradients_disabled
+        b.submit(second.__exit__, None, None, None).result()
+    assert not conv2d_gradfix.weight_gradients_disabled
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
+@pytest.mark.parametrize("name", ["conv2d", "conv_transpose2d"])
+@pytest.mark.parametrize("odd", ["an image from HWC", "a weight with a new axis"])
+def test_the_stride_of_an_axis_of_size_one_changes_nothing(device, odd, name, dtype):
+    if odd == "an image from HWC":
+        inputs = [torch.randn(7, 9, 6).permute(2, 0, 1)[None], torch.randn(6, 3, 3, 3)]
+    else:
+        inputs = [torch.randn(2, 6, 7, 9), torch.randn(6, 3, 3).transpose(1, 2)[..., None]]
+    plain = [tensor.double().clone(memory_format=torch.contiguous_format) for tensor in inputs]
+    inputs = [
+        each.new_empty_strided(each.shape, each.stride(), dtype=dtype, device=device).copy_(each) for each in inputs
+    ]
+    ours, theirs = (partial(getattr(module, name), groups=2) for module in (conv2d_gradfix, F))
+    grad_output = torch.randn_like(theirs(*plain))
+    actual = results(ours, grad_output.to(device, dtype), inputs)
+    assert_close([each.cpu().double() for each in actual], results(theirs, grad_output, plain), rtol=0.01, atol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "input", "weight", "options"),
+    [
+        (torch.bfloat16, (2, 16, 9, 1), (16, 16, 3, 3), {"stride": 2, "padding": 1}),
+        (torch.bfloat16, (1, 20, 3, 3), (3, 20, 1, 3), {"stride": (2, 4), "padding": (0, 2)}),
+        (torch.bfloat16, (2, 20, 9, 1), (20, 20, 2, 2), {"stride": 2, "padding": (0, 3), "dilation": (1, 2)}),
+        (torch.bfloat16, (1, 20, 21, 37), (3, 20, 3, 3), {"padding": 2, "dilation": (4, 1)}),
+        (torch.float32, (2, 1, 9, 1), (20, 1, 3, 3), {"stride": (1, 3), "padding": 2}),
+    ],
+)
+@pytest.mark.parametrize("layout", FORMATS, ids=str)
+def test_shapes_that_onednn_gets_wrong_with_avx512(layout, dtype, input, weight, options):
+    inputs = [torch.randn(shape).to(dtype, memory_format=layout) for shape in (input, weight)]
+    wide = [tensor.double() for tensor in inputs]
+    grad_output = torch.randn_like(F.conv2d(*wide, **options)).to(dtype)
+    expected = results(partial(F.conv2d, **options), grad_output.double(), wide)
+    for found, value in zip(results(partial(conv2d, **options), grad_output, inputs), expected, strict=True):
+        assert (found - value).abs().max() <= 2 * torch.finfo(dtype).eps * value.abs().max()
+
+
+def test_callers_may_assign_the_attributes(monkeypatch):
+    ours, _, inputs = convolution("plain")
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
+    monkeypatch.setattr(conv2d_gradfix, "weight_gradients_disabled", True)
+    assert torch.autograd.grad(ours(*inputs).sum(), inputs, allow_unused=True)[1] is None
+    monkeypatch.setattr(conv2d_gradfix, "enabled", False)
+    for kind in "plain", "transposed":
+        ours, _, inputs = convolution(kind)
+        assert ours(*inputs).grad_fn.name() == "ConvolutionBackward0"
+
+
+@pytest.mark.parametrize("first", [False, True], ids=["traced without the flag", "traced with it"])
+def test_a_compiled_backward_does_not_freeze_the_flag(first):
+    torch.compiler.reset()
+    ours, theirs, inputs = convolution("plain", dtype=torch.float32, layout=torch.channels_last)
+    compiled = torch.compile(lambda *x: ours(*x).sin(), fullgraph=True)
+    grad_output = torch.randn_like(ours(*inputs))
+    for disable in first, not first, first:
+        expected = results(lambda *x: theirs(*x).sin(), grad_output, inputs)
+        expected[2] *= not disable
+        with no_weight_gradients(disable):
+            assert_close(results(compiled, grad_output, inputs), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("needs", list(itertools.product([False, True], repeat=2)))
+def test_each_of_the_input_and_the_weight_is_saved_only_for_the_other(needs):
+    ours, _, (input, weight, bias) = convolution("plain")
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.shape), lambda _: None):
+        ours(input.requires_grad_(needs[0]), weight.requires_grad_(needs[1]), bias)
+    assert saved == [input.shape] * needs[1] + [weight.shape] * needs[0]
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("function", [accelops.depthwise_conv2d, partial(conv2d, groups=3)], ids=["depthwise", "fix"])
+@pytest.mark.parametrize("shape", [(2, 3, 8, 9), (3, 8, 9)], ids=["batched", "unbatched"])
+@pytest.mark.parametrize(
+    "options",
+    [{"padding": "same"}, {"padding": "same", "dilation": (3, 2)}, {"padding": "valid", "stride": [2]}],
+    ids=str,
+)
+def test_named_padding_and_unbatched_inputs(device, function, shape, options):
+    inputs = [torch.randn(each, dtype=torch.float64, device=device) for each in (shape, (6, 1, 2, 4), (6,))]
+    theirs = partial(F.conv2d, groups=3, **options)
+    grad_output = torch.randn_like(theirs(*inputs))
+    assert_close(results(partial(function, **options), grad_output, inputs), results(theirs, grad_output, inputs))
+
+
+@pytest.mark.parametrize("layout", FORMATS, ids=str)
+@pytest.mark.parametrize("crop", [(), (..., slice(1, 4)), (..., slice(1)), (slice(None), slice(3))], ids=str)
+def test_the_output_and_the_inputs_gradient_have_the_inputs_format(device, layout, crop):
+    input = torch.randn(2, 9, 5, 6, device=device).to(memory_format=layout)[crop]
+    for other in FORMATS:
+        weight = torch.randn(input.shape[1], 1, 3, 3, device=device).to(memory_format=other)
+        call = partial(accelops.depthwise_conv2d, weight=weight, padding=1)
+        found = results(call, torch.ones(input.shape, device=device), [input])
+        assert all(tensor.is_contiguous(memory_format=layout) for tensor in found)
+
+
+def test_the_layer_is_a_conv2d_with_its_keys():
+    layer, plain = accelops.nn.DepthwiseConv2d(4, 3, 2, 1, multiplier=2), torch.nn.Conv2d(4, 8, 3, 2, 1, groups=4)
+    assert isinstance(layer, torch.nn.Conv2d)
+    layer.load_state_dict(plain.state_dict(), strict=True)
+    input = torch.randn(2, 4, 7, 8)
+    with audited() as audit:
+        assert_close(layer(input), plain(input))
+    assert "depthwise_conv2d" in audit.kernels[0]
+    layer.padding_mode = "reflect"
+    with pytest.raises(ValueError, match="padding_mode is 'reflect'"):
+        layer(input)
