@@ -6,7 +6,7 @@ pytest loads it in every run, so it stands outside the package, and imports torc
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pytest
 
@@ -120,7 +120,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     patterns, narrowed = (mark.args, mark.kwargs.get("dtypes")) if mark else ((), None)
     asked = _asked(metafunc.config, "dtype")
     dtypes = [name for name in asked or _DTYPES if narrowed is None or name in _names(narrowed)]
-    parameters: dict[tuple[str, ...], Any] = {}
+    parameters: dict[tuple[str, ...], object] = {}
     for name, absence in _backends(metafunc.config).items():
         if patterns and not any(fnmatchcase(name, pattern) for pattern in patterns):
             continue
@@ -210,7 +210,7 @@ def accel_dtype(request: pytest.FixtureRequest) -> "torch.dtype":
 
 
 @pytest.fixture
-def accel_operator(request: pytest.FixtureRequest) -> "Operator[Any]":
+def accel_operator(request: pytest.FixtureRequest) -> "Operator[object]":
     """Each of accelops' operators in turn, and each of those in the entry-point group `accelops.operators`."""
     from accelops.extend._installed import installed
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import accelops
 from accelops.extend import Case, Operand, Result, operator
 
 
@@ -160,4 +161,13 @@ def logarithm(x: Tensor) -> Tensor:
 
 logarithm.cases([Case("signed", x=(40,))])
 
-TOYS = [squash, soft_gate, everything, peak, saving, blur, pyramid, many, cancelling, logarithm]
+
+@operator("toys::composed")
+def composed(first: Tensor, second: Tensor) -> Tensor:
+    """It is made of other operators."""
+    return squash(accelops.correlation(first, second))
+
+
+composed.cases([Case("maps", first=(1, 2, 3, 4), second=(1, 2, 3, 4))])
+
+TOYS = [composed, squash, soft_gate, everything, peak, saving, blur, pyramid, many, cancelling, logarithm]

@@ -16,11 +16,11 @@ from ..testing._sample import Sample, draw
 from . import measure
 from .measure import Work
 
-Record = dict[str, Any]
+Record = dict[str, object]
 _PASSES = "forward", "forward+backward"
 
 
-def laid_out(operator: Operator[Any], row: Case, layout: str) -> Case:
+def laid_out(operator: Operator[object], row: Case, layout: str) -> Case:
     """The row in its "usual" order of axes, or in the "other"."""
     permuted = (row.layout == "permuted") == (layout == "usual")
     option = operator.signature.channels_last
@@ -29,7 +29,9 @@ def laid_out(operator: Operator[Any], row: Case, layout: str) -> Case:
 
 
 class Bench:
-    def __init__(self, operator: Operator[Any], row: Case, dtype: torch.dtype, device: torch.device, seed: int) -> None:
+    def __init__(
+        self, operator: Operator[object], row: Case, dtype: torch.dtype, device: torch.device, seed: int
+    ) -> None:
         self.operator, self.row, self.dtype, self.device, self.seed = operator, row, dtype, device, seed
         self.key = {"op": operator.name, "row": row.name, "dtype": dtype_name(dtype), "layout": row.layout}
 
@@ -140,7 +142,7 @@ def _runs(work: Work, entry: Record) -> bool:
     return "error" not in entry
 
 
-def overhead(operator: Operator[Any], device: torch.device) -> Record:
+def overhead(operator: Operator[object], device: torch.device) -> Record:
     """A tiny call, beside a tiny `F.conv2d`."""
     assert operator.suite.tiny is not None
     case, call = operator.suite.tiny

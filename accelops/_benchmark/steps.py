@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -30,7 +30,7 @@ def _decoding(
 ) -> tuple[Work, Work]:
     layer = DynamicconvLayer(channels, taps, weight_softmax=True, num_heads=heads).to(device, dtype).eval()
     layer.requires_grad_(False)
-    prompt, state = torch.randn(taps, batch, channels, dtype=dtype, device=device), dict[str, Any]()
+    prompt, state = torch.randn(taps, batch, channels, dtype=dtype, device=device), dict[str, object]()
     layer(prompt[:-1], state)
     x, past = prompt[-1:], prompt[:-1].permute(1, 2, 0).contiguous()
 

@@ -58,7 +58,7 @@ class Autograd:
                     return outputs
         return execute(plan, call.tensors)
 
-    def kernel(self, entry: Entry, keyset: Any, *args: object) -> object:
+    def kernel(self, entry: Entry, keyset: object, *args: object) -> object:
         """This is registered on the Autograd key."""
         torch_private.check_transforms()
         call = entry.call_of(args)
@@ -72,7 +72,7 @@ class Autograd:
             tangents = [each if index in visible else None for index, each in enumerate(self.rule.tangents(call))]
         return entry.returned([_dual(output, tangent) for output, tangent in zip(outputs, tangents, strict=True)])
 
-    def _recorded(self, entry: Entry, keyset: Any, call: Call, primals: Tensors) -> Tensors:
+    def _recorded(self, entry: Entry, keyset: object, call: Call, primals: Tensors) -> Tensors:
         def below(tensors: Tensors) -> Tensors:
             inner = call._replace(tensors=tensors)
             shortcut = partial(entry.run, inner)

@@ -44,10 +44,7 @@ def settle() -> None:
 
 def _add(entry: EntryPoint) -> None:
     try:
-        kind = entry.load()
-        if not issubclass(kind, Backend):
-            kind = type(kind.__name__, (kind, Backend), {"__module__": kind.__module__})
-        found = KNOWN[entry.name] = kind()
+        found = KNOWN[entry.name] = _instance(entry.load())
         reason = found.probe()
     except Exception as error:  # One vendor's broken install must not take the others with it.
         reason = f"{entry.value} raised {type(error).__name__}: {error}"
@@ -60,6 +57,21 @@ def _add(entry: EntryPoint) -> None:
         rivals = (AVAILABLE[name] for name in sorted(AVAILABLE))
         kind = found.device.type
         _BY_DEVICE[kind] = next(each for each in rivals if each.automatic and each.device.type == kind)
+
+
+def _instance(make: Callable[[], Backend]) -> Backend:
+    """A class that does not inherit from Backend is given that base, and so its defaults."""
+
+    def based(kind: type) -> type[Backend]:
+        return (
+            kind if issubclass(kind, Backend) else type(kind.__name__, (kind, Backend), {"__module__": kind.__module__})
+        )
+
+    if isinstance(make, type):
+        return based(make)()
+    made = make()
+    made.__class__ = based(type(made))
+    return made
 
 
 def find(name: str, origin: str = "backend") -> Backend:

@@ -93,6 +93,8 @@ def _results(
     results = []
     for result, (shape, own) in zip(signature.results, found, strict=True):
         _check_size("the output" if result.name == "output" else result.name, shape)
+        if own.is_complex:
+            raise TypeError(f"{result.name} of {operator.name} has dtype {own}; return torch.view_as_real of it")
         own = result.dtype or (sum_dtype(dtype) if result.precise else own)
         results.append(Output(tuple(shape), own, layout if len(shape) == 4 else torch.contiguous_format))
     return results

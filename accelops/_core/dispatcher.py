@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -37,6 +37,15 @@ class Registration:
         for key in _AUTOCAST_KEYS:
             with suppress(RuntimeError):  # This torch does not know the key.
                 library.impl(self.forward.op, self._under_autocast, f"Autocast{key}")
+
+    def withdraw(self) -> None:
+        """Make room for a new definition. The dispatcher's handles to this one would dangle."""
+
+        def refuse(*args: object) -> NoReturn:
+            raise RuntimeError(f"{self.forward.operator.name} has been defined again; call the new definition")
+
+        torch_private.destroy_library(self.library)
+        self.forward.op = self.backward.op = refuse
 
     def observed(self, call: Call) -> Tensors:
         """A forward call that goes through the dispatcher, which would answer a wrong type with no remedy."""

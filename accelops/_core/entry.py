@@ -36,7 +36,7 @@ class Entry:
         library.define(self._schema(), tags=tags)
         self.op = getattr(getattr(torch.ops, library.ns), self.name).default
 
-    def _flat(self, operands: Sequence[Any], options: Sequence[Any]) -> list[Any]:
+    def _flat(self, operands: Sequence[object], options: Sequence[object]) -> list[object]:
         """The fields of a NamedTuple of options are arguments of their own here."""
         return [*operands, *options] if self.signature.group else self.signature.ordered(operands, options)
 
@@ -113,7 +113,7 @@ class Entry:
                 grads[place] = audit.allocator(*spec, plan.device)().zero_()
         return self.returned(self.with_placeholders(grads, call))
 
-    def returned(self, outputs: Sequence[Any]) -> Any:
+    def returned(self, outputs: Sequence[object]) -> object:
         """As the schema has them."""
         return list(outputs) if self.returns_a_list else outputs[0] if self.returns == 1 else tuple(outputs)
 

@@ -5,7 +5,7 @@ import numbers
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
+from typing import Annotated, Literal, NamedTuple, get_args, get_origin
 
 import torch
 
@@ -18,7 +18,7 @@ _REALS = float, int, numbers.Real, torch.SymFloat
 
 Pair = tuple[int, int]
 IntOrPair = int | tuple[int, int] | list[int]
-Parser = Callable[[str, Any], object]
+Parser = Callable[[str, object], object]
 
 
 class Kind(NamedTuple):
@@ -39,7 +39,7 @@ def check_tensor(name: str, value: object) -> None:
         raise TypeError(f"{name} is a {type(value).__name__}; pass a plain torch.Tensor")
 
 
-def count(name: str, value: Any, least: int = 1, most: int = MAX_OPTION) -> int:
+def count(name: str, value: object, least: int = 1, most: int = MAX_OPTION) -> int:
     """Return the argument as an int, or raise unless it is one from `least` to `most`."""
     if isinstance(value, torch.Tensor) and value.dim() == 0 and value.dtype in (torch.int32, torch.int64):
         value = int(value)  # This is a size under torch.jit.trace, which warns that the trace keeps its value.
@@ -50,7 +50,7 @@ def count(name: str, value: Any, least: int = 1, most: int = MAX_OPTION) -> int:
     return value if type(value) is int or isinstance(value, torch.SymInt) else operator.index(value)  # type: ignore[return-value]
 
 
-def pair(name: str, value: Any, least: int = 1, most: int = MAX_OPTION) -> Pair:
+def pair(name: str, value: object, least: int = 1, most: int = MAX_OPTION) -> Pair:
     """Return an int or an `(h, w)` pair as a pair, or raise unless both halves are from `least` to `most`.
 
     >>> pair("stride", 2)

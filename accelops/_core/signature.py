@@ -22,7 +22,7 @@ Precision = Annotated[torch.dtype, _PRECISION]
 
 _TYPES = (
     "Tensor, Tensor | None, list[Tensor], int, float, bool, str, torch.dtype, a Literal, an Enum, "
-    "a list or tuple of int, float, bool or str, or any such option | None"
+    "a list or tuple of int, float, bool or str, accelops.extend.Size for an int or a pair, or any such option | None"
 )
 
 
@@ -144,7 +144,7 @@ class Signature:
             raise TypeError(f"{self.name} got the options {values!r}; pass {', '.join(self.kinds)}")
         return [kind.parse(name, value) for (name, kind), value in zip(self.kinds.items(), values, strict=True)]
 
-    def flattened(self, operands: Sequence[Any]) -> tuple[Sequence[Any], tuple[int, ...]]:
+    def flattened(self, operands: Sequence[object]) -> tuple[Sequence[Any], tuple[int, ...]]:
         """From one value for each tensor parameter to one for each tensor, with the lengths of the lists."""
         if not self.has_lists:
             return operands, ()
@@ -152,7 +152,7 @@ class Signature:
         for slot, value in zip(self.operands, operands, strict=True):
             if not slot.is_list:
                 flat.append(value)
-            elif isinstance(value, (list, tuple)):
+            elif isinstance(value, (list, tuple, torch.nn.ParameterList)):
                 flat.extend(value)
                 lengths.append(len(value))
             else:

@@ -196,7 +196,9 @@ def modes_restored(forward_mode: bool) -> Iterator[None]:
         yield
 
 
-def below_autograd(op: Any, keyset: Any, arguments: Callable[[], Sequence[object]], shortcut: Callable[[], Any]) -> Any:
+def below_autograd(
+    op: Any, keyset: object, arguments: Callable[[], Sequence[object]], shortcut: Callable[[], object]
+) -> Any:
     """Go on with a call that has reached the Autograd key. `shortcut` runs the device's kernel."""
     if _BelowAutograd is None or _KEYS_AFTER_AUTOGRAD is None:
         with torch.inference_mode():  # This is the public way past autograd, whose results must be copied.

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -22,7 +21,7 @@ from . import _files, _report, _selection, _terminal
 from ._rank import place
 from ._report import Record, Target
 
-Job = tuple[Operator[Any], Case, torch.dtype]
+Job = tuple[Operator[object], Case, torch.dtype]
 
 
 def jobs(args: argparse.Namespace) -> list[Job]:

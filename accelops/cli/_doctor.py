@@ -2,7 +2,6 @@
 
 import argparse
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -59,7 +58,7 @@ def _examine() -> Record:
     }
 
 
-def _paths(operator: Operator[Any], backend: Backend | None) -> dict[str, str | None]:
+def _paths(operator: Operator[object], backend: Backend | None) -> dict[str, str | None]:
     """The way that the operator's first case takes on the selected backend, forward and backward."""
     if backend is None or not operator.suite.declared:
         return {"forward": None, "backward": None}

@@ -52,7 +52,7 @@ def summary(facts: Record) -> str:
     return f"on {facts['device']} ({', '.join(details)})"
 
 
-def begin(command: str, targets: Sequence[Target] = (), **facts: Any) -> Record:
+def begin(command: str, targets: Sequence[Target] = (), **facts: object) -> Record:
     return {
         "format": f"accelops-{command}",
         "version": FORMAT_VERSION,
@@ -87,7 +87,7 @@ def dumps(report: Record, indent: int | None = 1) -> str:
     return json.dumps(_strict(report), indent=indent, allow_nan=False) + "\n"
 
 
-def _strict(value: Any) -> Any:
+def _strict(value: object) -> object:
     """JSON has no NaN or infinity; Python's `float` reads these strings back."""
     if isinstance(value, dict):
         return {key: _strict(item) for key, item in value.items()}

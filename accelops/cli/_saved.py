@@ -3,7 +3,6 @@
 import json
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 from ._report import FORMAT_VERSION, Record, in_utc, status
 
@@ -14,7 +13,7 @@ _SHARED = {"created": datetime, "node": _NODE, "backends": [_BACKEND]}
 _RESULT = dict.fromkeys(("backend", "device", "op", "dtype", "case", "rule", "message", "repeat"), str)
 _VERDICTS = {"pass", "mismatch", "error"}
 _TIMED = dict.fromkeys(("dtype", "layout", "pass"), str)
-_SHAPES: dict[str, Any] = {
+_SHAPES: dict[str, object] = {
     "accelops-verify": {
         **_SHARED,
         "status": _VERDICTS,
@@ -60,7 +59,7 @@ def load(path: Path) -> list[Record]:
         raise ValueError(f"{path} {error}") from None
 
 
-def _reports(content: Any) -> list[Record]:
+def _reports(content: object) -> list[Record]:
     if not isinstance(content, dict) or content.get("format") not in list(_SHAPES):
         raise ValueError("is not a report of accelops; leave it out")
     _check(content, {"version": int}, "")
@@ -93,7 +92,7 @@ def _unpacked(fleet: Record) -> list[Record]:
     return [fleet, *reports]
 
 
-def _check(value: Any, shape: Any, where: str) -> None:
+def _check(value: object, shape: object, where: str) -> None:
     if isinstance(shape, dict) and isinstance(value, dict):
         for key, inner in shape.items():
             if (name := key.rstrip("?")) in value or name == key:
@@ -105,7 +104,7 @@ def _check(value: Any, shape: Any, where: str) -> None:
         raise ValueError(f"is damaged: `{where}` is {value!r:.40}; write it again")
 
 
-def _fits(value: Any, shape: Any) -> bool:
+def _fits(value: object, shape: object) -> bool:
     if shape is datetime:
         try:
             return isinstance(value, str) and bool(in_utc(value))

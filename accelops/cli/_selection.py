@@ -4,7 +4,6 @@ import argparse
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
 
 import torch
 
@@ -52,7 +51,7 @@ def matching(flag: str, values: Sequence[str], names: Iterable[str]) -> list[str
     return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
 
 
-def operators(args: argparse.Namespace) -> list[Operator[Any]]:
+def operators(args: argparse.Namespace) -> list[Operator[object]]:
     """Another package's operator goes by its full name, or by its own part of that if no other has it."""
     found, failures = installed()
     endings = Counter(name.rpartition("::")[2] for name in found)

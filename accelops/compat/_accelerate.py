@@ -34,7 +34,7 @@ def accelerate(model: Model) -> Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
     swapped = 0
-    verdicts: dict[Any, bool] = {}
+    verdicts: dict[object, bool] = {}
     for path, module in list(model.named_modules()):
         if not (found := recognise(module)) or isinstance(module, found[0].ours):
             continue
@@ -49,7 +49,7 @@ def accelerate(model: Model) -> Model:
     return model
 
 
-def _refusal(module: nn.Module, known: Known, base: Any, verdicts: dict[Any, bool]) -> str | bool:
+def _refusal(module: nn.Module, known: Known, base: Any, verdicts: dict[object, bool]) -> str | bool:
     if "forward" in vars(module) or type(module).forward is not base.forward:
         return "it has a forward of its own"
     if torch.nn.utils.parametrize.is_parametrized(module):
@@ -93,7 +93,7 @@ def _swap(module: nn.Module, known: Known) -> None:
 def _joined(ours: Any, theirs: Any) -> Any:
     """Still one of theirs, for the code that asks, and initialised their way."""
 
-    def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+    def reduce(module: nn.Module, protocol: int) -> tuple[object, ...]:
         return _blank, (ours, theirs), module.__getstate__()
 
     kept = {name: getattr(theirs, name) for name in ("reset_parameters", "_reset_parameters") if hasattr(theirs, name)}
@@ -110,7 +110,7 @@ def _calls_an_extension(forward: FunctionType) -> bool:
     return "apply" in inspect.unwrap(forward).__code__.co_names
 
 
-def _theirs_for_graphs(ours: FunctionType, theirs: FunctionType, always_trace_ours: bool) -> Any:
+def _theirs_for_graphs(ours: FunctionType, theirs: FunctionType, always_trace_ours: bool) -> object:
     """A method that is ours, but theirs for `torch.fx`, `torch.jit.script` and, if it can be saved, a trace."""
 
     def choose(args: tuple[object, ...], kwargs: dict[str, object]) -> FunctionType:
@@ -125,6 +125,6 @@ def _theirs_for_graphs(ours: FunctionType, theirs: FunctionType, always_trace_ou
     return update_wrapper(outer, theirs)
 
 
-def _blank(ours: Any, theirs: Any) -> Any:
+def _blank(ours: object, theirs: object) -> object:
     """Pickled models refer to this function: keep its name and its module."""
     return object.__new__(_joined(ours, theirs))

@@ -1,6 +1,6 @@
 """FlowNet2's `correlation_cuda`. It resizes and fills the tensors that it is given, and always multiplies."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -28,7 +28,7 @@ def _translate(
     displacement: int,
     stride1: int,
     stride2: int,
-    _: Any,
+    _: object,
 ) -> _Call:
     window = (count("kernel_size", kernel_size) - 1) // 2 * 2 + 1
     patch = count("max_displacement", displacement, 0) // count("stride2", stride2) * 2 + 1

@@ -12,7 +12,7 @@ from ._dcnv3 import options
 __all__ = ["DCNv4", "DCNv4Function", "dcnv4_backward", "dcnv4_forward"]
 
 
-def _options(input: Tensor, geometry: tuple[Any, ...], remove_center: int, *tuning: Any) -> tuple[Any, ...]:
+def _options(input: Tensor, geometry: tuple[object, ...], remove_center: int, *tuning: object) -> tuple[Any, ...]:
     """`tuning` is d_stride, block_thread and softmax."""
     if any(tuning[2:]):
         raise ValueError("softmax is True, which DCNv4's own code never passes; apply it to the weights first")

@@ -1,7 +1,5 @@
 """`_depthwise_conv2d_implicit_gemm_C`: RepLKNet's native half, for the repositories that copy its Python half."""
 
-from typing import Any
-
 from torch import Tensor
 
 from . import _native
@@ -16,7 +14,7 @@ __all__ = [
 ]
 
 
-def _options(weight: Tensor) -> tuple[Any, ...]:
+def _options(weight: Tensor) -> tuple[object, ...]:
     """Those that keep the size of the map."""
     if weight.dim() != 4 or not (weight.shape[2] % 2 and weight.shape[3] % 2):
         raise ValueError(f"weight has shape {tuple(weight.shape)}; pass (C, 1, kh, kw) with odd sizes")

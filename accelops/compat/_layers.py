@@ -20,11 +20,11 @@ class Known(NamedTuple):
     attributes: str  # that it has, and our layer reads
     ours: type[nn.Module]
     #: The inputs of each trial of both, given a source of random tensors.
-    examples: Callable[[Any, Callable[..., torch.Tensor]], Sequence[Sequence[Any]]] | None
+    examples: Callable[[Any, Callable[..., torch.Tensor]], Sequence[Sequence[object]]] | None
     #: Why this one must stay as it is.
     refusal: Callable[[Any], str | bool] = lambda module: False
     #: The attributes that our layer needs beyond its own.
-    extras: Callable[[Any], dict[str, Any]] = lambda module: {}
+    extras: Callable[[Any], dict[str, object]] = lambda module: {}
 
 
 def _conv_refusal(conv: nn.Conv2d) -> str | bool:
@@ -37,7 +37,7 @@ def _conv_refusal(conv: nn.Conv2d) -> str | bool:
     return conv.padding_mode != "zeros" and f"its padding_mode is {conv.padding_mode!r}"
 
 
-def _over_time(layer: Any) -> dict[str, Any]:
+def _over_time(layer: Any) -> dict[str, object]:
     return own_state() | {"padding_l": layer.kernel_size - 1 if layer.padding_l is None else layer.padding_l}
 
 
@@ -45,12 +45,12 @@ _LEVELS = [(3, 4), (2, 2)]
 _DETR_LINEARS = "sampling_offsets attention_weights value_proj output_proj"
 
 
-def _attention_example(layer: Any, random: Callable[..., torch.Tensor]) -> list[Any]:
+def _attention_example(layer: object, random: Callable[..., torch.Tensor]) -> list[Any]:
     taps = random(2, 5, 3, 2, 4, 2).sigmoid(), random(2, 5, 3, 2, 4)
     return [random(2, 16, 3, 4), torch.tensor(_LEVELS), _LEVELS, torch.tensor([0, 12]), *taps, 64]
 
 
-def _detr_examples(layer: Any, random: Callable[..., torch.Tensor]) -> list[list[Any]]:
+def _detr_examples(layer: Any, random: Callable[..., torch.Tensor]) -> list[list[object]]:
     """Reference points and reference boxes take different branches."""
     shapes = torch.tensor([(3 + level % 2, 2 + level % 3) for level in range(layer.n_levels)])
     areas = shapes.prod(1)
@@ -91,7 +91,7 @@ def _caller_refusal(layer: nn.Module) -> str | bool:
     return False
 
 
-def _caller_extras(layer: nn.Module) -> dict[str, Any]:
+def _caller_extras(layer: nn.Module) -> dict[str, object]:
     core = vars(layer).get(_transformers.CORE)
     return {_transformers.CORE: _transformers.FUNCTIONS.get(core.__name__, core)} if core else {}
 

@@ -23,7 +23,7 @@ def __getattr__(name: str) -> Callable[..., NoReturn]:
     if name.startswith("__"):
         raise AttributeError(name)
 
-    def missing(*args: Any, **kwargs: Any) -> NoReturn:
+    def missing(*args: object, **kwargs: object) -> NoReturn:
         raise NotImplementedError(f"accelops has no stand-in for mmcv._ext.{name}; install the full mmcv for it")
 
     return missing

@@ -9,14 +9,14 @@ from torch import Tensor
 from ..extend._operator import OPERATORS
 
 
-def forward(name: str, tensors: Sequence[Any], options: Sequence[Any]) -> Tensor:
+def forward(name: str, tensors: Sequence[Any], options: Sequence[object]) -> Tensor:
     with torch.autocast(tensors[0].device.type.replace("meta", "cpu"), enabled=False):
         output: Tensor = getattr(torch.ops.accelops, name)(*tensors, *OPERATORS[name].parse(*options))
         return output
 
 
 def backward(
-    name: str, grad_output: Tensor, tensors: Sequence[Any], options: Sequence[Any], needs: Sequence[bool] = ()
+    name: str, grad_output: Tensor, tensors: Sequence[Any], options: Sequence[object], needs: Sequence[bool] = ()
 ) -> list[Tensor]:
     """With no `needs`, every gradient is computed."""
     op = getattr(torch.ops.accelops, f"{name}_backward")

@@ -4,7 +4,6 @@ import copy
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +19,7 @@ def random_source(device: torch.device) -> Callable[..., Tensor]:
 
 def random_twin(module: nn.Module, random: Callable[..., Tensor]) -> nn.Module:
     """Without the hooks, which would see the trial, and with parameters that are not a new model's zeros."""
-    memo: dict[int, Any] = {}
+    memo: dict[int, object] = {}
     for each in module.modules():
         memo |= {id(value): OrderedDict() for key, value in vars(each).items() if "_hooks" in key and value}
     for parameter in module.parameters():

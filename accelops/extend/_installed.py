@@ -2,13 +2,13 @@
 
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ._operator import OPERATORS, Operator
 
 
 class Installed(NamedTuple):
-    operators: dict[str, Operator[Any]]
+    operators: dict[str, Operator[object]]
     failures: dict[str, str]  # Each entry point that failed has its message.
 
 
@@ -27,7 +27,7 @@ def installed() -> Installed:
     return found
 
 
-def _load(entry: EntryPoint) -> dict[str, Operator[Any]]:
+def _load(entry: EntryPoint) -> dict[str, Operator[object]]:
     """Its operators are those that its import defines, and those of its package that were defined earlier."""
     earlier = set(OPERATORS)
     entry.load()

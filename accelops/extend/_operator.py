@@ -20,12 +20,13 @@ from ._cases import Case
 from ._suite import Benchmark, Cases, Peer, Suite, Tiny, Tolerance
 
 R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
 C = TypeVar("C", bound=Cases)
 F = TypeVar("F", bound=Callable[..., object])
 Runner = TypeVar("Runner", bound=Callable[..., tuple[Tensors, str]])
 
 #: Every operator that has been defined, by its name.
-OPERATORS: dict[str, "Operator[Any]"] = {}
+OPERATORS: dict[str, "Operator[object]"] = {}
 OWN_NAMESPACE = "accelops"
 
 
@@ -129,7 +130,7 @@ def _check_tolerance(tolerance: Tolerance) -> None:
             )
 
 
-class Operator(Declaration, Generic[R]):
+class Operator(Declaration, Generic[R_co]):
     """What `operator` returns. Call it as you would call its definition.
 
     Attributes:
@@ -149,20 +150,20 @@ class Operator(Declaration, Generic[R]):
         if (earlier := OPERATORS.get(self.name)) is not None:
             if earlier.function.__module__ != self.function.__module__:
                 raise ValueError(f"name {self.name!r} is taken by {earlier.function.__module__}; choose another")
-            torch_private.destroy_library(earlier._registration.library)  # A notebook's cell has run again.
+            earlier._registration.withdraw()  # A notebook's cell has run again.
         self._registration = Registration(self, namespace)
         self.suite = Suite(self, tolerance)
         functools.update_wrapper(self, self.function, updated=())
         self.__signature__ = inspect.signature(self.function).replace(parameters=self.signature.parameters)
         OPERATORS[self.name] = self
 
-    def __call__(self, *args: object, **kwargs: object) -> R:
+    def __call__(self, *args: object, **kwargs: object) -> R_co:
         call = self.signature.bind(args, kwargs)
         if torch_private.unobserved(call.tensors):
             results = self._registration.autograd.directly(call)
         else:
             results = self._registration.observed(call)
-        packed: R = results[0] if self.signature.returns_one else self.signature.packed(results)  # type: ignore[assignment]
+        packed: R_co = results[0] if self.signature.returns_one else self.signature.packed(results)  # type: ignore[assignment]
         return packed
 
     def __repr__(self) -> str:

@@ -1,6 +1,5 @@
 from abc import ABCMeta
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -97,7 +96,7 @@ def _is_depthwise(input: Tensor, weight: Tensor, groups: int) -> bool:
     return input.dim() in (3, 4) and weight.shape[1] == 1 and input.shape[-3] == groups
 
 
-def _reduce(conv: nn.Conv2d, protocol: int) -> tuple[Any, ...]:
+def _reduce(conv: nn.Conv2d, protocol: int) -> tuple[object, ...]:
     state = dict(conv.__getstate__())
     del state["_conv_forward"], state["__reduce_ex__"]
     return _blank, (type(conv),), state

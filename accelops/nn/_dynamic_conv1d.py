@@ -199,7 +199,7 @@ class LightconvLayer(_OverTime):
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
-    def _load_from_state_dict(self, state_dict: State, prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, state_dict: State, prefix: str, *args: object, **kwargs: object) -> None:
         weight = state_dict.get(f"{prefix}weight")
         if isinstance(weight, Tensor) and weight.dim() == 2 < self.weight.dim():  # as fairseq's CUDA layer saves it
             state_dict[f"{prefix}weight"] = weight[:, None]

@@ -1,7 +1,6 @@
 """`check_operator`: the cases of `accelops verify`, and PyTorch's own checks of an operator."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 import torch
 
@@ -61,7 +60,7 @@ def check_operator(
         raise AssertionError("\n  ".join([f"{operator.name} fails on {chosen.name}:", *faults[:_MOST_SHOWN], *more]))
 
 
-def _operator(op: object) -> Operator[Any]:
+def _operator(op: object) -> Operator[object]:
     if isinstance(op, Operator):
         return op
     ours = getattr(op, "__module__", "").startswith("accelops.")
@@ -78,7 +77,7 @@ def _backend(backend: Backend | str | None) -> Backend:
 
 
 def _faults(
-    operator: Operator[Any], backend: Backend, dtypes: Sequence[torch.dtype], declared: Sequence[Case], seed: int
+    operator: Operator[object], backend: Backend, dtypes: Sequence[torch.dtype], declared: Sequence[Case], seed: int
 ) -> Iterator[str]:
     """The derivatives come first, since a false declaration explains every other fault."""
     widest = min(dtypes, key=DTYPES.index)

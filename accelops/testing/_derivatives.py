@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from .._core import backends
 from .._core.definition import autograd_on
-from ..extend import Random
+from ..extend import Backend, Random
 from ._sample import Function, Named, Sample, vjp
 from ._tolerance import compare, scale
 
@@ -50,7 +51,7 @@ def false_declarations(sample: Sample) -> list[str]:
 
 
 def wrong_derivatives(
-    sample: Sample, other: Sample, device: torch.device, dtype: torch.dtype, factor: float
+    sample: Sample, other: Sample, backend: Backend, device: torch.device, dtype: torch.dtype, factor: float
 ) -> list[str]:
     """`other` is the same case with another seed."""
     wide = sample.map(Tensor.double)
@@ -63,7 +64,9 @@ def wrong_derivatives(
             if "not implemented" not in str(error) and not isinstance(error, NotImplementedError):
                 raise
             continue  # PyTorch lacks this derivative of something that the definition calls.
-        faults += [f"{label}: {fault}" for fault in _faults(check(placed, placed.as_users_call), expected, factor)]
+        with backends.using(backend):
+            actual = check(placed, placed.as_users_call)
+        faults += [f"{label}: {fault}" for fault in _faults(actual, expected, factor)]
     return faults
 
 

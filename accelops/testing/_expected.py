@@ -61,16 +61,23 @@ class Expected:
 
     @cached_property
     def must_be_spoiled(self) -> Named:
-        """The elements that depend on a NaN or an infinity. The definition has more: it multiplies padding by them."""
+        """The elements that depend on a NaN or an infinity. The definition has more: it multiplies padding by them.
 
-        def replaced_by(value: float) -> Named:
-            sample = self.sample.map(lambda tensor: tensor.double().nan_to_num(value, 3 * value, 7 * value))
+        Only a sum must turn an infinity into a NaN where the definition does. Other functions may have a limit there.
+        """
+
+        def replaced_by(nan: float, infinity: float) -> Named:
+            sample = self.sample.map(lambda tensor: tensor.double().nan_to_num(nan, 3 * infinity, 7 * infinity))
             if self.case.zero_gradient:  # Zero times NaN is NaN too.
                 sample = replace(sample, grads={name: torch.ones_like(grad) for name, grad in sample.grads.items()})
             return self._evaluate(sample)
 
-        low, high = replaced_by(0), replaced_by(1024)
-        return {name: ~value.isfinite() & (low[name] != high[name]) for name, value in self.values.items()}
+        low, high = replaced_by(nan=0, infinity=0), replaced_by(nan=1024, infinity=1024)
+        by_nan = high if self.is_a_sum else replaced_by(nan=1024, infinity=0)
+        return {
+            name: (value.isinf() & (low[name] != high[name])) | (value.isnan() & (low[name] != by_nan[name]))
+            for name, value in self.values.items()
+        }
 
     @property
     def is_a_sum(self) -> bool:

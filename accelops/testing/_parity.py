@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -68,7 +68,7 @@ class _Attempt(NamedTuple):
 class Trial:
     """A case in one dtype. Its expected values are computed once, for every backend that it is run on."""
 
-    operator: Operator[Any]
+    operator: Operator[object]
     case: Case
     dtype: torch.dtype
     seed: int
@@ -114,10 +114,10 @@ class Trial:
         rule: Rule = "exact" if self.case.exact else "bounded"
         result = Result(backend.name, str(device), self.operator.name, dtype_name(self.dtype), self.case.name, rule)
         try:
-            if reason := self._reason_to_skip(backend):
-                result.status, result.message = "skip", reason
-                return result, {}
-            with backends.using(backend):
+            with backends.using(backends.find("reference")):  # A definition may call other operators.
+                if reason := self._reason_to_skip(backend):
+                    result.status, result.message = "skip", reason
+                    return result, {}
                 faults, kept = self._faults(backend, device, result)
         except Exception as error:  # The other cases still have something to say.
             result.status, result.message = "error", f"{type(error).__name__}: {error}"
@@ -165,14 +165,15 @@ class Trial:
             rounds = backend.rounds_factors(device) or (device.type == "cuda" and any(tf32().values()))
             factor = general_tolerance(self.dtype, rounds)
             other = draw(self.operator, self.case, self.dtype, self.seed + 1)
-            return _derivatives.wrong_derivatives(self.sample, other, device, self.dtype, factor), kept
+            return _derivatives.wrong_derivatives(self.sample, other, backend, device, self.dtype, factor), kept
         return [], kept
 
     def _attempt(self, backend: Backend, attempt: _Attempt, result: Result) -> tuple[Named, list[str], bool]:
         """The results that were computed, the faults, and whether a kernel worked in chunks."""
         with attempt.tensors as tensors, audit.audit(attempt.halving) as record, determinism(self.case.deterministic):
             sample = self.sample.with_tensors(tensors)
-            results = sample.results(sample.as_users_call, attempt.needed)
+            with backends.using(backend):
+                results = sample.results(sample.as_users_call, attempt.needed)
             actual = {name: tensor.cpu() for name, tensor in results.items()}
             unchanged = digest([tensor.cpu() for tensor in tensors]) == result.inputs_sha256
         result.kernels += [kernel for kernel in record.kernels if not (attempt.label and kernel in result.kernels)]

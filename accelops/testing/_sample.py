@@ -29,7 +29,7 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 class Sample:
     """`grads` has a gradient for each floating-point result, by that result's name. An absent operand has no entry."""
 
-    operator: Operator[Any]
+    operator: Operator[object]
     case: Case
     grads: Named
     operands: Named
@@ -132,7 +132,7 @@ def _other_order(slot: Slot, tensor: Tensor) -> Sequence[int] | None:
     return None if slot.axes else range(tensor.dim())[::-1]
 
 
-def draw(operator: Operator[Any], case: Case, dtype: torch.dtype, seed: int) -> Sample:
+def draw(operator: Operator[object], case: Case, dtype: torch.dtype, seed: int) -> Sample:
     """Dense CPU tensors, with the same bits on every node."""
     case = operator.suite.checked(case)
     random = Random(seed, f"{operator.name}/{case.name}")

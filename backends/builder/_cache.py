@@ -9,7 +9,6 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from ..runtime import _store
 from ._build import Target, build
@@ -40,7 +39,7 @@ def cached(targets: Sequence[Target]) -> list[Path]:
     return libraries
 
 
-def described(targets: Sequence[Target]) -> dict[Path, dict[str, Any]]:
+def described(targets: Sequence[Target]) -> dict[Path, dict[str, object]]:
     return {library: _store.manifest(library) for library in cached(targets)}
 
 

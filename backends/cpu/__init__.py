@@ -54,7 +54,7 @@ class Cpu(Backend):
             return [reason]
         return [f"{fault}; {_REMEDY}" for paths in self._built.values() for fault in _store.faults(paths[:1])]
 
-    def build(self, architectures: Sequence[str]) -> dict[Path, dict[str, Any]]:
+    def build(self, architectures: Sequence[str]) -> dict[Path, dict[str, object]]:
         from ..builder import _build, _cache  # ninja is slow to import
 
         builds = [_build.cpu_targets(machine) for machine in architectures] or [_build.cpu_targets()]

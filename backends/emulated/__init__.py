@@ -58,7 +58,7 @@ class _Emulated(Gpu):
                 self._library = _Poisoning(self._path or next(iter(self.build([]))))
             return self._library
 
-    def build(self, architectures: Sequence[str]) -> dict[Path, dict[str, Any]]:
+    def build(self, architectures: Sequence[str]) -> dict[Path, dict[str, object]]:
         from ..builder._cache import described  # ninja is slow to import
         from ._target import target
 

@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import torch
 
@@ -89,7 +88,7 @@ class Hardware(Gpu):
     def devices(self) -> list[torch.device]:
         return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
 
-    def build(self, architectures: Sequence[str]) -> dict[Path, dict[str, Any]]:
+    def build(self, architectures: Sequence[str]) -> dict[Path, dict[str, object]]:
         from ..builder._cache import described
 
         return described([self.toolchain().target(architectures)])

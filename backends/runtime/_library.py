@@ -147,7 +147,7 @@ def _call_type(tensors: int) -> type[Call]:
     return type("Call", (Call,), {"_fields_": (("data", c_void_p * tensors),)})
 
 
-def _array(kind: Any, values: Sequence[Any]) -> Any:
+def _array(kind: Any, values: Sequence[object]) -> object:
     return (kind * len(values))(*values)
 
 
@@ -163,7 +163,7 @@ def _tensor(name: str, shape: Sequence[int], dtype: torch.dtype, strides: Sequen
     return _Tensor(_dtype(name, dtype), len(shape), tuple(shape), tuple(strides))
 
 
-def _option(value: Any) -> _Option:
+def _option(value: object) -> _Option:
     if value is None:
         return _Option(_ABSENT)
     if isinstance(value, (str, Enum)):

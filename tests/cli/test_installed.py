@@ -157,6 +157,15 @@ class Doubler(Backend):
 """
 
 
+def test_a_function_may_make_the_backend(tmp_path):
+    source = (ROOT / "tests/released/their_backend.py").read_text() + "def make(): return Vendor()"
+    plugin(tmp_path, "vendor", source, "accelops.backends", "vendor:make")
+    process = python(
+        "-c", "import accelops; print(accelops.backend())", PYTHONPATH=str(tmp_path), ACCELOPS_BACKEND="vendor"
+    )
+    assert process.stdout == "<accelops backend 'vendor' on cpu, hardware>\n", process.stderr
+
+
 @pytest.mark.parametrize("first", ["doubler", "accelops"])
 def test_a_backend_on_the_public_names_serves_another_packages_operator(theirs, tmp_path, first):
     plugin(tmp_path, "doubler", BACKEND, "accelops.backends", "doubler:Doubler")

@@ -189,3 +189,22 @@ def test_our_functions_stand_for_their_operators():
     check_operator(accelops.correlation, "cpu", cases=[case], dtypes=[torch.float32])
     with pytest.raises(TypeError, match=r"pass what @accelops.extend.operator returns"):
         check_operator(torch.tanh)
+
+
+def test_the_expected_values_of_a_composed_operator_do_not_come_from_the_backend_under_test():
+    inner = _with_kernel(gate(), lambda x, bias: torch.tanh(x + bias) * 1.01)
+
+    @operator("tests::outer")
+    def outer(x: Tensor, bias: Tensor) -> Tensor:
+        return 2 * inner(x, bias)
+
+    fails(outer, r"output\[.*times its tolerance")
+
+
+def test_a_kernel_may_have_a_limit_where_the_definition_divides_infinities():
+    @operator("tests::softplus")
+    def op(x: Tensor) -> Tensor:
+        return (1 + x.exp()).log()
+
+    op.kernel("portable", backward=True)(lambda grad, x: grad * x.sigmoid())
+    check_operator(op, backend="portable", cases=[Case("row", x=(20,))])

@@ -15,7 +15,7 @@ from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
-from toys import TOYS, Mode, Peak, blur, everything, peak, saving, soft_gate, squash
+from toys import TOYS, Mode, Peak, blur, everything, many, peak, saving, soft_gate, squash
 
 import accelops
 from accelops._core import backends
@@ -440,6 +440,7 @@ def test_a_slip_in_a_backends_name_is_noticed():
 
 
 def test_defining_it_again_replaces_it():
+    defined = []
     for gain in 2, 3:
 
         @operator("tests::again")
@@ -447,6 +448,24 @@ def test_defining_it_again_replaces_it():
             return gain * x  # noqa: B023
 
         assert again(ONES).max() == torch.ops.tests.again(ONES).max() == gain
+        defined.append(again)
+    with pytest.raises(RuntimeError, match="has been defined again"):
+        vmap(defined[0])(ONES)
+
+
+def test_a_complex_result_is_refused():
+    @operator("tests::spectrum")
+    def spectrum(x: Tensor) -> Tensor:
+        return torch.fft.rfft(x)
+
+    with pytest.raises(TypeError, match=r"complex64; return torch\.view_as_real"):
+        spectrum(ONES)
+
+
+def test_a_list_may_be_a_modules_parameters():
+    parameters = torch.nn.ParameterList([torch.zeros(2), torch.ones(2)])
+    many(parameters).sum().backward()
+    assert_close(parameters[1].grad, -torch.ones(2).sin())
 
 
 @pytest.fixture

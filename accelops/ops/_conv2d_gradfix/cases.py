@@ -25,7 +25,9 @@ def _draw(outputs: int, kernel: Pair, bias: bool, case: Case, random: Random) ->
     return [random.data(shape, case.exact) for shape in [case.extent, (*weight, *kernel), (outputs,)][: 2 + bias]]
 
 
-def case(name: str, extent: Shape, outputs: int, kernel_size: IntOrPair = 3, bias: bool = True, **options: Any) -> Case:
+def case(
+    name: str, extent: Shape, outputs: int, kernel_size: IntOrPair = 3, bias: bool = True, **options: object
+) -> Case:
     layout = options.pop("layout", "contiguous")
     parsed = op.parse(**{"channels_last": layout == "permuted"} | options)
     return Case.drawn(

@@ -12,11 +12,8 @@ from . import dcnv3, op, sampled_shape
 
 def _tap_shape(case: Case) -> tuple[int, ...]:
     batch, channels, height, width = case.extent
-    return (
-        *sampled_shape((batch, height, width, channels), case.options)[:3],
-        case.options.groups,
-        case.options.tap_count(),
-    )
+    pixels = sampled_shape((batch, height, width, channels), case.options)[:3]
+    return *pixels, case.options.groups, case.options.tap_count()
 
 
 def _flat(*arrays: Array) -> list[Array]:
