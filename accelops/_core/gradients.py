@@ -46,17 +46,18 @@ class Rule:
             backward = backward._replace(needs=needs)
         if not any(needs):
             return [None] * len(needs)
-        grads = self._gradients(backward)
+        if not torch.compiler.is_dynamo_compiling() and self._needs_the_definition(backward):
+            return self._by_definition(backward)
+        grads = self.run(backward)
         return grads if all(needs) else _needed(grads, needs)
 
-    def _gradients(self, backward: Call) -> Tensors:
-        """A transform cannot start inside the dispatcher, so a backward call could not be differentiated there."""
-        if torch.compiler.is_dynamo_compiling() or not (
-            torch.is_grad_enabled() or torch_private.transforms_active() or any(map(has_tangent, backward.tensors))
-        ):
-            return self.run(backward)
-        wide, precision = self._widened(backward)
-        return self._narrowed(self.operator.gradients(wide, precision), backward)
+    def _needs_the_definition(self, backward: Call) -> bool:
+        """A backward call could not be differentiated by this rule, since no transform can start in the dispatcher."""
+        return torch.is_grad_enabled() or torch_private.may_be_transformed() or self._is_unbatchable(backward)
+
+    def _is_unbatchable(self, backward: Call) -> bool:
+        """`is_grads_batched` cannot pass a list of tensors through the dispatcher."""
+        return self.signature.has_lists and torch_private.may_be_batched(backward.tensors)
 
     def tangents(self, duals: Call) -> Tensors:
         """The tangent of each result of a forward call."""
@@ -77,6 +78,10 @@ class Rule:
         return split(self._in_aten(duals))[1]
 
     def _in_aten(self, backward: Call) -> Tensors:
+        """A backward call as differentiable calls of PyTorch."""
+        return self._by_definition(backward)
+
+    def _by_definition(self, backward: Call) -> Tensors:
         return self._narrowed(self.operator.gradients(*self._widened(backward)), backward)
 
     def _widened(self, call: Call) -> tuple[Call, torch.dtype]:
@@ -96,8 +101,8 @@ class Rule:
 class _Formula(Rule):
     """Every first gradient comes from a backward call, and higher orders from the operator's gradient function."""
 
-    def _gradients(self, backward: Call) -> Tensors:
-        return self.run(backward)
+    def _needs_the_definition(self, backward: Call) -> bool:
+        return self._is_unbatchable(backward)
 
     def tangents_of_backward(self, duals: Call) -> Tensors:
         return split(self._in_aten(duals))[1]
@@ -115,8 +120,8 @@ class _Formula(Rule):
 class _Multilinear(Rule):
     """`product(first, second) + linear(added)`. Every derivative is again a forward or a backward call."""
 
-    def _gradients(self, backward: Call) -> Tensors:
-        return self.run(backward)
+    def _needs_the_definition(self, backward: Call) -> bool:
+        return self._is_unbatchable(backward)
 
     def tangents(self, duals: Call) -> Tensors:
         operands, changes = split(duals.tensors)

@@ -104,6 +104,7 @@ def unobserved(tensors: Sequence[object]) -> bool:
 
 _transforms_active = _find("torch._C:_are_functorch_transforms_active")
 _is_wrapped = _find("torch._C._functorch:is_functorch_wrapped_tensor")
+_is_batched = _find("torch._C._functorch:is_legacy_batchedtensor")
 _dispatch_mode = _find("torch._C:_get_dispatch_mode")
 _TRACING_MODES = [_find(f"torch._C:_TorchDispatchModeKey.{name}") for name in ("FAKE", "PROXY")]
 _will_execute = _find("torch._C:_will_engine_execute_node")
@@ -128,6 +129,16 @@ def transforms_active() -> bool:
 def is_wrapped(tensor: Tensor) -> bool:
     """Whether a transform has wrapped the tensor. That transform may have ended."""
     return bool(_is_wrapped(tensor)) if _is_wrapped else torch.func.debug_unwrap(tensor) is not tensor
+
+
+def may_be_transformed() -> bool:
+    """Whether `torch.func` or forward mode may be at work."""
+    return getattr(forward_ad, "_current_level", 0) >= 0 or transforms_active()
+
+
+def may_be_batched(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether `torch.autograd.grad(is_grads_batched=True)` may have wrapped one of them."""
+    return _is_batched is None or any(tensor is not None and _is_batched(tensor) for tensor in tensors)
 
 
 def tracing() -> bool:

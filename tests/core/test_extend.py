@@ -89,6 +89,7 @@ TRANSFORMS = {
     "grad of jvp": lambda f, x: grad(lambda *y: jvp(_energy(f), y, y)[1])(*x),
     "vmap of grad": lambda f, x: vmap(lambda y: grad(_energy(f), len(x) - 1)(y, *x[1:]))(torch.stack([x[0], -x[0]])),
     "grad of vmap": lambda f, x: grad(_energy(vmap(lambda y: f(y, *x[1:]))))(torch.stack([x[0], -x[0]])),
+    "vectorized jacobian": lambda f, x: torch.autograd.functional.jacobian(f, x, vectorize=True),
     "functionalize": lambda f, x: torch.func.functionalize(lambda *y: f(*y).mul_(2))(*x),
 }
 
