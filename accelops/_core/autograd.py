@@ -133,7 +133,7 @@ class Autograd:
                 return [None] * len(needs)
             return self.rule.gradients_of_backward(Call(tensors, options, lengths, computed), changes, needs)
         for place, shape, dtype in ctx.unread:
-            tensors[place] = like.new_zeros((), dtype=dtype).expand(shape)
+            tensors[place] = torch.zeros((), dtype=dtype, device=like.device).expand(shape)
         for place in range(len(needs), len(tensors)):
             tensors[place] = tensors[place].detach()
         if len(grads) > 1:

@@ -59,7 +59,7 @@ class Route(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Declaration(Definition):
-    """An operator as a backend sees it, in `plan.operator`. It has its `name`, and the arguments of `operator`."""
+    """An operator as a backend sees it, in `plan.operator`. It has a `name`, and the arguments that `operator` got."""
 
     name: str
     function: Callable[..., object]
@@ -84,7 +84,7 @@ class Declaration(Definition):
         ]
 
     def load(self, module: str) -> None:
-        """Import this module of the operator's package, if it has one."""
+        # The operator's package need not have this module.
         if self.package and find_spec(f"{self.package}.{module}"):
             import_module(f"{self.package}.{module}")
 
@@ -105,7 +105,6 @@ class Declaration(Definition):
         return None
 
     def reads(self, needs: tuple[bool, ...], lengths: tuple[int, ...]) -> Sequence[bool]:
-        """Whether the needed gradients depend on each operand's values. Each factor serves only the other's."""
         if not isinstance(self.gradient, str):
             return [True] * len(needs)
         return _reads(tuple(self.signature.per_tensor(self.roles, lengths)), needs)
@@ -113,6 +112,7 @@ class Declaration(Definition):
 
 @lru_cache(maxsize=1024)
 def _reads(roles: tuple[Role, ...], needs: tuple[bool, ...]) -> Sequence[bool]:
+    """Whether the needed gradients depend on each operand's values. Each factor serves only the other's."""
     needed = [role for role, need in zip(roles, needs, strict=True) if need]
     read = {"first": "second" in needed, "second": "first" in needed, "added": False, "constant": True}
     return [read[role] for role in roles]
@@ -216,6 +216,7 @@ class Plan:
             return self.settled(results, inputs)
 
     def without_autocast(self) -> AbstractContextManager[object]:
+        """A context manager in which PyTorch's operators on this device keep their inputs' dtypes."""
         kind = self.device.type
         if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
             return torch_private.without_autocast(kind)

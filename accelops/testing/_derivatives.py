@@ -26,9 +26,8 @@ def false_declarations(sample: Sample) -> list[str]:
         return []
     sample = sample.map(Tensor.double)
     function = sample.definition(torch.float64)
-    roles = dict(
-        zip([s.name for s in sample.slots], operator.signature.per_tensor(operator.roles, sample.lengths), strict=True)
-    )
+    names = [slot.name for slot in sample.slots]
+    roles = dict(zip(names, operator.signature.per_tensor(operator.roles, sample.lengths), strict=True))
     zeros = {name: torch.zeros_like(sample.operands[name]) for name in sample.variables}
     added = {name: zero for name, zero in zeros.items() if roles[name] == "added"}
     factors = {name: zero for name, zero in zeros.items() if roles[name] != "added"}
