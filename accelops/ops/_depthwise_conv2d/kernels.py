@@ -1,7 +1,6 @@
 """The calls that the device's own library runs faster than our kernels."""
 
 import math
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -12,7 +11,6 @@ from .. import _vendor
 from . import op
 
 
-@lru_cache(maxsize=1024)
 def _leaves_our_lanes_empty(plan: Plan) -> bool:
     """Our lanes hold input channels, and NCHW reaches them eight pixels at a time. In half types we are still ahead."""
     specs: Any = plan.inputs[plan.backward :]
