@@ -81,7 +81,7 @@ def _without_cases(args: argparse.Namespace, work: Sequence[Job], targets: Seque
     busy = {operator for operator, _, _ in work}
     for operator in [] if args.case else _selection.operators(args):
         for backend, device in [] if operator in busy else targets:
-            message = f"{operator.name} has no case to run; declare a small one with its `cases`"
+            message = "it has no case to run; declare a small one with its `cases`"
             yield Result(backend.name, str(device), operator.name, "-", "-", "bounded", "skip", message)
 
 

@@ -130,8 +130,9 @@ def _print_results(report: Record, seconds: float) -> None:
         print(f"  repeat: {result['repeat']}")
     if len(failures) > _FAILURES_SHOWN:
         print(f"\n... and {len(failures) - _FAILURES_SHOWN} more, which --json FILE lists.")
-    for message in dict.fromkeys(result["message"] for result in report["results"] if result["case"] == "-"):
-        print(f"\nSKIPPED: {message}")
+    for result in report["results"]:
+        if result["message"] and (result["case"] == "-" or result["status"] == "pass"):
+            print("\nSKIPPED on {backend}, in {op}: {message}".format(**result))
     for problem in report["problems"]:
         print(f"\nCould not run what was asked: {problem}")
     counts = Counter(result["status"] for result in report["results"])

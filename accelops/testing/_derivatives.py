@@ -17,6 +17,7 @@ from ._tolerance import compare, scale
 _EXACT = 1e-9  # This is the tolerance of an identity that holds in float64.
 _VANISHING = 1e-11
 _MOST_ALONE = 4
+Check = Callable[[Sample, Function], Named]
 
 
 def false_declarations(sample: Sample) -> list[str]:
@@ -51,25 +52,38 @@ def false_declarations(sample: Sample) -> list[str]:
 
 def wrong_derivatives(
     sample: Sample, other: Sample, backend: Backend, device: torch.device, dtype: torch.dtype, factor: float
-) -> list[str]:
-    """`other` is the same case with another seed."""
+) -> tuple[list[str], list[str]]:
+    """The faults, and the checks that PyTorch cannot make of the plain definition. `other` has another seed."""
     wide = sample.map(Tensor.double)
     placed = sample.on(device)
-    faults = []
+    faults, left_out = [], []
     for label, check in _checks(sample, other):
+        expected = _of_the_definition(check, wide, dtype)
         try:
-            expected = check(wide, wide.definition(dtype))
-        except RuntimeError as error:
-            if "not implemented" not in str(error) and not isinstance(error, NotImplementedError):
+            with backends.using(backend):
+                actual = check(placed, placed.as_users_call)
+        except RuntimeError:
+            if expected is not None and _of_the_definition(check, placed, dtype) is not None:
                 raise
-            continue  # PyTorch lacks this derivative of something that the definition calls.
-        with backends.using(backend):
-            actual = check(placed, placed.as_users_call)
-        faults += [f"{label}: {fault}" for fault in _faults(actual, expected, factor)]
-    return faults
+            expected = None
+        if expected is None:
+            left_out.append(label)
+        else:
+            faults += [f"{label}: {fault}" for fault in _faults(actual, expected, factor)]
+    return faults, left_out
 
 
-def _checks(sample: Sample, other: Sample) -> Iterator[tuple[str, Callable[[Sample, Function], Named]]]:
+def _of_the_definition(check: Check, sample: Sample, dtype: torch.dtype) -> Named | None:
+    """None if PyTorch lacks that derivative of something that the definition calls, or lacks it on that device."""
+    try:
+        return check(sample, sample.definition(dtype))
+    except RuntimeError as error:
+        if isinstance(error, NotImplementedError) or "not implemented" in str(error):
+            return None
+        raise
+
+
+def _checks(sample: Sample, other: Sample) -> Iterator[tuple[str, Check]]:
     """Each takes all variables together, and the first few alone, since a rule may leave out what does not change."""
     names = sample.variables
     for chosen in dict.fromkeys([tuple(names), *((name,) for name in names[:_MOST_ALONE])] if names else []):

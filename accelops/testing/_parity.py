@@ -165,7 +165,10 @@ class Trial:
             rounds = backend.rounds_factors(device) or (device.type == "cuda" and any(tf32().values()))
             factor = general_tolerance(self.dtype, rounds)
             other = draw(self.operator, self.case, self.dtype, self.seed + 1)
-            return _derivatives.wrong_derivatives(self.sample, other, backend, device, self.dtype, factor), kept
+            faults, left_out = _derivatives.wrong_derivatives(self.sample, other, backend, device, self.dtype, factor)
+            if left_out:
+                result.message = f"PyTorch cannot do these for the definition on {device}: {', '.join(left_out)}"
+            return faults, kept
         return [], kept
 
     def _attempt(self, backend: Backend, attempt: _Attempt, result: Result) -> tuple[Named, list[str], bool]:

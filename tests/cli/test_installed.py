@@ -57,7 +57,7 @@ def test_verify_and_the_reports_say_which_kernel_ran(theirs, accelops, tmp_path)
         "theirs::unchecked": [],
     }
     assert re.search("theirs::tuned .* pass +definition, portable", process.stdout)
-    assert "SKIPPED: theirs::unchecked has no case" in process.stdout
+    assert "SKIPPED on cpu, in theirs::unchecked: it has no case" in process.stdout
     assert "backend 'cpu' has no kernel for theirs::tuned" in process.stderr
     assert 'name="small[float32] (definition) (portable)"' in (tmp_path / "report.xml").read_text()
     merged = python("-m", "accelops", "report", tmp_path / "report.json")

@@ -8,8 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import accelops
+from accelops._core import backends
 from accelops.extend import Case, Operand, chunks, operator
 from accelops.testing import check_operator
+from accelops.testing._parity import Trial
 
 CASES = [Case("ragged", x=(5, 7), bias=(7,))]
 
@@ -208,3 +210,14 @@ def test_a_kernel_may_have_a_limit_where_the_definition_divides_infinities():
 
     op.kernel("portable", backward=True)(lambda grad, x: grad * x.sigmoid())
     check_operator(op, backend="portable", cases=[Case("row", x=(20,))])
+
+
+def test_a_derivative_that_pytorch_lacks_is_named_and_no_fault():
+    @operator("tests::distances")
+    def op(x: Tensor, y: Tensor) -> Tensor:
+        return torch.cdist(x, y, p=3)
+
+    case = Case("points", x=(3, 2), y=(4, 2)).replace(derivatives=True)
+    result, _ = Trial(op, case, torch.float64, 0).run(backends.find("cpu"), torch.device("cpu"))
+    assert result.status == "pass"
+    assert "PyTorch cannot do these for the definition on cpu: jvp by x and y" in result.message

@@ -9,6 +9,6 @@ def test_soft_gate_keeps_the_contract(accel_backend):
     check_operator(soft_gate, backend=accel_backend)
 
 
-def test_a_steep_gate_is_a_relu():
-    x = torch.tensor([-2.0, 3.0])
-    assert soft_gate(x, slope=100).tolist() == pytest.approx([0, 3])
+def test_the_gate_is_shut_far_below_zero_and_open_far_above():
+    x = torch.tensor([-50.0, 50.0])
+    assert soft_gate(x, gain=2).tolist() == pytest.approx([0, 100])
