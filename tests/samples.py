@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from accelops._core import backends
@@ -20,6 +21,7 @@ from accelops_backends.cpu import Cpu
 ROOT = Path(__file__).parent.parent
 OPERATORS = {name: operator for name, operator in installed().operators.items() if "::" not in name}
 SMALL_CASES = [(op, case) for op in OPERATORS.values() for case in op.suite.cases if not case.large]
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 EACH_DTYPE = {"argnames": "dtype", "argvalues": DTYPES, "ids": dtype_name}
 
 

@@ -96,7 +96,7 @@ class Autograd:
         """With None for the constants. A saved result is one, since the rules derive it from the operands again."""
         if not (self.has_constants or self.signature.saved):
             return tensors
-        varies = [slot.gradient for slot in self.signature.slots(call.lengths)]
+        varies = [slot.gradient for slot in self.signature.per_tensor(self.signature.operands, call.lengths)]
         if call.needs is not None:
             varies = [*[True] * len(self.signature.visible), *varies, *[False] * len(self.signature.saved)]
         return [tensor if each else None for tensor, each in zip(tensors, varies, strict=True)]

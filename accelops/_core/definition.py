@@ -32,7 +32,7 @@ def converted(tensors: Tensors, dtype: torch.dtype) -> list[Any]:
 @contextmanager
 def autograd_on() -> Iterator[None]:
     """Leaving inference mode also turns autograd back on inside a kernel of the dispatcher."""
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad(), torch_private.tracking_views():
         yield
 
 

@@ -45,7 +45,9 @@ class Registration:
             raise RuntimeError(f"{self.forward.operator.name} has been defined again; call the new definition")
 
         torch_private.destroy_library(self.library)
-        self.forward.op = self.backward.op = refuse
+        for entry in self.forward, self.backward:
+            flops.withdraw(entry)
+            entry.op = refuse
 
     def observed(self, call: Call) -> Tensors:
         """A forward call that goes through the dispatcher, which would answer a wrong type with no remedy."""
@@ -54,9 +56,10 @@ class Registration:
         if capture.has_proxy([*call.tensors, *call.options]):
             proxy = entry.op(*entry.arguments_of(call))
             return [proxy] if entry.returns == 1 else [proxy[index] for index in range(entry.returns)]
-        for slot, tensor in zip(signature.slots(call.lengths), call.tensors, strict=True):
+        slots = signature.per_tensor(signature.operands, call.lengths)  # torch 2.7 cannot compile `slots`.
+        for slot, name, tensor in zip(slots, signature.tensor_names(call.lengths), call.tensors, strict=True):
             if tensor is not None or not slot.optional:
-                check_tensor(slot.name, tensor)
+                check_tensor(name, tensor)
         if capture.is_tracing() and capture.is_exporting_onnx():
             return _for_onnx(entry.operator, call)  # The older exporter's tracer would not look inside the operator.
         checked = Call(call.tensors, signature.checked(call.options), call.lengths)

@@ -19,6 +19,11 @@ _COUNTER = "torch.utils.flop_counter"
 _waiting: list[Entry] = []
 
 
+def withdraw(entry: Entry) -> None:
+    if entry in _waiting:
+        _waiting.remove(entry)
+
+
 def register(entry: Entry) -> None:
     """Once the user has imported the counter. It imports Triton, which is slow and clashes with other users of LLVM."""
     _waiting.append(entry)

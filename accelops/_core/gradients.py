@@ -43,7 +43,7 @@ class Rule:
         wanted = self.operator.wanted
         if wanted and (fewer := wanted(needs)) != tuple(needs) and not torch_private.tracing():
             needs = fewer
-            backward = backward._replace(needs=needs)
+            backward = Call(backward.tensors, backward.options, backward.lengths, needs)
         if not any(needs):
             return [None] * len(needs)
         if not torch.compiler.is_dynamo_compiling() and self._needs_the_definition(backward):

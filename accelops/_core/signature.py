@@ -184,11 +184,17 @@ class Signature:
         """One for each tensor of a call."""
         if not self.has_lists:
             return self.operands
-        flat = self.per_tensor(self.operands, lengths)
         return [
-            slot._replace(name=f"{slot.name}[{index - flat.index(slot)}]") if slot.is_list else slot
-            for index, slot in enumerate(flat)
+            slot._replace(name=name)
+            for slot, name in zip(self.per_tensor(self.operands, lengths), self.tensor_names(lengths), strict=True)
         ]
+
+    def tensor_names(self, lengths: Sequence[int]) -> list[str]:
+        names = []
+        sizes = iter(lengths)
+        for slot in self.operands:
+            names += [f"{slot.name}[{index}]" for index in range(next(sizes))] if slot.is_list else [slot.name]
+        return names
 
     def parts(self, backward: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
         """Cut a backward call's tensors into the results' gradients, the operands and the saved results."""

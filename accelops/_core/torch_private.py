@@ -1,7 +1,7 @@
 """Every private name of torch that accelops uses. A torch that lacks one loses speed, or a feature that says so."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import reduce
 from importlib import import_module
 from operator import or_
@@ -129,6 +129,22 @@ def transforms_active() -> bool:
 def is_wrapped(tensor: Tensor) -> bool:
     """Whether a transform has wrapped the tensor. That transform may have ended."""
     return bool(_is_wrapped(tensor)) if _is_wrapped else torch.func.debug_unwrap(tensor) is not tensor
+
+
+_UNDER_MODES = "gradient of a definition under a dispatch mode"
+_SetExcluded = _find("torch._C:_SetExcludeDispatchKeyGuard", _UNDER_MODES)
+_VIEWS = _find("torch._C:DispatchKey.ADInplaceOrView", _UNDER_MODES)
+
+
+def tracking_views() -> AbstractContextManager[object]:
+    """A dispatch mode turns this off for the kernels below it, where autograd would then miss a write to a view."""
+    if _has(_UNDER_MODES):
+        guard: AbstractContextManager[object] = _SetExcluded(_VIEWS, False)
+        return guard
+    base = torch.zeros(1, device="cpu")
+    view = base.view(1)
+    base.mul_(torch.ones(1, device="cpu", requires_grad=True))
+    return nullcontext() if view.requires_grad else refuse(_UNDER_MODES)
 
 
 def may_be_transformed() -> bool:

@@ -231,12 +231,16 @@ PLANTED = {
 
 @on_an_npu
 @pytest.mark.parametrize("reason", PLANTED)
-def test_a_planted_call_that_an_npu_cannot_run_is_refused(mock_npu, device, monkeypatch, reason):
-    from accelops_backends.portable import _correlation
+def test_a_planted_call_that_an_npu_cannot_run_is_refused(mock_npu, device, reason):
+    @accelops.extend.operator("tests::planted", shape=lambda x: x)
+    def planted(x: torch.Tensor) -> torch.Tensor:
+        return x
 
-    ones = torch.ones(1, 1, 4, 4).to(device)
-    monkeypatch.setattr(_correlation, "forward", lambda options, first, *rest: PLANTED[reason](first[0, 0]))
-    accelops.correlation(ones, ones)
+    @planted.kernel("portable")
+    def _(x, out):
+        PLANTED[reason](x)
+
+    planted(torch.ones(4, 4).to(device))
     assert any(reason in each for each in mock_npu.refusals), mock_npu.refusals
     mock_npu.refusals.clear()
 

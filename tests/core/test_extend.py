@@ -5,6 +5,7 @@ import inspect
 import io
 import pickle
 import warnings
+from contextlib import nullcontext
 from typing import Annotated
 
 import pytest
@@ -111,23 +112,23 @@ def _module(toy):
     """It takes the first case's tensors, and has its options."""
     sample = draw(toy, toy.suite.cases[0], torch.float32, 0)
     positional, named, _ = sample.arguments()
-    places = [place for place, value in enumerate(positional) if isinstance(value, (Tensor, list))]
+    named = dict(zip(toy.signature.names, positional, strict=False)) | named
+    tensors = {slot.name: named.pop(slot.name) for slot in toy.operands if named[slot.name] is not None}
 
     class Model(torch.nn.Module):
         def forward(self, tensors):
-            given = list(positional)
-            for index, place in enumerate(places):
-                given[place] = tensors[index]
-            return toy(*given, **named)
+            returned = toy(**tensors, **named)
+            return returned if isinstance(returned, Tensor) else tuple(returned)
 
-    return Model(), [positional[place] for place in places]
+    return Model(), tensors
 
 
 @smooth_toy
 def test_it_compiles_as_one_graph_with_dynamic_sizes(toy):
     torch.compiler.reset()
     model, tensors = _module(toy)
-    first = tensors[0][0] if isinstance(tensors[0], list) else tensors[0]
+    first = next(iter(tensors.values()))
+    first = first[0] if isinstance(first, list) else first
     first.requires_grad_()
 
     def results(function):
@@ -152,8 +153,6 @@ def test_inductor_runs_its_kernels_for_every_size():
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_export_holds_the_operator_and_survives_save_and_load(toy, strict):
     model, tensors = _module(toy)
-    if toy is peak:  # A saved program can only return the containers that torch knows by name.
-        model.register_forward_hook(lambda module, inputs, output: tuple(output))
     program = torch.export.export(model, (tensors,), strict=strict)
     assert f"torch.ops.toys.{toy.__name__}.default" in program.graph_module.code
     torch.export.save(program, file := io.BytesIO())
@@ -178,9 +177,15 @@ def test_onnx_gets_the_definition(dynamo, tmp_path):
     if dynamo and torch.__version__ < "2.9":
         pytest.skip("this exporter of torch's does not run with today's onnxscript")
     model, tensors = _module(soft_gate)
-    torch.onnx.export(model.eval(), (tensors,), tmp_path / "model.onnx", input_names=["x", "bias"], dynamo=dynamo)
+    torch.onnx.export(
+        model.eval(),
+        (tensors, {}),
+        tmp_path / "model.onnx",
+        input_names=["x", "bias"],
+        dynamo=dynamo,
+    )
     (output,) = runtime.InferenceSession(tmp_path / "model.onnx").run(
-        None, {"x": tensors[0].numpy(), "bias": tensors[1].numpy()}
+        None, {name: tensor.numpy() for name, tensor in tensors.items()}
     )
     assert_close(torch.from_numpy(output), model(tensors))
 
@@ -194,7 +199,8 @@ def test_what_worked_on_the_plain_function_still_works():
     assert pickle.loads(pickle.dumps(soft_gate)) is copy.deepcopy(soft_gate) is soft_gate
     assert_close(soft_gate(slope=0.5, bias=bias, x=x), expected)
     assert_close(torch.fx.symbolic_trace(lambda x, bias: soft_gate(x, bias, slope=0.5))(x, bias), expected)
-    assert_close(torch.jit.trace(lambda x, bias: soft_gate(x, bias, slope=0.5), (x * 2, bias))(x, bias), expected)
+    if hasattr(torch.jit, "trace"):  # It is gone from torch 2.16.
+        assert_close(torch.jit.trace(lambda x, bias: soft_gate(x, bias, slope=0.5), (x * 2, bias))(x, bias), expected)
     assert soft_gate(x.to("meta")).shape == x.shape
     with torch.inference_mode():
         assert_close(soft_gate(x.clone(), bias, slope=0.5), expected)
@@ -522,3 +528,19 @@ def test_a_kernel_that_returns_the_wrong_thing_is_an_error(tuned, kernel):
     tuned.kernel("portable")(kernel)
     with accelops.use_backend("portable"), pytest.raises((RuntimeError, TypeError), match="tuned"):
         tuned(ONES)
+
+
+@pytest.mark.parametrize("watcher", ["mode", "compiler"])
+def test_a_definition_may_write_to_a_view_whatever_watches_the_call(watcher):
+    @operator("tests::writing")
+    def writing(x: Tensor) -> Tensor:
+        copy = squash(x)
+        copy[0].mul_(x[1])
+        return copy
+
+    inputs = [torch.randn(2, 3)]
+    torch.compiler.reset()
+    with FlopCounterMode(display=False) if watcher == "mode" else nullcontext():
+        function = writing if watcher == "mode" else torch.compile(writing, fullgraph=True, backend="aot_eager")
+        actual = _with_gradients(function, inputs)
+    assert_close(actual, _with_gradients(writing.function, inputs))

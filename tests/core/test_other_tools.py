@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
-from samples import python, results, sample
+from samples import needs_torchscript, python, results, sample
 from torch import nn
 from torch.ao import quantization
 from torch.testing import assert_close
@@ -66,6 +66,7 @@ def test_fx(models):
 
 
 @pytest.mark.parametrize("way", ["script", "trace"])
+@needs_torchscript
 def test_torchscript_gives_a_file_with_only_atens_operators(models, way):
     plain, ours = models
     x = torch.randn(2, 4, 8, 8)
@@ -171,6 +172,7 @@ def test_an_edit_after_accelerate_has_the_effect_that_it_has_without(edit):
     assert_close(copy.deepcopy(ours)(x), plain(x))
 
 
+@needs_torchscript
 def test_a_trace_follows_the_levels_shapes():
     layer = accelops.nn.MSDeformAttn(4, n_levels=2, n_heads=2, n_points=2).requires_grad_(False)
     locations, weights, query = torch.rand(1, 5, 2, 2, 3, 2), torch.rand(1, 5, 2, 2, 3), torch.randn(1, 5, 4)
@@ -194,6 +196,7 @@ def test_a_trace_follows_the_levels_shapes():
         lambda x, w: accelops.correlation(x, x, kernel_size=w.shape[2:]),
     ],
 )
+@needs_torchscript
 def test_a_traced_size_may_be_an_option(function):
     inputs = torch.randn(2, 4, 5, 6), torch.randn(4, 1, 3, 3)
     assert_close(torch.jit.trace(function, inputs)(*inputs), function(*inputs))

@@ -86,7 +86,7 @@ def test_each_name_may_vanish():
     arguments = [f"{name}={loses}" for name, loses in torch_private.NAMES.items()]
     assert len(arguments) >= 30
     process = python("-c", SCRIPT, *arguments, ACCELOPS_BACKEND="cpu", CUDA_VISIBLE_DEVICES="")
-    assert process.stdout.splitlines() == [f"survives {each}" for each in arguments], process.stdout + process.stderr
+    assert process.stdout.splitlines() == [f"survives {each}" for each in arguments], process.stdout or process.stderr
 
 
 def test_no_other_module_reaches_for_a_private_name():
