@@ -52,7 +52,7 @@ class Bench:
         return replace(sample, grads=grads).on(self.device)
 
     def ours(self, sample: Sample, name: str) -> Work:
-        return work(self.operator.suite.through or self.operator, sample, name)
+        return work(self.operator.suite.timed or self.operator, sample, name)
 
     def compare(self, peers: Sequence[Peer], limits: dict[str, float], copies: int) -> list[Record]:
         sample = self.sample(self.row, copies)

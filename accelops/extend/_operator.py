@@ -258,6 +258,7 @@ class Operator(Declaration, Generic[R_co]):
         rows: Iterable[Case] = (),
         peers: Iterable[Peer] = (),
         tiny: tuple[Case, Callable[..., Any]] | None = None,
+        through: Callable[..., object] | None = None,
     ) -> None:
         """Say what `accelops bench` times.
 
@@ -266,5 +267,6 @@ class Operator(Declaration, Generic[R_co]):
             peers: The first is the one that the mean speed-up refers to. The default is the definition, run eagerly
                 and under `torch.compile`.
             tiny: A case whose time is all overhead, and a function that calls the operator on its tensors alone.
+            through: As for `cases`, whose function is the default.
         """
-        self.suite.declared_benchmark = Benchmark(list(rows), list(peers), tiny and Tiny(*tiny))
+        self.suite.declared_benchmark = Benchmark(list(rows), list(peers), tiny and Tiny(*tiny), through)

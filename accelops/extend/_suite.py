@@ -55,6 +55,7 @@ class Benchmark(NamedTuple):
     rows: Sequence[Case] = ()
     peers: Sequence[Peer] = ()
     tiny: Tiny | None = None
+    through: Callable[..., object] | None = None
 
 
 class Suite:
@@ -108,6 +109,11 @@ class Suite:
             return self._benchmark.peers
         function = self.operator.function
         return [Peer("definition", function), Peer("compiled definition", torch.compile(function, dynamic=False))]
+
+    @property
+    def timed(self) -> Callable[..., object] | None:
+        """What is timed in the operator's place."""
+        return self._benchmark.through or self.through
 
     @property
     def tiny(self) -> Tiny | None:

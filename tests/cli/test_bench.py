@@ -25,7 +25,8 @@ def test_a_peer_computes_what_the_row_does(op, row, peer):
     case = row.replace(extent=Extent(2, 16, 7, 9), large=False)
     grad_output, *inputs = drawn(op, case, torch.float64, 0)
     expected = op.reference_results(grad_output, *inputs, options=case.options, precision=torch.float64)
-    torch.testing.assert_close(results(as_users_call(op, row), grad_output, inputs), expected)
+    timed = results(lambda *x: op.suite.timed(*op.filled(x), case.options), grad_output, inputs)
+    torch.testing.assert_close(timed, expected)
     with torch.compiler.set_stance("force_eager"):
         torch.testing.assert_close(
             results(lambda *x: peer.run(*op.filled(x), case.options), grad_output, inputs), expected

@@ -42,4 +42,9 @@ PEERS = [
 ]
 _LEVELS = [(3, 3), (2, 2)]
 _TINY = case("tiny", (1, 8, 2, 4), _LEVELS, 2)
-op.benchmark(ROWS, PEERS, tiny=(_TINY, lambda value, *taps: ms_deform_attn(value, _LEVELS, taps[0], taps[1], (2, 2))))
+op.benchmark(
+    ROWS,
+    PEERS,
+    tiny=(_TINY, lambda value, locations, weights: ms_deform_attn(value, _LEVELS, locations, weights, (2, 2))),
+    through=lambda value, at, weights, _, options: ms_deform_attn(value, options.levels(), at, weights, options[0]),
+)
