@@ -1,7 +1,7 @@
 """What an operator declares for `check_operator`, `verify` and `bench`. None of it is needed to call the operator."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -146,7 +146,7 @@ class Suite:
         if not cases:
             return []
         small = [case for case in cases if not case.large] or cases
-        usual = max(small, key=lambda case: len(self._floating(case))).replace(private_formats=False)
+        usual = max(small, key=self._reach).replace(private_formats=False)
         found = [*cases]
         layout: Layout
         for layout in "permuted", "sliced":
@@ -169,7 +169,17 @@ class Suite:
                 found.append(case.replace(name=f"{case.name}-spoiled-{name}", spoiled=name, exact=False))
         return found
 
+    def _reach(self, case: Case) -> tuple[bool, int, bool]:
+        """How much its variations can show. Those of an empty tensor show nothing, and a scalar has no strides."""
+        shapes = [case.extent] if case.draw else [each for each in case.arguments.values() if _is_a_shape(each)]
+        has_axes = not shapes or any(len(shape) > 1 for shape in shapes)
+        return all(0 not in shape for shape in shapes), len(self._floating(case)), has_axes
+
     def _floating(self, case: Case) -> list[str]:
         """The operands that the case has, but for those that are declared as integers."""
         slots = [slot for slot in self.operator.operands if not slot.integer]
         return [slot.name for slot in slots if case.draw or case.arguments[slot.name] is not None]
+
+
+def _is_a_shape(value: object) -> TypeGuard[Sequence[int]]:
+    return isinstance(value, (tuple, list)) and all(isinstance(size, int) for size in value)

@@ -221,3 +221,8 @@ def test_a_derivative_that_pytorch_lacks_is_named_and_no_fault():
     result, _ = Trial(op, case, torch.float64, 0).run(backends.find("cpu"), torch.device("cpu"))
     assert result.status == "pass"
     assert "PyTorch cannot do these for the definition on cpu: jvp by x and y" in result.message
+
+
+def test_an_empty_or_scalar_first_case_does_not_blunt_the_variations():
+    cases = [Case("empty", x=(0, 7), bias=(7,)), Case("scalar", x=(), bias=()), *CASES]
+    fails(_with_kernel(gate(), FORWARD_FAULTS["a swallowed NaN"][0]), "ragged-spoiled-x", cases=cases)
