@@ -136,7 +136,7 @@ def test_doctor_explains_a_node_of_a_mixed_cluster(gpu, node, command, tmp_path,
     gpu.starts = "old" not in kind
     install(tmp_path, "cuda", "13.0", "sm_80"), install(tmp_path, "rocm", "6.4", "gfx90a")
     monkeypatch.setattr(backends, "KNOWN", {"cuda": Cuda(tmp_path), "rocm": Rocm(tmp_path)})
-    monkeypatch.setattr(backends, "AVAILABLE", {"cpu": backends.find("cpu")})
+    monkeypatch.setattr(backends, "AVAILABLE", {name: backends.find(name) for name in ("cpu", "reference")})
     code, out, _ = command("doctor", "--json")
     (found,) = json.loads(out)["problems"]
     assert code == 2
@@ -155,7 +155,7 @@ def problems(node, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(Npu, "probe", lambda self: "torch-npu is not installed")
     monkeypatch.setattr(backends, "KNOWN", {"cuda": Cuda(), "rocm": Rocm(), "npu": Npu()})
-    monkeypatch.setattr(backends, "AVAILABLE", {"cpu": backends.find("cpu")})
+    monkeypatch.setattr(backends, "AVAILABLE", {name: backends.find(name) for name in ("cpu", "reference")})
     return lambda: "\n".join(backends.problems())
 
 
