@@ -14,7 +14,7 @@ DEFINITION = "definition_of_"  # This starts the name of a call that had no kern
 def execute(plan: Plan, inputs: Tensors) -> Tensors:
     """The results of a forward call, or the gradients of a backward call with None for those that are not needed."""
     backend = backends.serving(plan, _is_tuned)
-    _, kernel, supported = plan.routes.get(id(backend)) or _route(plan, backend)
+    _, kernel, supported = _route(plan, backend)
     if not (kernel or supported or plan.empty) and backend and backend.name != backends.PORTABLE and _is_tuned(plan):
         backend = backends.fall_back(plan.device, f"backend {backend.name!r} has no kernel for {plan.kernel}")
         _, kernel, supported = _route(plan, backend)
@@ -42,6 +42,8 @@ def path(plan: Plan, backend: Backend) -> Path:
 
 def _route(plan: Plan, backend: Backend | None) -> Route:
     """The operator's kernel for this backend comes before the backend's own. `portable` looks up its kernels itself."""
+    if (known := plan.routes.get(id(backend))) is not None:
+        return known
     if backend is not None and plan.dtype not in backend.dtypes:
         served = " or ".join(map(str, backend.dtypes))
         raise TypeError(f"backend {backend.name!r} does not serve {plan.dtype}; convert the inputs to {served}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import lru_cache
 
 import torch
 
@@ -36,13 +37,20 @@ class Portable(Backend):
         return [None if output is None or result is None else output.copy_(result) for output, result in pairs]
 
     def supports(self, plan: Plan) -> bool:
-        return bool(plan.operator.vendor or plan.operator.kernel_for(plan, Portable.name))
+        return bool(plan.operator.vendor or _kernel(plan))
 
     def run(self, plan: Plan, inputs: Tensors) -> tuple[Tensors, str]:
-        if (kernel := plan.operator.kernel_for(plan, Portable.name)) is not None:
-            outputs, name = kernel.run(plan, inputs, self)
+        if (kernel := _kernel(plan)) is not None:
+            outputs, name = kernel(plan, inputs, self)
             lowered = plan.precision == torch.float32 and self.rounds_products(plan.device)
             return outputs, "vendor_" * lowered + name
         assert plan.operator.vendor is not None
         with torch.no_grad(), plan.without_autocast():
             return self.convolve(plan.operator.vendor, plan, inputs), f"vendor_{plan.kernel}"
+
+
+@lru_cache(maxsize=1024)
+def _kernel(plan: Plan) -> Callable[[Plan, Tensors, Backend], tuple[Tensors, str]] | None:
+    """Like calls share a plan, so a kernel's `when` is asked once for them."""
+    kernel = plan.operator.kernel_for(plan, Portable.name)
+    return None if kernel is None else kernel.run

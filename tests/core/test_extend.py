@@ -523,6 +523,17 @@ def test_a_kernel_may_take_only_some_calls(tuned):
         assert (tuned(ONES).max(), tuned(ONES.double()).max()) == (2, 3)
 
 
+@pytest.mark.parametrize("backend", ["portable", "cpu"])
+@pytest.mark.filterwarnings("ignore:accelops runs its slower")
+def test_a_portable_kernel_is_asked_once_for_like_calls(tuned, backend, monkeypatch):
+    monkeypatch.delenv("ACCELOPS_STRICT")
+    asked = []
+    tuned.kernel("portable", when=lambda plan: not asked.append(plan))(lambda x: 3 * x)
+    with accelops.use_backend(backend):
+        assert [tuned(ONES).max() for _ in range(3)] == [3, 3, 3]
+    assert len(asked) == 1
+
+
 @pytest.mark.parametrize("kernel", [lambda x: x[0], lambda x: x.half(), lambda x: None, lambda x: (x, x)])
 def test_a_kernel_that_returns_the_wrong_thing_is_an_error(tuned, kernel):
     tuned.kernel("portable")(kernel)
