@@ -122,7 +122,7 @@ def work(function: Callable[..., Any], sample: Sample, name: str) -> Work:
         return lambda: function(*positional, **named)
     inputs, grads = list(leaves.values()), list(sample.grads.values())
     results = [result.name for result in sample.operator.signature.results]
-    visible = [results[index] for index in sample.operator.signature.visible]
+    visible = sample.operator.signature.visible_names
 
     def step() -> object:
         returned = function(*positional, **named)

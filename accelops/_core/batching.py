@@ -57,7 +57,7 @@ def _folds(entry: Entry, call: Call) -> tuple[Axes, Axes]:
     results = [result.fold for result in signature.results]
     if not entry.backward:
         return operands, results
-    return [*(results[i] for i in signature.visible), *operands, *(results[i] for i in signature.saved)], operands
+    return signature.joined(results, operands), operands
 
 
 def _folded(entry: Entry, call: Call, stacks: Tensors, folds: Axes, size: int) -> Sequence[Tensor]:

@@ -62,7 +62,7 @@ class Entry:
         arguments = [f"{kind} {name}{default}" for kind, name, default in zip(kinds, self.names, defaults, strict=True)]
         if self.backward:
             optional = "?" * (len(signature.visible) > 1)
-            grads = [f"Tensor{optional} {self._free('grad_' + signature.results[i].name)}" for i in signature.visible]
+            grads = [f"Tensor{optional} {self._free('grad_' + name)}" for name in signature.visible_names]
             saved = [f"Tensor {signature.results[index].name}" for index in signature.saved]
             needs = f"bool[{'' if signature.has_lists else self.returns}] {self._free('needs')}"
             arguments = [*grads, *arguments, *saved, needs]

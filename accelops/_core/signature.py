@@ -79,6 +79,8 @@ class Signature:
         self._complete = len(self.names) if self.positional == len(self.names) else None
         if self.group and self.option_places != (len(operands),):
             raise TypeError(f"{self.name} takes a NamedTuple of options; make that its last parameter and only option")
+        #: These have the defaults of the NamedTuple's fields too.
+        self.all_defaults = {**self.defaults, **getattr(self.group, "_field_defaults", {})}
         self.options: Any = self.group or namedtuple("Options", self.kinds, rename=True)
         self.channels_last = next((name for name, kind in self.kinds.items() if kind is CHANNELS_LAST), None)
 
@@ -88,6 +90,7 @@ class Signature:
             raise TypeError(f"{self.name} returns {returned}; annotate it as Tensor, or a tuple or NamedTuple of them")
         self.results = results
         self.visible = tuple(index for index, result in enumerate(results) if not result.auxiliary)
+        self.visible_names = tuple(results[index].name for index in self.visible)
         self.saved = tuple(index for index, result in enumerate(results) if result.saved)
         self.returned = unwrapped(returned).type
         self.single = len(self.visible) == 1 and (self.returned is Tensor or len(results) > 1)
@@ -200,6 +203,10 @@ class Signature:
         """Cut a backward call's tensors into the results' gradients, the operands and the saved results."""
         first, last = len(self.visible), len(backward) - len(self.saved)
         return backward[:first], backward[first:last], backward[last:]
+
+    def joined(self, results: Sequence[T], operands: Sequence[T]) -> list[T]:
+        """Given a value for each result and each operand, one for each tensor of a backward call."""
+        return [*(results[index] for index in self.visible), *operands, *(results[index] for index in self.saved)]
 
     def ordered(self, operands: Sequence[object], options: Sequence[object]) -> list[object]:
         """Interleave the operands and the options as they were declared."""

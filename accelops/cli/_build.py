@@ -22,17 +22,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    backends, names = _buildable(), _selection.split(args.backends)
+    buildable, names = _buildable(), _selection.split(args.backends)
     architectures = [word for value in _selection.split(args.arch) for word in value.replace(";", " ").split()]
     if args.arch and (len(names) != 1 or not architectures):
         raise ValueError(f"--arch {args.arch} needs one backend before it, as in `accelops build cuda --arch 9.0`")
-    if unknown := [name for name in names if name not in backends]:
-        raise ValueError(f"{unknown[0]!r} has no library to build; choose from {', '.join(backends)}")
+    if unknown := [name for name in names if name not in buildable]:
+        raise ValueError(f"{unknown[0]!r} has no library to build; choose from {', '.join(buildable)}")
     if not names:
-        names = [name for name, each in backends.items() if each.present()]
-        names += ["cpu"] * (not names or bool(backends["cpu"].diagnose()))
+        names = [name for name, each in buildable.items() if each.present()]
+        names += ["cpu"] * (not names or bool(buildable["cpu"].diagnose()))
     for name in names:
-        for path, facts in backends[name].build(architectures).items():
+        for path, facts in buildable[name].build(architectures).items():
             print(f"{name}: {path}")
             print(f"  for {', '.join(facts['architectures'])} on {facts['machine']}, by {facts['compiler']}")
     return 0

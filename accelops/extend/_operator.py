@@ -237,7 +237,7 @@ class Operator(Declaration, Generic[R_co]):
 
     def parse(self, *values: object, **named: object) -> Options:
         """The options as a NamedTuple, checked and in their usual form."""
-        defaults = {**self.signature.defaults, **getattr(self.signature.group, "_field_defaults", {})}
+        defaults = self.signature.all_defaults
         rest = {name: defaults[name] for name in list(self.signature.kinds)[len(values) :] if name in defaults}
         return self.signature.parse(self.options(*values, **rest | named))
 

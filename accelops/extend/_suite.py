@@ -75,6 +75,10 @@ class Suite:
         self._cases = None
 
     @property
+    def is_a_sum(self) -> bool:
+        return self.tolerance == "sum_of_products" or callable(self.tolerance)
+
+    @property
     def through(self) -> Callable[..., object] | None:
         self.operator.load("cases")
         return self.declared_through
@@ -131,8 +135,7 @@ class Suite:
         if case.options is not None:
             return case
         signature = self.operator.signature
-        group_defaults = getattr(signature.group, "_field_defaults", {})
-        given = {**signature.defaults, **group_defaults, **case.arguments}
+        given = signature.all_defaults | case.arguments
         names = [*(slot.name for slot in signature.operands), *signature.kinds]
         faults = [f"has the unknown argument {name!r}" for name in case.arguments if name not in names]
         faults += [f"lacks the argument {name!r}" for name in names if name not in given]
@@ -156,14 +159,12 @@ class Suite:
             found.append(usual.replace(name=f"{usual.name}-mixed", mixed=True))
         permuted = next(case for case in found if case.layout == "permuted").replace(private_formats=False)
         shuffled = usual.replace(name="shuffled-strides", layout="shuffled")
-        is_a_sum = self.tolerance == "sum_of_products" or callable(self.tolerance)
-        found += both_tiers(shuffled) if is_a_sum and any(case.exact for case in cases) else [shuffled]
+        found += both_tiers(shuffled) if self.is_a_sum and any(case.exact for case in cases) else [shuffled]
         found.append(usual.replace(name="derivatives", derivatives=True))
         found.append(usual.replace(name="zero-gradient", zero_gradient=True))
         for name in self._floating(usual)[:1]:
             found.append(usual.replace(name="zero-gradient-spoiled", zero_gradient=True, spoiled=name, exact=False))
-        signature = self.operator.signature
-        grads = [f"grad_{signature.results[index].name}" for index in signature.visible]
+        grads = [f"grad_{name}" for name in self.operator.signature.visible_names]
         for case in dict.fromkeys([usual, permuted]):
             for name in *grads, *self._floating(case):
                 found.append(case.replace(name=f"{case.name}-spoiled-{name}", spoiled=name, exact=False))

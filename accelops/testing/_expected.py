@@ -24,6 +24,7 @@ class Expected:
     def __init__(self, sample: Sample, dtype: torch.dtype) -> None:
         self.sample = sample
         self.case = sample.case
+        self.suite = sample.operator.suite
         self.dtype = dtype
         self.precision = sum_dtype(dtype)
 
@@ -73,25 +74,20 @@ class Expected:
             return self._evaluate(sample)
 
         low, high = replaced_by(nan=0, infinity=0), replaced_by(nan=1024, infinity=1024)
-        by_nan = high if self.is_a_sum else replaced_by(nan=1024, infinity=0)
+        by_nan = high if self.suite.is_a_sum else replaced_by(nan=1024, infinity=0)
         return {
             name: (value.isinf() & (low[name] != high[name])) | (value.isnan() & (low[name] != by_nan[name]))
             for name, value in self.values.items()
         }
 
-    @property
-    def is_a_sum(self) -> bool:
-        tolerance = self.sample.operator.suite.tolerance
-        return tolerance == "sum_of_products" or callable(tolerance)
-
     @cached_property
     def bounds(self) -> Named:
         """The error that is allowed in each element of a floating-point result."""
         values = {name: value for name, value in self.finite.items() if self.dtypes[name].is_floating_point}
-        if self.is_a_sum:
+        if self.suite.is_a_sum:
             pairs = zip(values.items(), self._terms(list(values)), strict=True)
             return {name: bound(value, terms, self.dtypes[name]) for (name, value), terms in pairs}
-        tolerance = self.sample.operator.suite.tolerance
+        tolerance = self.suite.tolerance
         factor = tolerance.get(self.dtype) if isinstance(tolerance, Mapping) else tolerance
         if isinstance(factor, (int, float)):
             return {name: factor * scale(value) + rounding(value, self.dtypes[name]) for name, value in values.items()}
@@ -104,14 +100,14 @@ class Expected:
 
     def _factor(self, value: Tensor) -> float:
         """A pointwise result takes a few steps. The gradient of an operand that was broadcast is a sum of them."""
-        if self.sample.operator.suite.tolerance != "pointwise":
+        if self.suite.tolerance != "pointwise":
             return general_tolerance(self.dtype, rounds_factors=False)
         terms = max(each.numel() for each in self.values.values()) / max(value.numel(), 1)
         return (32 + 2 * math.sqrt(terms)) * UNIT[self.precision]
 
     def _terms(self, names: Sequence[str]) -> Sequence[Terms]:
         sample = self.sample.map(Tensor.double)
-        tolerance = sample.operator.suite.tolerance
+        tolerance = self.suite.tolerance
         if callable(tolerance):
             return sample.arguments().apply(tolerance, *sample.grads.values(), precision=self.precision)
         # A sum of products gives its magnitudes on absolute values, and counts its terms on ones.

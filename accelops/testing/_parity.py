@@ -106,7 +106,7 @@ class Trial:
             if value.is_floating_point():
                 usual = vendor_bound(value, self.dtype, torch.device(result.device))
                 usual = backend.vendor_bound(self.operator, name, value, self.dtype, usual)
-                allowed[name] = usual if self.expected.is_a_sum else usual.maximum(self.expected.bounds[name])
+                allowed[name] = usual if self.operator.suite.is_a_sum else usual.maximum(self.expected.bounds[name])
         return allowed
 
     def run(self, backend: Backend, device: torch.device) -> tuple[Result, Named]:
@@ -158,7 +158,7 @@ class Trial:
             actual, faults, chunked = self._attempt(backend, attempt, result)
             if faults:
                 return [attempt.label + fault for fault in faults], actual
-            if not kept and chunked and not self.case.large and (self.case.exact or not self.expected.is_a_sum):
+            if not kept and chunked and not self.case.large and (self.case.exact or not self.operator.suite.is_a_sum):
                 attempts.append(_Attempt("in small chunks: ", nullcontext(placed), halving=True))
             kept = kept or actual
         if self.case.derivatives and self.dtype == sum_dtype(self.dtype):

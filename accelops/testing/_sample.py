@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._core.checks import make_plan
 from .._core.definition import autograd_on, sum_dtype
+from .._core.entry import outputs_of
 from .._core.parameters import Slot
 from .._core.protocol import Plan
 from .._core.signature import Arguments, Call
@@ -80,10 +81,8 @@ class Sample:
 
     def backward_plan(self) -> Plan:
         """That of a backward call for every gradient."""
-        signature = self.operator.signature
-        results = self.plan().allocate()
         operands = self.call().tensors
-        tensors = [*(results[i] for i in signature.visible), *operands, *(results[i] for i in signature.saved)]
+        tensors = self.operator.signature.joined(self.plan().allocate(), operands)
         return make_plan(self.operator, Call(tensors, self.case.options, self.lengths, (True,) * len(operands)))
 
     def arguments(self, operands: Named | None = None) -> Arguments:
@@ -91,9 +90,7 @@ class Sample:
 
     def named(self, returned: Tensor | Sequence[Tensor]) -> Named:
         """What a call returns, by the results' names."""
-        signature = self.operator.signature
-        names = [signature.results[index].name for index in signature.visible]
-        return dict(zip(names, [returned] if isinstance(returned, Tensor) else returned, strict=True))
+        return dict(zip(self.operator.signature.visible_names, outputs_of(returned), strict=True))
 
     def as_users_call(self, operands: Named) -> Named:
         """The results with some operands replaced."""

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from accelops.extend import IntOrPair, Operand, Precision, Shape, Terms, operator
+from accelops.extend import IntOrPair, Operand, Precision, Shape, Terms, ceil_div, operator
 
 from .. import _dcnv3
 from .._dcnv3 import Map, Options
@@ -43,7 +43,7 @@ def dcnv4(
 
 
 def padded_width(options: Options) -> int:
-    return -(-3 * options.groups * options.tap_count() // 8) * 8
+    return ceil_div(3 * options.groups * options.tap_count(), 8) * 8
 
 
 def output_shape(input: Shape, offset_mask: Shape, options: Options) -> Shape:
