@@ -33,7 +33,8 @@ def packages() -> list[str]:
     """`backends` is installed as `accelops_backends`, with the native sources inside it."""
     python = find_packages(ROOT, include=["accelops", "accelops.*", "backends", "backends.*"])
     installed = [name if name.startswith("accelops") else f"accelops_{name}" for name in python]
-    return [*installed, "accelops.compat._site", *(f"accelops_backends.{path.name}" for path in ROOT.glob("csrc_*"))]
+    sources = [f"accelops_backends.{path.name}" for path in ROOT.glob("csrc_*")]
+    return [*installed, "accelops.compat._site", "pytest_accelops", *sources]
 
 
 setup(

@@ -1,5 +1,7 @@
 """The pytest plugin, in other people's runs."""
 
+import re
+
 import pytest
 import torch
 from samples import Altered, python
@@ -23,6 +25,17 @@ def test_dtype(accel_dtype):
 def test_narrow(accel_device, accel_dtype):
     assert (accelops.backend().name, accel_dtype) == ("portable", torch.float16)
 """
+
+
+def run_on_two(pytester, source, *arguments, devices="cpu,portable"):
+    """Run the source, and any other tests in the folder, on two backends that every node has."""
+    pytester.makepyfile(test_it=source)
+    return pytester.runpytest_inprocess("-v", "--strict-markers", f"--accel-device={devices}", *arguments)
+
+
+def outcomes(result):
+    """Each test's outcome, in the order of the run."""
+    return dict(re.findall(r"^test_\w+\.py::(\S+) ([A-Z]+)\b", result.stdout.str(), re.MULTILINE))
 
 
 @pytest.fixture
@@ -80,17 +93,46 @@ def test_a_gpu_that_the_node_has_but_cannot_use_is_a_visible_skip(run):
     assert "torch is not a ROCm build" in result.stdout.str()
 
 
+SHARED = """
+import unittest
+
+@pytest.fixture(scope="session")
+def built_on(accel_device):
+    return accelops.backend().name
+
+@pytest.mark.accel_xfail("portable", reason="it is not the CPU", strict=True)
+def test_shared(built_on):
+    assert built_on == "cpu"
+
+@pytest.mark.usefixtures("accel_device")
+class TestCase(unittest.TestCase):
+    @classmethod
+    def setUpClass(cls):
+        cls.built_on = accelops.backend()
+
+    def test_it(self):
+        assert self.built_on is self.accel_backend
+"""
+
+
 def test_it_works_under_xdist(pytester):
     pytest.importorskip("xdist")
-    path = pytester.makepyfile(TESTS)
-    assert "15 passed" in python("-m", "pytest", path, "-n2", "--accel-device=cpu,portable").stdout
+    path = pytester.makepyfile(TESTS + SHARED)
+    assert "18 passed, 1 xfailed" in python("-m", "pytest", path, "-n2", "--accel-device=cpu,portable").stdout
     assert python("-m", "pytest", path, "-n2", "--accel-device=tpu").returncode == pytest.ExitCode.USAGE_ERROR
 
 
+WITHOUT_TORCH = """
+import sys, unittest
+
+class TestIt(unittest.TestCase):
+    def test_it(self):
+        assert "pytest_accelops" in sys.modules and "torch" not in sys.modules
+"""
+
+
 def test_a_run_that_does_not_use_it_imports_no_torch(pytester):
-    path = pytester.makepyfile(
-        "import sys\ndef test(): assert 'pytest_accelops' in sys.modules and 'torch' not in sys.modules"
-    )
+    path = pytester.makepyfile(WITHOUT_TORCH)
     assert "1 passed" in python("-m", "pytest", path).stdout
 
 
@@ -114,17 +156,13 @@ def test_a_marker_that_could_select_nothing_anywhere_is_an_error(run, pytester, 
 
 
 WITHOUT_THE_FIXTURE = """
-import unittest, pytest
+import pytest
 
 @pytest.mark.accel("rocm")
 def test_bare(): pass
 
 @pytest.mark.accel("rocm")
 def test_only_a_dtype(accel_dtype): pass
-
-@pytest.mark.accel("rocm")
-class TestOld(unittest.TestCase):
-    def test_it(self): pass
 
 @pytest.mark.accel("cpu")
 def test_another_backends_dtypes(accel_dtype): pass
@@ -136,7 +174,7 @@ def test_right(accel_dtype): pass
 
 def test_a_marked_test_without_the_fixture_never_passes_on_the_cpu(run, pytester):
     result = run(pytester.makepyfile(test_marked=WITHOUT_THE_FIXTURE))
-    result.assert_outcomes(passed=1, skipped=1, errors=2 + 4)
+    result.assert_outcomes(passed=1, skipped=1, errors=1 + 4)
     assert "without the accel_device fixture" in result.stdout.str()
 
 
@@ -156,13 +194,22 @@ class Two(type(backends.find("portable"))):
 
     @contextlib.contextmanager
     def current(self, device):
-        self.index = device.index
+        before, self.index = self.index, device.index
         yield
+        self.index = before
 
 backends.AVAILABLE["two"] = Two()
 """
 ON_ITS_OWN_DEVICE = """
-import torch
+import pytest, torch
+
+@pytest.fixture(scope="module")
+def index(accel_device, accel_backend):
+    yield accel_backend.index
+    assert accel_backend.index == accel_device.index
+
+def test_shared(index, accel_device, accel_backend):
+    assert index == accel_backend.index == accel_device.index
 
 def test_it(accel_device, accel_backend, worker_id):
     assert accel_device == torch.device("cuda", {"master": 0, "gw0": 0, "gw1": 1, "gw2": 0}[worker_id])
@@ -174,5 +221,5 @@ def test_the_device_has_an_index_and_xdists_workers_share_out_the_devices(pytest
     pytest.importorskip("xdist")
     pytester.makeconftest(TWO_DEVICES)
     path = pytester.makepyfile(ON_ITS_OWN_DEVICE)
-    pytester.runpytest_subprocess(path, "-n3", "--dist=each", "--accel-device=two").assert_outcomes(passed=3)
+    pytester.runpytest_subprocess(path, "-n3", "--dist=each", "--accel-device=two").assert_outcomes(passed=6)
     assert sorted((pytester.path / "opened").read_text().split()) == ["cuda:0", "cuda:0", "cuda:1"]
