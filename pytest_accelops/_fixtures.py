@@ -7,7 +7,16 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from ._selection import DTYPES, asked_for, dtype_names, in_effect, own_device, parameter, selected_backends
+from ._selection import (
+    DTYPES,
+    asked_for,
+    dtype_names,
+    in_effect,
+    own_device,
+    parameter,
+    parametrized_by,
+    selected_backends,
+)
 
 if TYPE_CHECKING:
     import torch
@@ -19,8 +28,7 @@ _FAILED = " failed to load"
 
 @pytest.hookimpl(trylast=True)  # so that the test's own parameters vary slowest
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    own = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize") if mark.args]
-    taken = {name.strip() for names in own for name in (names.split(",") if isinstance(names, str) else names)}
+    taken = parametrized_by(metafunc.definition)
     overrides = metafunc._arg2fixturedefs.get("accel_dtype")
     if overrides and overrides[-1].params is not None:  # The user's own fixture lists the dtypes.
         taken.add("accel_dtype")
@@ -35,7 +43,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     mark = metafunc.definition.get_closest_marker("accel")
     patterns, narrowed = (mark.args, mark.kwargs.get("dtypes")) if mark else ((), None)
     asked = asked_for(metafunc.config, "dtype")
-    # Before version 8.3, pytest keeps a fixture only while its parameter is the very same object.
+    # An older pytest keeps a fixture only while its parameter is the very same object.
     dtypes = [sys.intern(name) for name in asked or DTYPES if narrowed is None or name in dtype_names(narrowed)]
     parameters: dict[tuple[str, ...], object] = {}
     for name, absence in selected_backends(metafunc.config).items():

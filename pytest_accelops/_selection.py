@@ -122,3 +122,9 @@ def parameter(request: pytest.FixtureRequest) -> str:
 
 def parameters_of(item: pytest.Item) -> dict[str, object]:
     return dict(item.callspec.params) if hasattr(item, "callspec") else {}
+
+
+def parametrized_by(test: pytest.Item) -> set[str]:
+    """The names in the test's own `parametrize` markers."""
+    own = [mark.args[0] for mark in test.iter_markers("parametrize") if mark.args]
+    return {name.strip() for names in own for name in (names.split(",") if isinstance(names, str) else names)}

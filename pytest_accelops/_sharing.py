@@ -37,7 +37,8 @@ class _Built(NamedTuple):
 IMPLIED = pytest.StashKey[dict[Fixture, list[str]]]()
 # For a test: each of its wider fixtures, with the definitions of the three that it needs.
 _SOURCES = pytest.StashKey[dict[Fixture, set[Fixture]]]()
-# For the run: the test that is being set up, and the wider fixtures that are alive.
+# For the run: the three fixtures below, the test that is being set up, and the wider fixtures that are alive.
+_SESSION_FORMS = pytest.StashKey[dict[str, Fixture]]()
 RUNNING = pytest.StashKey[pytest.Item]()
 _ALIVE = pytest.StashKey[dict[Fixture, _Built]]()
 
@@ -71,6 +72,18 @@ def _accel_in_effect(request: pytest.FixtureRequest) -> Iterator[None]:
         yield
 
 
+@pytest.hookimpl(hookwrapper=True)  # A wrapper runs before anything is parametrized.
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> Iterator[None]:
+    """Set the session-scoped forms aside. pytest 7 would give their scope to every test's parameters."""
+    definitions = metafunc._arg2fixturedefs
+    for name in SHAREABLE:
+        for each in definitions.get(name, ()):
+            if is_ours(each) and each.scope == "session":
+                metafunc.config.stash.setdefault(_SESSION_FORMS, {})[name] = each
+                definitions[name] = [other for other in definitions[name] if other is not each]
+    yield
+
+
 @pytest.hookimpl(trylast=True)  # pytest first groups the tests by the user's own parameters.
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     for item in items:
@@ -89,9 +102,10 @@ def _share(item: pytest.Function) -> None:
     if not sources:
         return
     definitions = item._fixtureinfo.name2fixturedefs
+    forms = item.config.stash.get(_SESSION_FORMS, {})
     shared = {each.argname for found in sources.values() for each in found if is_ours(each)}
     for name in shared:
-        definitions[name] = [each for each in definitions[name] if each.scope != "function" or not is_ours(each)]
+        definitions[name] = [forms.get(name, each) if is_ours(each) else each for each in definitions[name]]
         if name in parameters_of(item):  # A parameter's scope decides how long pytest keeps the fixture.
             item.callspec._arg2scope[name] = definitions[name][-1]._scope  # type: ignore[index]
     if "accel_backend" in shared:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import pytest
 from _pytest.unittest import TestCaseFunction, UnitTestCase
 
+from ._selection import parametrized_by
 from ._sharing import IMPLIED, RUNNING, SHAREABLE, Fixture, is_ours, needed, set_up_first
 
 if TYPE_CHECKING:
@@ -68,16 +69,14 @@ def _expanded(
 
 def _variants(collector: UnitTestCase, method: TestCaseFunction) -> list[ParametrizedMethod]:
     """One test for each set of parameters that a plain method with the same markers and fixtures would have."""
-    markers = list(method.own_markers)
-    if set(_ATTRIBUTES).isdisjoint(method.fixturenames):
-        if method.get_closest_marker("accel") is None:
-            return []
-        markers.append(pytest.mark.usefixtures("accel_device", "accel_dtype").mark)
+    asked = _asked_by(method)
+    if not asked:
+        return []
 
     def stand_in(self: object) -> None:
         """The real method may have arguments that a decorator fills in, which pytest would take for fixtures."""
 
-    vars(stand_in)["pytestmark"] = markers
+    vars(stand_in)["pytestmark"] = [*method.own_markers, pytest.mark.usefixtures(*asked).mark]
     variants = []
     for function in collector._genfunctions(method.name, stand_in):
         if hasattr(function, "callspec"):
@@ -92,6 +91,20 @@ def _variants(collector: UnitTestCase, method: TestCaseFunction) -> list[Paramet
             set_up_first(variant, "_accel_attributes")
             variants.append(variant)
     return variants
+
+
+def _asked_by(method: TestCaseFunction) -> list[str]:
+    """Our fixtures that the method uses, parametrizes or narrows. The marker `accel` alone asks for both kinds."""
+    names = set(method.fixturenames)
+    narrowing = method.get_closest_marker("accel")
+    if narrowing is not None:
+        alone = names.isdisjoint(SHAREABLE)
+        if alone or narrowing.args:
+            names.add("accel_device")
+        if alone or narrowing.kwargs.get("dtypes"):
+            names.add("accel_dtype")
+    names |= parametrized_by(method)
+    return [name for name in _ATTRIBUTES if name in names]
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from samples import Altered, python
+from samples import ROOT, Altered, python
 
 from accelops._core import backends
 
@@ -223,3 +223,10 @@ def test_the_device_has_an_index_and_xdists_workers_share_out_the_devices(pytest
     path = pytester.makepyfile(ON_ITS_OWN_DEVICE)
     pytester.runpytest_subprocess(path, "-n3", "--dist=each", "--accel-device=two").assert_outcomes(passed=6)
     assert sorted((pytester.path / "opened").read_text().split()) == ["cuda:0", "cuda:0", "cuda:1"]
+
+
+def test_the_manuals_examples_run(pytester):
+    manual = (ROOT / "docs/testing.md").read_text(encoding="utf-8").partition("## assert_matches_cpu")[0]
+    examples = re.findall("```python\n(.*?)```", manual, re.DOTALL)
+    result = run_on_two(pytester, "\n".join(["import pytest, unittest", *examples]))
+    result.assert_outcomes(passed=8 + 3 + 2 + 8, xfailed=1)

@@ -41,6 +41,15 @@ class TestMethods(unittest.TestCase):
     def test_marked(self):
         assert self.accel_dtype == torch.float16
 
+    @pytest.mark.usefixtures("accel_dtype")
+    @pytest.mark.accel("portable")
+    def test_narrowed(self):
+        assert in_effect() == self.accel_backend.name
+
+    @pytest.mark.parametrize("accel_dtype", [torch.int8], ids=["int8"])
+    def test_own(self):
+        assert self.accel_dtype == torch.int8
+
     def test_plain(self):
         assert in_effect() is None and not hasattr(self, "accel_device")
 """
@@ -56,9 +65,12 @@ def test_each_way_to_ask_runs_a_method_on_each_backend(pytester):
         "TestAsync::test_it[portable]",
         "TestMethods::test_marked[cpu-float16]",
         "TestMethods::test_marked[portable-float16]",
+        "TestMethods::test_narrowed[portable-float32]",
+        "TestMethods::test_narrowed[portable-float16]",
+        "TestMethods::test_own[int8]",
         "TestMethods::test_plain",
     ]
-    result.assert_outcomes(passed=13)
+    result.assert_outcomes(passed=16)
 
 
 CLASS_SETUP = """
