@@ -15,12 +15,12 @@ from .._benchmark.rows import Bench, laid_out, overhead
 from .._benchmark.steps import Step
 from .._benchmark.steps import steps as all_steps
 from .._core import backends
+from .._fleet.record import Record, dumps
 from ..compat._finder import ORIGIN
 from ..extend._installed import installed
 from ..testing._parity import dtype_name
 from . import _files, _report, _selection, _terminal
 from ._bench_tables import print_tables
-from ._report import Record
 
 _ACCELERATOR_BATCH = 16  # times a row's own, which would not fill the device
 
@@ -77,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
     report["problems"] = list(installed().failures.values())
     for problem in report["problems"]:
         print(f"accelops bench: {problem}", file=sys.stderr)
-    _files.write(_report.dumps(report), path)
+    _files.write(dumps(report), path)
     return 2 if report["problems"] else 0
 
 

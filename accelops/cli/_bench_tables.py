@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ._report import Record
+from .._fleet.record import Record
 from ._terminal import print_table
 
 

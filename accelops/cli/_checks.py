@@ -13,13 +13,14 @@ import torch
 
 from .. import _startup
 from .._core import backends
+from .._fleet.record import Record, status
 from ..extend import Backend, Case, Operator
 from ..extend._installed import installed
 from ..testing._parity import Result, Trial, dtype_name
 from ..testing._sample import Named
-from . import _files, _report, _selection, _terminal
+from . import _files, _probe, _report, _selection, _terminal
 from ._rank import place
-from ._report import Record, Target
+from ._report import Target
 
 Job = tuple[Operator[object], Case, torch.dtype]
 
@@ -38,6 +39,7 @@ def entries(args: argparse.Namespace, share: tuple[int, int] | None = None) -> I
     """With a `share`, this is one of that many processes that divide all of the node's devices among them."""
     work = jobs(args)
     targets = _selection.targets(args, backends.unasked())
+    targets += _required(args, targets)
     empty = [backend for backend, _ in targets if backend.devices() == []]
     targets = [(backend, device) for backend, device in targets if backend not in empty]
     unmet = _unmet_requirements(args.require, targets)
@@ -57,6 +59,9 @@ def entries(args: argparse.Namespace, share: tuple[int, int] | None = None) -> I
     yield _report.begin("verify", targets, seed=args.seed)
     if unmet:
         return
+    # Only a report that is saved or gathered is compared with others.
+    timed = dict.fromkeys(device for backend, device in targets if backend.automatic and (args.json or share))
+    speeds = _probe.speeds(timed, earlier={})
     ran, unserved = set(), []
     for result in _without_cases(args, work, targets):
         yield {"results": [asdict(result) | {"repeat": ""}]}
@@ -72,8 +77,10 @@ def entries(args: argparse.Namespace, share: tuple[int, int] | None = None) -> I
             elif args.dtype and trial.dtype not in backend.dtypes:
                 unserved.append(result.message)
             yield {"results": [asdict(result) | {"repeat": repeat_command(result, args.seed)}]}
+    yield {"running": "the timing of the devices"}
+    yield {"speed": _probe.speeds(timed, earlier=speeds)}
     idle = [f"no case ran on {backend.name}" for backend, _ in targets if backend.name not in ran]
-    yield {"problems": list(dict.fromkeys(idle + unserved))}
+    yield {"problems": list(dict.fromkeys(idle + unserved)), "finished": True}
 
 
 def _without_cases(args: argparse.Namespace, work: Sequence[Job], targets: Sequence[Target]) -> Iterator[Result]:
@@ -87,14 +94,25 @@ def _without_cases(args: argparse.Namespace, work: Sequence[Job], targets: Seque
 
 def assemble(args: argparse.Namespace, given: Iterable[Record]) -> Record:
     report = _report.begin("verify", seed=args.seed)
-    report.update(full=args.full, problems=[], results=[])
+    report.update(full=args.full, scope=_scope(args), finished=False, problems=[], results=[])
     for entry in given:
         for key, value in entry.items():
             if key in ("problems", "results"):
                 report[key] += value
             elif key != "running":
                 report[key] = value
-    return report | {"status": _report.status([report])}
+    return report | {"status": status([report])}
+
+
+def _scope(args: argparse.Namespace) -> Record:
+    """What was asked for, by which a merge tells whether a later run has repeated one that had a problem."""
+    only = {option: _selection.split(getattr(args, option)) for option in ("backend", "op", "dtype", "case")}
+    if backends.REQUESTED and not args.backend:
+        only["backend"] = [backends.REQUESTED]
+    if args.device:
+        only["device"] = [args.device]
+    also = ["--full"] * args.full + [f"--require {name}" for name in _selection.split(args.require)]
+    return {"only": {option: values for option, values in only.items() if values}, "also": also}
 
 
 def _label(job: Job) -> str:
@@ -110,14 +128,25 @@ def _shared(targets: Sequence[Target], index: int, count: int) -> list[Target]:
     return others * (index == 0) + (devices[index::count] or [devices[index % len(devices)]])
 
 
+def _required(args: argparse.Namespace, targets: Sequence[Target]) -> list[Target]:
+    """The backends that --require adds: those that are available, and are checked only when they are named."""
+    named = [backends.AVAILABLE[name] for name in _selection.split(args.require) if name in backends.AVAILABLE]
+    taken = [*backends.unasked(), *(backend for backend, _ in targets)]
+    added = [backend for backend in named if backend not in taken]
+    if args.device is None:
+        return [(backend, backend.device) for backend in added]
+    device = _selection.device(args.device)
+    return [(backend, device) for backend in added if backends.serves(backend, device)]
+
+
 def _unmet_requirements(required: Sequence[str], targets: Sequence[Target]) -> list[str]:
     met = {backend.name for backend, _ in targets}
     if any(backend.device.type != "cpu" and backend.execution == "hardware" for backend, _ in targets):
         met.add("accelerator")
+    absent = "no such backend is among those to check; `accelops doctor` says why"
+    reasons = {name: f"it is unavailable: {reason}" for name, reason in backends.UNAVAILABLE.items()}
     return [
-        f"--require {name}, but no such backend is among those to check; `accelops doctor` says why"
-        for name in _selection.split(required)
-        if name not in met
+        f"--require {name}, but {reasons.get(name, absent)}" for name in _selection.split(required) if name not in met
     ]
 
 

@@ -8,11 +8,11 @@ import torch
 from .. import _startup
 from .._core import backends
 from .._core.execution import path
+from .._fleet.record import Record, dumps
 from ..extend import Backend, Operator
 from ..extend._installed import installed
 from ..testing._sample import draw
 from . import _files, _report, _terminal
-from ._report import Record
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,8 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     destination = None if args.json == "-" else _files.destination("--json", args.json, "doctor")
     report = _examine()
-    print(_report.dumps(report), end="") if args.json == "-" else _print(report)
-    _files.write(_report.dumps(report), destination)
+    print(dumps(report), end="") if args.json == "-" else _print(report)
+    _files.write(dumps(report), destination)
     return 2 if report["problems"] else 0
 
 

@@ -19,9 +19,9 @@ from typing import Any
 import torch
 import torch.distributed
 
+from .._fleet.record import UNKNOWN_HOST, Record, dumps
 from . import _checks, _report, _watched
 from ._rank import place
-from ._report import Record
 
 _dist: Any = torch.distributed
 _GRACE = 30.0  # seconds for a rank that starts later than another, and for each exchange
@@ -54,7 +54,7 @@ class _Meeting:
 
     def hand_in(self, report: Record) -> int:
         """Gives the exit code of the whole job."""
-        packed = bytearray(zlib.compress(_report.dumps(report, indent=None).encode()))
+        packed = bytearray(zlib.compress(dumps(report, indent=None).encode()))
         self.store.set(f"size/{self.rank}", str(len(packed)))
         if self.arrives(f"called/{self.rank}", self.grace / 2):
             self.pair(self.rank).send([torch.frombuffer(packed, dtype=torch.uint8)], 0, 0).wait()
@@ -70,13 +70,15 @@ class _Meeting:
         self.pair(peer).recv([packed], 1, 0).wait()
         return dict(json.loads(zlib.decompress(packed.numpy().tobytes())))
 
-    def collect(self, args: argparse.Namespace) -> dict[int, Record]:
+    def collect(self, args: argparse.Namespace, started: str) -> dict[int, Record]:
+        """A rank that is lost gets a report that says so, with the time at which this one `started`."""
         nodes: dict[int, Record] = {}
         reports: dict[int, Record] = {}
 
         def lost(peer: int, reason: str) -> Record:
-            unknown = {"host": f"the host of rank {peer}", "rank": peer, "node_index": peer, "torch": "unknown"}
-            return _checks.assemble(args, [{"node": nodes.get(peer) or _report.node() | unknown, "problems": [reason]}])
+            unknown = {"host": f"{UNKNOWN_HOST}{peer}", "rank": peer, "node_index": peer, "torch": "unknown"}
+            node = nodes.get(peer) or _report.node() | unknown
+            return _checks.assemble(args, [{"created": started, "node": node, "problems": [reason]}])
 
         waiting = set(range(1, self.ranks))
         with suppress(RuntimeError):  # the store went with its node
@@ -117,7 +119,7 @@ def gather(
         except RuntimeError as error:
             return conclude([report], [f"rank {meeting.rank} lost rank 0: {error}"])
     print(f"rank 0 waits for {meeting.ranks - 1} more", file=sys.stderr, flush=True)
-    reports = meeting.collect(args)
+    reports = meeting.collect(args, started=report["created"])
     code = conclude([report, *(reports[peer] for peer in sorted(reports))], [])
     meeting.dismiss(code, list(reports))
     return code

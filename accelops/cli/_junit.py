@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from ._render import printable
-from ._report import Record, in_utc
-from ._summary import paths, rank_name
+from .._fleet.record import Record, in_utc
+from .._fleet.render import printable
+from .._fleet.summary import paths
 
 _TAGS = {"mismatch": "failure", "error": "error", "skip": "skipped"}
 
@@ -14,7 +14,7 @@ _TAGS = {"mismatch": "failure", "error": "error", "skip": "skipped"}
 def document(reports: Sequence[Record], problems: Sequence[str] = ()) -> str:
     root = Element("testsuites", name="accelops verify")
     for report in reports:
-        name = rank_name(report)
+        name = _rank_name(report)
         started = in_utc(report["created"]).strftime("%Y-%m-%dT%H:%M:%S")
         suite = SubElement(root, "testsuite", name=printable(name), timestamp=started)
         emulated = {facts["name"] for facts in report["backends"] if facts["execution"] != "hardware"}
@@ -34,6 +34,11 @@ def document(reports: Sequence[Record], problems: Sequence[str] = ()) -> str:
     del root.attrib["skipped"]  # The schema of Jenkins' xunit plugin allows it on a suite only.
     indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'
+
+
+def _rank_name(report: Record) -> str:
+    node = report["node"]
+    return f"{node['host']}{f' rank {rank}' if (rank := node.get('rank', 0)) or node.get('ranks', 1) > 1 else ''}"
 
 
 def _case(suite: Element, group: str, name: str, status: str, message: str, repeat: str = "") -> None:

@@ -74,13 +74,18 @@ def targets(args: argparse.Namespace, default: Sequence[Backend]) -> list[tuple[
         named = [backends.backend()]
     if args.device is None:
         return [(backend, backend.device) for backend in named or default]
+    chosen = device(args.device)
+    for backend in named:
+        if not backends.serves(backend, chosen):
+            raise ValueError(f"backend {backend.name!r} does not serve --device {chosen}; leave one of them out")
+    return [(backend, chosen) for backend in named or default if backends.serves(backend, chosen)]
+
+
+def device(name: str) -> torch.device:
     try:
-        device = torch.zeros(1, device=args.device).device
-        torch.zeros(1, device=device).item()
+        found = torch.zeros(1, device=name).device
+        torch.zeros(1, device=found).item()
     except Exception as error:  # torch raises five kinds here
         reason = str(error).partition("\n")[0][:200]
-        raise ValueError(f"--device {args.device!r} is not usable ({reason}); see `accelops doctor`") from None
-    for backend in named:
-        if not backends.serves(backend, device):
-            raise ValueError(f"backend {backend.name!r} does not serve --device {device}; leave one of them out")
-    return [(backend, device) for backend in named or default if backends.serves(backend, device)]
+        raise ValueError(f"--device {name!r} is not usable ({reason}); see `accelops doctor`") from None
+    return found

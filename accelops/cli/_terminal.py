@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+from .._fleet.render import table_lines
+
 T = TypeVar("T")
 
 
@@ -25,13 +27,3 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]], text_co
     """With no rows there is no table."""
     if rows:
         print("", *table_lines(header, rows, text_columns), sep="\n")
-
-
-def table_lines(header: Sequence[str], rows: Sequence[Sequence[object]], text_columns: int) -> Iterator[str]:
-    """The first `text_columns` are aligned left, and the others right."""
-    cells = [[str(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    for row in cells:
-        aligned = (f"{cell:{'<' if i < text_columns else '>'}{widths[i]}}" for i, cell in enumerate(row))
-        yield "  ".join(aligned).rstrip()

@@ -8,9 +8,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import get_args
 
+from .._fleet import record, render, summary, tables
+from .._fleet.record import Record
+from .._fleet.reports import reduced
+from .._fleet.verdicts import Policy, judge
 from ..testing._parity import Rule
-from . import _checks, _files, _gather, _junit, _rank, _render, _report, _selection, _summary, _terminal, _watched
-from ._report import Record
+from . import _checks, _files, _gather, _junit, _rank, _report, _selection, _terminal, _watched
 
 _FAILURES_SHOWN = 20
 
@@ -20,7 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _selection.add_list(parser, "--case", "case names, with * as a wildcard (default: all but the model-sized ones)")
     parser.add_argument("--full", action="store_true", help="add the model-sized cases")
     parser.add_argument("--dump", type=Path, metavar="DIR", help="save each failing case's tensors here")
-    _selection.add_list(parser, "--require", "fail unless this backend is checked; `accelerator` is any but the CPU's")
+    _selection.add_list(
+        parser, "--require", "check this backend too, or fail; `accelerator` is any hardware but the CPU"
+    )
     parser.add_argument("--junit", metavar="FILE|DIR/", help="also write the results as JUnit XML")
     parser.add_argument(
         "--timeout",
@@ -54,7 +59,7 @@ def _alone(args: argparse.Namespace) -> int:
         report = _checks.assemble(args, _announced(_checks.entries(args)))
     _save(report, own=path, junit=junit)
     _print_results(report, time.monotonic() - started)
-    return _report.EXIT_CODES[report["status"]]
+    return record.EXIT_CODES[report["status"]]
 
 
 def _together(args: argparse.Namespace) -> int:
@@ -74,8 +79,9 @@ def _together(args: argparse.Namespace) -> int:
     def conclude(reports: Sequence[Record], problems: Sequence[str]) -> int:
         problems = [*problems, *_problems_writing(_fleet_file(reports, problems), joint)]
         problems += _problems_writing(_junit.document(reports, problems), junit)
-        print(_render.text(_summary.of_a_fleet(reports, problems)), flush=True)
-        return _report.EXIT_CODES[_report.status(reports, problems)]
+        ranks = [reduced(report | {"summary": summary.summarize(report["results"])}) for report in reports]
+        print(render.text(tables.overview(judge(ranks, problems, Policy(every_run=True)))), flush=True)
+        return record.EXIT_CODES[record.status(reports, problems)]
 
     return _gather.gather(args, check, conclude)
 
@@ -83,7 +89,7 @@ def _together(args: argparse.Namespace) -> int:
 def _begin(args: argparse.Namespace, own: Path | None, junit: Path | None, joint: Path | None = None) -> None:
     """Until the run ends, each of its files says that it did not finish."""
     unfinished = _checks.assemble(args, [{"problems": ["it did not finish"]}])
-    _files.write_provisionally(_report.dumps(unfinished), own)
+    _files.write_provisionally(summary.sealed(unfinished), own)
     _files.write_provisionally(_junit.document([unfinished]), junit)
     _files.write_provisionally(_fleet_file([unfinished], problems=[]), joint)
     _checks.jobs(args)  # A wrong name ends every rank now.
@@ -91,9 +97,9 @@ def _begin(args: argparse.Namespace, own: Path | None, junit: Path | None, joint
 
 def _save(report: Record, own: Path | None, junit: Path | None = None) -> None:
     """A file that cannot be written becomes one of the report's problems, and the results are still shown."""
-    report["problems"] += _problems_writing(_report.dumps(report), own)
+    report["problems"] += _problems_writing(summary.sealed(report), own)
     report["problems"] += _problems_writing(_junit.document([report]), junit)
-    report["status"] = _report.status([report])
+    report["status"] = record.status([report])
 
 
 def _problems_writing(text: str, path: Path | None) -> list[str]:
@@ -105,8 +111,8 @@ def _problems_writing(text: str, path: Path | None) -> list[str]:
 
 
 def _fleet_file(reports: Sequence[Record], problems: Sequence[str]) -> str:
-    verdict = {"status": _report.status(reports, problems), "problems": problems, "reports": reports}
-    return _report.dumps({"format": "accelops-fleet", "version": _report.FORMAT_VERSION, **verdict})
+    verdict = {"status": record.status(reports, problems), "problems": problems, "reports": reports}
+    return record.dumps({"format": "accelops-fleet", "version": record.FORMAT_VERSION, **verdict})
 
 
 def _announced(entries: Iterator[Record]) -> Iterator[Record]:
@@ -121,7 +127,7 @@ def _print_results(report: Record, seconds: float) -> None:
     for result in report["results"]:
         groups[tuple(result[key] for key in ("backend", "device", "op", "dtype"))].append(result)
     keys = sorted(groups, key=lambda key: key[:3])
-    rows = [[*key, *_figures(groups[key]), ", ".join(_summary.paths(groups[key])) or "-"] for key in keys]
+    rows = [[*key, *_figures(groups[key]), ", ".join(summary.paths(groups[key])) or "-"] for key in keys]
     header = "backend", "device", "operator", "dtype", *get_args(Rule), "worst error", "worst share", "result", "ran"
     _terminal.print_table(header, rows, text_columns=4)
     failures = [result for result in report["results"] if result["status"] in ("mismatch", "error")]
@@ -148,7 +154,8 @@ def _figures(group: Sequence[Record]) -> list[str]:
         for rule in get_args(Rule)
     ]
     error = max((float(tensor["max_abs_error"]) for r in group for tensor in r["tensors"]), default=None)
-    share, status = _summary.worst_share(group), _summary.worst_status(group)
+    share = summary.worst_share(group)
+    status = record.worst_status(result["status"] for result in group)
     figures = (
         "-" if error is None else f"{error:.1e}",
         "-" if share is None else format(share, ".3f" if share < 1000 else ".1e"),

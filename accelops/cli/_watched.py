@@ -10,8 +10,8 @@ import sys
 import tempfile
 from typing import IO
 
-from . import _checks, _report
-from ._report import Record
+from .._fleet.record import Record, dumps
+from . import _checks
 
 # The worker ends with its parent, and on Ctrl-C without a word, even while it imports torch. Then it takes the parent's
 # search path, since `-c` puts the working directory first, where a checkout could hide the install.
@@ -68,4 +68,4 @@ def _work() -> None:
 
 
 def _note(journal: IO[str], entry: Record) -> None:
-    print(_report.dumps(entry, indent=None), end="", file=journal, flush=True)
+    print(dumps(entry, indent=None), end="", file=journal, flush=True)

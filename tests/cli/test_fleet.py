@@ -69,7 +69,7 @@ def launch(tmp_path):
 def test_two_agents_with_different_backends_print_one_table(launch, command, tmp_path):
     codes, (table, nothing) = launch([("cpu", 1), ("portable", 1)], "--json", tmp_path / "fleet.json")
     assert (codes, nothing) == ([0, 0], "")
-    assert re.search(r"cpu +portable +result\n.*\n.*\(node 0\).* pass 2/2 +- +pass\n.*\(node 1\).* - +pass 2/2", table)
+    assert re.search(r"cpu +portable\n.*\n.*\(node 0\) +pass 2/2 +-\n.*\(node 1\) +- +pass 2/2", table)
     assert command("report", tmp_path / "fleet.json", "--expect", 2)[0] == 0
 
 
@@ -77,10 +77,10 @@ def test_a_rank_that_mismatches_crashes_or_dies_is_named_and_the_others_survive(
     arguments = "--json", f"{tmp_path}/reports/", "--junit", tmp_path / "junit.xml", "--timeout", 45
     codes, (table, _) = launch([("faulty", 3), ("faulty", 1)], *arguments, faults="none mismatch crash die")
     assert all(codes)
-    assert re.search(r"rank 1: MISMATCH faulty \(cpu\) correlation float32 ragged: output\[", table)
+    assert re.search(r"MISMATCH .* rank 1: faulty \(cpu\) correlation float32 ragged: output\[", table)
     assert "rank 2: it was ended by signal 11, Segmentation fault, during correlation ragged float32" in table
     assert "rank 3: it sent no report in time" in table
-    assert "MISMATCH: 2 nodes, 4 agree, 1 mismatch" in table
+    assert "MISMATCH: 2 nodes (1 mismatch, 1 error); cases: 4 agree, 1 mismatch" in table
     saved = [json.loads(path.read_text())["status"] for path in sorted((tmp_path / "reports").iterdir())]
     assert saved == ["pass", "mismatch", "error", "error"]
     assert (

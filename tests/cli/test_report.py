@@ -50,7 +50,7 @@ def test_a_mismatch_exits_1_and_a_missing_node_2(command, save, tmp_path):
     save("c", change=spoil)
     code, out, _ = command("report", tmp_path, "--expect", 2)
     assert code == 1
-    assert re.search(r"\nc .* MISMATCH 1/2 +MISMATCH\n", out)
+    assert re.search(r"\nc +MISMATCH 1 of 2\n", out)
 
 
 def test_an_emulated_result_is_marked(command, save, tmp_path):
@@ -72,7 +72,7 @@ def test_host_names_and_messages_stay_text(command, save, tmp_path):
     tags, texts, parser = set(), [], HTMLParser()
     parser.handle_starttag, parser.handle_data = lambda tag, attributes: tags.add(tag), texts.append
     parser.feed((tmp_path / "page.html").read_text())
-    assert shown in texts
+    assert shown in "".join(texts)
     assert not tags & {"script", "link", "img", "a"}
     assert ElementTree.fromstring(_junit.document([report])).find(".//failure").get("message") == shown
 
@@ -156,7 +156,8 @@ def test_a_fleet_files_own_verdict_counts(command, tmp_path, changes, code, mess
 def test_times_are_shown_in_utc(command, save, tmp_path, time):
     report = save("a", change=lambda report: report.update(created=time))
     save("later", "a", lambda report: report.update(created="2026-02-28T12:00:00-08:00"))
-    assert "2026-02-28T17:30 " in command("report", tmp_path)[1]
+    assert "2026-02-28T20:00\n" in command("report", tmp_path)[1]
+    assert "2026-02-28T17:30\n" in command("report", tmp_path / "a.json")[1]
     assert 'timestamp="2026-02-28T17:30:00"' in _junit.document([report])
 
 

@@ -3,12 +3,14 @@
 import json
 import re
 import shlex
+from types import SimpleNamespace
 
 import pytest
 import torch
 from samples import OPERATORS, ROOT, Altered, python
 
 from accelops._core import backends
+from accelops.cli import _probe
 from accelops.testing._parity import Trial
 
 QUICK = "verify", "--op", "correlation", "--case", "ragged*"
@@ -39,6 +41,9 @@ def test_agreement_prints_progress_and_a_table_and_writes_a_report(command, tmp_
     assert cpu.keys() >= {"device", "device_name", "driver"}
     assert (cpu["execution"], cpu["isa"], len(cpu["library_sha256"])) == ("hardware", backends.find("cpu").isa, 64)
     assert len(report["results"]) == 8 * len(report["backends"])
+    assert report["finished"]
+    assert report["scope"] == {"only": {"op": ["correlation"], "case": ["ragged*"]}, "also": []}
+    assert report["speed"]["cpu"].keys() == {"matmul", "copy"}
     first = report["results"][0]
     assert first["kernels"] == ["cpu:correlation_sweep", "cpu:correlation_backward_sweep"]
     assert [tensor["tensor"] for tensor in first["tensors"]] == ["output", "grad_input1", "grad_input2"]
@@ -136,6 +141,21 @@ def test_a_backend_with_no_device_meets_no_requirement(command, install):
     assert "backend gpu has no device to check" in out
 
 
+def test_requiring_an_emulator_adds_it_to_the_backends(command, install, monkeypatch):
+    install(Altered("gpu-emulated", execution="emulated"))
+    monkeypatch.setitem(backends.UNAVAILABLE, "other-emulated", "there is no compiler")
+    quick = *QUICK, "--dtype", "float32"
+    assert "gpu-emulated" not in command(*quick)[1]
+    for arguments in [], ["--backend", "cpu"], ["--device", "cpu"]:
+        code, out, _ = command(*quick, *arguments, "--require", "gpu-emulated")
+        assert code == 0
+        assert re.search(r"\ncpu +cpu +correlation.*\ngpu-emulated +cpu +correlation", out)
+    assert command(*quick, "--require", "gpu-emulated", "accelerator")[0] == 2
+    code, out, _ = command(*quick, "--require", "other-emulated")
+    assert code == 2
+    assert "--require other-emulated, but it is unavailable: there is no compiler" in out
+
+
 def test_a_node_does_not_pass_with_its_accelerator_unchecked(command, monkeypatch):
     monkeypatch.setitem(backends.KNOWN, "gpu", Altered("gpu", diagnose=lambda: ["its driver fails"]))
     code, out, _ = command(*QUICK)
@@ -166,6 +186,18 @@ def test_a_model_sized_case_is_held_to_the_reference_in_float64_and_then_to_that
     assert command(*arguments, "--case", "pwc-level4*", "--full")[0] == 0
     results = json.loads((tmp_path / "report.json").read_text())["results"]
     assert [result["expected_from"] for result in results] == ["reference", "cpu"] * 2
+
+
+def test_a_device_is_known_by_its_uuid_or_else_by_the_schedulers_number(monkeypatch):
+    uuids = ["ab-12", "00-00"]
+    module = SimpleNamespace(
+        device_count=lambda: 2, get_device_properties=lambda d: SimpleNamespace(uuid=uuids[d.index])
+    )
+    monkeypatch.setattr(torch, "get_device_module", lambda device: module)
+    monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "4,6")
+    assert _probe.identity(torch.device("cuda:0")) == {"visible": 2, "device_id": "ab-12"}
+    assert _probe.identity(torch.device("cuda:1")) == {"visible": 2}
+    assert _probe.identity(SimpleNamespace(type="npu", index=1)) == {"visible": 2, "device_id": "npu:6"}
 
 
 def test_doctor_explains_each_backend(command):

@@ -1,0 +1,1 @@
+"""Reading the reports of many nodes, judging each node, and showing the verdicts."""
