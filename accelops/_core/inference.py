@@ -80,18 +80,14 @@ def _watching(operator: Declaration, operands: Tensors, lengths: Sequence[int]) 
     slots = zip(operator.signature.slots(lengths), operands, strict=True)
     storages = [(slot.name, tensor.untyped_storage()) for slot, tensor in slots if tensor is not None]
 
-    def watch(
-        self: object, op: Any, types: object, args: Sequence[object] = (), kwargs: Mapping[str, object] | None = None
-    ) -> object:
+    def watch(op: torch_private.Operator, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         if torch.Tag.nondeterministic_seeded in op.tags and not any(word in op.name() for word in _SELDOM_RANDOM):
             raise _Impure(f"{operator.name} draws random numbers with {op.name()}; pass them in as a tensor")
         in_place = op.name().partition(".")[0].endswith("_")
-        target = (kwargs or {}).get("out", args[0] if in_place and args else None)
+        target = kwargs.get("out", args[0] if in_place and args else None)
         for name, storage in storages:
             if isinstance(target, Tensor) and target.untyped_storage() is storage:
                 raise _Impure(f"{operator.name} changes its argument {name} with {op.name()}; work on a clone of it")
-        return op(*args, **kwargs or {})
+        return op(*args, **kwargs)
 
-    watcher = type("Watcher", (torch_private.DispatchMode,), {"__torch_dispatch__": watch})
-    mode: AbstractContextManager[object] = watcher()
-    return mode
+    return torch_private.dispatching(watch)

@@ -14,6 +14,7 @@ from torch.autograd import forward_ad, profiler
 #: Each name that was looked for, as "module:attribute", with what is lost without it.
 NAMES: dict[str, str] = {}
 MISSING: list[str] = []
+Operator = Any  # This is one overload of an operator, whose class is private.
 
 
 def _find(name: str, loses: str = "speed") -> Any:
@@ -46,7 +47,42 @@ tree_map = _needed_by("assert_matches_cpu", "torch.utils._pytree:tree_map")
 tree_leaves_with_path = _needed_by("assert_matches_cpu", "torch.utils._pytree:tree_leaves_with_path")
 keystr = _needed_by("assert_matches_cpu", "torch.utils._pytree:keystr")
 destroy_library = _needed_by("redefinition of an operator", "torch.library:Library._destroy")
-DispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode", "check for random definitions")
+_WATCHING = "by_layer, nor a check for random definitions"
+DispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode", _WATCHING)
+
+
+def dispatching(
+    handle: Callable[[Operator, Sequence[object], dict[str, object]], object],
+) -> AbstractContextManager[object]:
+    """Inside it, `handle(operator, args, kwargs)` stands in for each operator, below autograd."""
+    if DispatchMode is None:
+        refuse(_WATCHING)
+
+    def dispatch(mode: object, operator: Operator, types: object, args: Any = (), kwargs: Any = None) -> object:
+        return handle(operator, args, kwargs or {})
+
+    mode: AbstractContextManager[object] = type("Mode", (DispatchMode,), {"__torch_dispatch__": dispatch})()
+    return mode
+
+
+def namespace(function: object) -> str | None:
+    """That of an operator in `torch.ops`. Another function has none."""
+    name: str | None = getattr(getattr(function, "overloadpacket", function), "_qualified_op_name", None)
+    return name and name.partition("::")[0]
+
+
+def mutates(operator: Operator) -> bool:
+    return bool(operator._schema.is_mutable)
+
+
+def version(tensor: Tensor) -> int:
+    """This grows with each change in place. It is 0 for a tensor that does not count them."""
+    return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    return hasattr(module, "_orig_mod")
+
 
 # Skipping the dispatcher.
 

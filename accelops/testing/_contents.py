@@ -51,6 +51,10 @@ def _parts(value: object) -> dict[str, object] | None:
     return {f".{name}": part for name, part in attributes.items()}
 
 
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
+
+
 def _is_code(value: object) -> bool:
     return inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value)
 

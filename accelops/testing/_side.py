@@ -64,6 +64,17 @@ class Side:
         """The inputs and the parameters."""
         return list(_contents.tensors((self._inputs, self._kwargs, self._twin), "", buffers=False).values())
 
+    def layers(self) -> dict[str, Module]:
+        """Every module in the call and the inputs. With a single model, they have the names that it gives them."""
+        given = {"": self._twin, "input": self._inputs, "kwargs": self._kwargs}
+        found = (each for name, value in given.items() for each in _contents.leaves(value, name))
+        models = {name: leaf for name, leaf in found if isinstance(leaf, Module)}
+        return {
+            name: layer
+            for prefix, model in models.items()
+            for name, layer in model.named_modules(prefix=prefix if len(models) > 1 else "")
+        }
+
     def _tensors(self, inputs: Sequence[object], kwargs: Mapping[str, object]) -> Tensors:
         given = _contents.tensors(inputs, "input") | _contents.tensors(kwargs, "kwargs")
         return given | _contents.tensors(self._twin, "")
@@ -79,7 +90,7 @@ class Side:
         self.state = {
             f"after the call, {name}": tensor
             for name, tensor in self._tensors(inputs, kwargs).items()
-            if tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
+            if _contents.is_dense(tensor)
         }
 
     def backward(self, seeds: Tensors) -> Tensors:

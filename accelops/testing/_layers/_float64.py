@@ -1,0 +1,46 @@
+"""Keeping the CPU's side in float64, whatever dtypes the model's own code names."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from ..._core import torch_private
+from ..._core.torch_private import Operator
+
+T = TypeVar("T")
+Run = Callable[[Operator, Sequence[object], dict[str, object]], object]
+
+
+def computes(operator: Operator) -> bool:
+    """Whether it makes values, rather than a view of those that there are."""
+    if operator is torch.ops.aten.lift_fresh.default:  # It makes a tensor of Python's numbers.
+        return True
+    return not operator.is_view and torch.Tag.inplace_view not in operator.tags
+
+
+def run(operator: Operator, args: Sequence[object], kwargs: dict[str, object]) -> object:
+    """An operator that PyTorch lacks in float64, such as `grouped_mm`, runs in float32."""
+    try:
+        return operator(*args, **kwargs)
+    except RuntimeError as error:
+        dtypes = {tensor.dtype for tensor in floating(args)}
+        if "Double" not in str(error) or dtypes != {torch.float64} or torch_private.mutates(operator):
+            raise
+    return operator(*mapped(Tensor.float, args), **kwargs)
+
+
+def floating(value: object) -> list[Tensor]:
+    """The dense floating-point tensors among an operator's arguments or results."""
+    if isinstance(value, (tuple, list)):
+        return [tensor for each in value for tensor in floating(each)]
+    return [value] if isinstance(value, Tensor) and value.is_floating_point() and value.layout == torch.strided else []
+
+
+def mapped(function: Callable[[Tensor], Tensor], value: T) -> T:
+    """With each of those tensors replaced."""
+    if isinstance(value, (tuple, list)):
+        return type(value)([mapped(function, each) for each in value])  # type: ignore[return-value]
+    found = floating(value)
+    return function(found[0]) if found else value  # type: ignore[return-value]
