@@ -8,12 +8,23 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from typing import NamedTuple
 
 from .record import FAILED
 from .reports import Check, Report, Scope, indexed
 
 Run = Sequence[Report]  # These are the reports of one node's ranks in one launch.
-_Subject = tuple[str, str, str, int, str, str]  # `_subject` makes one.
+
+
+class _Subject(NamedTuple):
+    """A case is repeated only by a run that agrees in all of this."""
+
+    backend: str
+    identity: str
+    isa: str  # Another instruction set runs other kernels on the same processor.
+    seed: int
+    op: str
+    dtype: str
 
 
 @dataclass
@@ -101,6 +112,7 @@ class _Later:
 
     def __init__(self) -> None:
         self.cases: dict[_Subject, set[str]] = defaultdict(set)
+        self.listed: set[_Subject] = set()  # These ran or were skipped.
         self.checked: set[tuple[str, str]] = set()  # These are pairs of a backend and a device.
         self.scopes: list[Scope] = []
         self.unfinished: list[Report] = []
@@ -114,8 +126,10 @@ class _Later:
             if check.on_accelerator and not self.lacks(check):
                 self.present.setdefault(check.identity, check)
             for tally in check.tallies:
+                subject = _subject(check, tally.op, tally.dtype)
+                self.listed.add(subject)
                 if tally.status != "skip":
-                    self.cases[_subject(check, tally.op, tally.dtype)].update(tally.cases)
+                    self.cases[subject].update(tally.cases)
         self.checked |= {(check.backend, check.identity) for check in checks}
         self.surveyed |= {kind for kind, group in _by_kind(checks).items() if _is_a_survey(group)}
         self.unavailable |= {name for report in reports for name in report.unavailable}
@@ -136,8 +150,9 @@ class _Later:
             return check
         tallies = []
         for tally in check.failures if only_failures else check.tallies:
-            repeated = self.cases.get(_subject(check, tally.op, tally.dtype), set())
-            if tally.status == "skip" and (check.backend, check.identity) in self.checked:
+            subject = _subject(check, tally.op, tally.dtype)
+            repeated = self.cases.get(subject, set())
+            if tally.status == "skip" and subject in self.listed:
                 continue  # A skip says nothing, and would otherwise be counted once for each run.
             if repeated.isdisjoint(tally.cases):
                 tallies.append(tally)
@@ -150,7 +165,7 @@ class _Later:
     def repeated(self, report: Report, checks: list[Check]) -> bool:
         """Whether a later run was asked for all that this report was, and reached all that it reached."""
         was_asked = any(_includes(scope, report.scope) and report.scope.also <= scope.also for scope in self.scopes)
-        reached = {subject[:2] + subject[4:] for subject in self.cases}
+        reached = {(each.backend, each.identity, each.op, each.dtype) for each in self.cases}
         ran = {(c.backend, c.identity, t.op, t.dtype) for c in checks for t in c.tallies if t.status != "skip"}
         return was_asked and {(check.backend, check.identity) for check in checks} <= self.checked and ran <= reached
 
@@ -174,8 +189,8 @@ class _Later:
 
 
 def _subject(check: Check, op: str, dtype: str) -> _Subject:
-    """Another seed gives other inputs, and another instruction set runs other kernels on the same processor."""
-    return check.backend, check.identity, check.hardware.isa if check.kind == "cpu" else "", check.seed, op, dtype
+    isa = check.hardware.isa if check.kind == "cpu" else ""
+    return _Subject(backend=check.backend, identity=check.identity, isa=isa, seed=check.seed, op=op, dtype=dtype)
 
 
 def _by_kind(checks: Iterable[Check]) -> dict[str, list[Check]]:

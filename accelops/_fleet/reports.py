@@ -148,7 +148,6 @@ def reduced(record: Record) -> Report:
         return Report(**facts, problems=problems)
     finished = bool(record.get("finished", True)) and not any(each.startswith(_CUT_SHORT) for each in problems)
     checks = tuple(_checks(record, finished))
-    scope = record["scope"] if command == "verify" and "scope" in record else {"only": {}, "also": []}
     return Report(
         **facts,
         problems=problems or (_unexplained(record["status"], checks) if command == "verify" else ()),
@@ -159,12 +158,20 @@ def reduced(record: Record) -> Report:
         ranks=node.get("ranks", 1),
         node_index=node.get("node_index", 0),
         finished=finished,
-        scope=Scope(only=scope["only"], also=frozenset(scope["also"])),
+        scope=_scope(record, checks),
         unavailable=_shared(frozenset(record.get("unavailable", ()))),
         job_problems=tuple(record.get("job_problems", ())),
         checks=checks,
         speed_ups=tuple(_speed_ups(record)) if command == "bench" else (),
     )
+
+
+def _scope(record: Record, checks: Iterable[Check]) -> Scope:
+    """A report of the first release does not say, and is taken to have been asked for the operators that it ran."""
+    if record["format"] == "accelops-verify" and "scope" in record:
+        return Scope(only=record["scope"]["only"], also=frozenset(record["scope"]["also"]))
+    ops = sorted({tally.op for check in checks for tally in check.tallies})
+    return Scope(only={"op": ops} if ops else {})
 
 
 def _unexplained(status: str, checks: Iterable[Check]) -> tuple[str, ...]:

@@ -1,6 +1,9 @@
 """Reading saved reports. What is not a whole report of a format that we know is refused by name."""
 
+import gc
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 from types import NoneType
@@ -74,13 +77,24 @@ def load(path: Path) -> list[Record]:
     try:
         if head := summary.without_results(path):
             return _reports(json.loads(head), is_sealed=True)
-        return _reports(json.loads(path.read_bytes()))
+        with _no_collection():
+            return _reports(json.loads(path.read_bytes()))
     except OSError as error:
         raise ValueError(f"{path} cannot be read: {error.strerror}") from None
     except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ValueError(f"{path} is truncated, or is not JSON ({error}); write or copy it again") from None
     except ValueError as error:
         raise ValueError(f"{path} {error}") from None
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """JSON has no cycles, and looking for them would take a third of the time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _reports(content: object, is_sealed: bool = False) -> list[Record]:
@@ -120,6 +134,8 @@ def _check(value: object, shape: object) -> None:
     try:
         if isinstance(shape, dict) and isinstance(value, dict):
             for key, inner in (dict.fromkeys(value, shape["*"]) if "*" in shape else shape).items():
+                if inner is str and isinstance(value.get(key), str):  # Most values are settled here.
+                    continue
                 step = key.rstrip("?")
                 if step == key or step in value:
                     _check(value.get(step), inner)

@@ -259,7 +259,7 @@ def _grid(fleet: Fleet, wide: bool) -> Table:
     for names, tallies in _tallies(fleet):
         for group in [tallies] if wide else _grouped(tallies, lambda tally: tally.op):
             cells = _grouped(group, lambda tally: (tally.op, tally.dtype))
-            shares = {(each[0].op * wide, each[0].dtype): _share(each) for each in cells}
+            shares = {(each[0].op * wide, each[0].dtype): _share(each, wide) for each in cells}
             lines.append(([*names, *[Cell(group[0].op)] * (not wide)], shares))
     seen = [column for _, shares in lines for column in shares]
     ops = list(dict.fromkeys(op for op, _ in seen))
@@ -274,12 +274,14 @@ def _grid(fleet: Fleet, wide: bool) -> Table:
     )
 
 
-def _share(tallies: Sequence[Tally]) -> Cell:
+def _share(tallies: Sequence[Tally], wide: bool) -> Cell:
     word = worst_status(tally.status for tally in tallies)
     share = max((tally.share for tally in tallies if tally.share is not None), default=None)
     if word == "pass":
         return Cell("exact" if share is None else f"{share:.2f}", "share", share or 0)
-    return Cell(f"MISMATCH {share:.3g}", word) if word == "mismatch" and 1 < (share or 0) < math.inf else _verdict(word)
+    if word == "mismatch" and 1 < (share or 0) < math.inf:
+        return Cell(f"{share:.3g}" if wide else f"MISMATCH {share:.3g}", word)
+    return _verdict(word)
 
 
 def _speed(fleet: Fleet) -> list[Table]:

@@ -59,8 +59,8 @@ def entries(args: argparse.Namespace, share: tuple[int, int] | None = None) -> I
     yield _report.begin("verify", targets, seed=args.seed)
     if unmet:
         return
-    # Only a report that is saved or gathered is compared with others.
-    timed = dict.fromkeys(device for backend, device in targets if backend.automatic and (args.json or share))
+    real = [device for backend, device in targets if backend.automatic and backend.execution == "hardware"]
+    timed = real if args.json or share else []  # Only a report that is saved or gathered is compared with others.
     speeds = _probe.speeds(timed, earlier={})
     ran, unserved = set(), []
     for result in _without_cases(args, work, targets):

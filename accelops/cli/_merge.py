@@ -1,6 +1,7 @@
 """Merge saved reports into a verdict for each node: as tables, a page, JSON, a list of bad hosts, or metrics."""
 
 import argparse
+import io
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -100,6 +101,8 @@ def run(args: argparse.Namespace) -> int:
         changes.compare(fleet, baseline)
 
     name = args.format or _SUFFIXES.get(output.suffix.lower() if output else "", "table")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A device's name need not fit the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     if name in ("hosts", "reasons"):
         for problem in exports.left_out(fleet):
             _warn(problem)

@@ -42,11 +42,23 @@ def speeds(devices: Iterable[torch.device], earlier: Speeds) -> Speeds:
 
 def _seconds(device: torch.device) -> dict[str, float]:
     """PyTorch's own float32 product and copy test the arithmetic and the memory, whichever operators were chosen."""
-    side, elements, calls = (512, 2**23, 1) if device.type == "cpu" else (2048, 2**25, 4)
-    square = torch.ones(side, side, dtype=torch.float32, device=device)
-    source = torch.ones(elements, dtype=torch.float32, device=device)
+    if device.type == "cpu":
+        return {"matmul": _one_core(device)}
+    square = torch.ones(2048, 2048, dtype=torch.float32, device=device)
+    source = torch.ones(2**25, dtype=torch.float32, device=device)
     target = torch.empty_like(source)
-    return {"matmul": _best(lambda: square @ square, calls), "copy": _best(lambda: target.copy_(source), calls)}
+    return {"matmul": _best(lambda: square @ square, calls=4), "copy": _best(lambda: target.copy_(source), calls=4)}
+
+
+def _one_core(device: torch.device) -> float:
+    """On a busy machine, threads that wait for each other take ten times as long, and a copy nearly twice."""
+    square = torch.ones(256, 256, dtype=torch.float32, device=device)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return _best(lambda: square @ square, calls=1)
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _best(work: Callable[[], Tensor], calls: int) -> float:

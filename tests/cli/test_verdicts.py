@@ -275,6 +275,15 @@ def test_a_later_run_supersedes_only_what_it_repeats(run, judged, earlier, later
     assert (len(node["devices"]), node["superseded"]) == (devices, superseded)
 
 
+def test_a_crash_in_a_report_of_the_first_release_is_not_hidden_by_another_operators_pass(merge, tmp_path):
+    (tmp_path / "now").mkdir()
+    (tmp_path / "now/crashed.json").write_text(json.dumps(REPORT | UNFINISHED | {"created": "2026-01-01T00:00:00"}))
+    (tmp_path / "now/passed.json").write_text(json.dumps(REPORT))
+    code, out, _ = merge()
+    assert code == 2
+    assert "it did not finish (at 2026-01-01T00:00, and no later run has repeated it)" in out
+
+
 def test_every_run_counts_on_request(run, merge):
     run("gpu1", **WRONG)
     run("gpu1", minute=1)

@@ -43,7 +43,7 @@ def test_agreement_prints_progress_and_a_table_and_writes_a_report(command, tmp_
     assert len(report["results"]) == 8 * len(report["backends"])
     assert report["finished"]
     assert report["scope"] == {"only": {"op": ["correlation"], "case": ["ragged*"]}, "also": []}
-    assert report["speed"]["cpu"].keys() == {"matmul", "copy"}
+    assert report["speed"]["cpu"].keys() == {"matmul"}
     first = report["results"][0]
     assert first["kernels"] == ["cpu:correlation_sweep", "cpu:correlation_backward_sweep"]
     assert [tensor["tensor"] for tensor in first["tensors"]] == ["output", "grad_input1", "grad_input2"]
