@@ -33,12 +33,12 @@ def factor(given: Tolerance, dtype: torch.dtype, device: torch.device) -> float:
 def allowed(expected: Tensor, size: float, factor: float, dtype: torch.dtype) -> Tensor:
     """The error that each element may have. A result that underflows may be off by the dtype's smallest step."""
     underflow = torch.finfo(dtype).smallest_normal * torch.finfo(dtype).eps * bool(factor)
-    return factor * (expected.double().abs().nan_to_num(0, 0) + size) + underflow
+    return expected.double().abs().nan_to_num_(0, 0).add_(size).mul_(factor).add_(underflow)
 
 
 def sizes(values: Tensors) -> dict[str, float]:
     """The scale of each tensor's rounding errors. It is the root mean square, unless the tensor's sums cancel."""
-    found = {name: float(value.double().nan_to_num(0, 0, 0).square().mean().sqrt()) for name, value in values.items()}
+    found = {name: float(value.double().nan_to_num(0, 0, 0).square_().mean().sqrt()) for name, value in values.items()}
     largest = max(found.values(), default=0)
     for name, size in found.items():
         if name.startswith("the gradient") and 0 < size < 1e-10 * largest:  # as for a bias before a normalisation

@@ -41,6 +41,6 @@ def floating(value: object) -> list[Tensor]:
 def mapped(function: Callable[[Tensor], Tensor], value: T) -> T:
     """With each of those tensors replaced."""
     if isinstance(value, (tuple, list)):
-        return type(value)([mapped(function, each) for each in value])  # type: ignore[return-value]
+        return type(value)([mapped(function, each) for each in value])
     found = floating(value)
     return function(found[0]) if found else value  # type: ignore[return-value]

@@ -16,10 +16,13 @@ from .._comparison import Comparison
 from .._side import Tensors
 from .._tolerance import Deviation
 from . import _choices, _float64, _graph
-from ._difference import AMPLITUDE, Difference, differences
+from ._difference import Difference, differences
 from ._recording import Record, Recording
 from ._roundings import Roundings
 from ._walk import Arguments, Path, Point, Walk, tensors_in
+
+# A random rounding is up to this share of the default tolerance, which makes it three real ones of a half type.
+_AMPLITUDE = 3 / 8
 
 
 class _Finished(BaseException):
@@ -141,7 +144,7 @@ class Exact(_Replay):
             raise _Finished
         for difference in differences(point, self.pairs(record, values, ends), self.comparison):
             if difference.deviation.mismatches:
-                self.suspects.append(difference)
+                self.suspects.append(difference.kept())
             elif difference.deviation.tolerance_share > self.worst.tolerance_share:
                 self.worst = difference.located()
 
@@ -154,8 +157,8 @@ class Rounded(_Replay):
         self._suspects = suspects
         self._is_odd = run % 2 == 1
         generator = torch.Generator().manual_seed(1000 + run)
-        # One run only rounds. That alone finds what a huge term absorbs, as a mask does.
-        share = 0 if run == 2 else AMPLITUDE
+        self._exaggerates = run != 2  # One run only rounds. That alone finds what a huge term absorbs, as a mask does.
+        share = _AMPLITUDE if self._exaggerates else 0
         self._roundings = {
             call.path: Roundings(call.dtype, share * _nearness.factor(None, call.dtype, comparison.device), generator)
             for call in (suspect.point.call for suspect in suspects)
@@ -185,6 +188,6 @@ class Rounded(_Replay):
         pairs = self.pairs(record, values, ends if any(suspect.is_a_gradient for suspect in own) else {})
         for suspect in own:
             if suspect.name in pairs:
-                suspect.widen(pairs[suspect.name][1])
+                suspect.widen(pairs[suspect.name][1], exaggerated=self._exaggerates)
         if point.path == self._suspects[-1].point.path:
             raise _Finished

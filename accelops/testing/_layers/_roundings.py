@@ -56,12 +56,13 @@ class Roundings:
         return torch.equal(tensor.to(torch.float32 if self._dtype == torch.float64 else self._dtype), tensor)
 
     def _shares(self, tensor: Tensor) -> Tensor:
-        return tensor.new_empty(tensor.shape).uniform_(-self._amplitude, self._amplitude, generator=self._generator)
+        shares = torch.empty(tensor.shape, dtype=torch.float32, device="cpu")
+        return shares.uniform_(-self._amplitude, self._amplitude, generator=self._generator)
 
     def _moved(self, tensor: Tensor) -> Tensor:
         """Below the dtype's smallest normal number, the error of a rounding shrinks no further. A zero stays."""
         sizes = tensor.abs().clamp_(min=torch.finfo(self._dtype).smallest_normal).nan_to_num_(0, 0)
-        return tensor.clone().addcmul_(sizes.mul_(tensor != 0), self._shares(tensor))
+        return sizes.masked_fill_(tensor == 0, 0).mul_(self._shares(tensor)).add_(tensor)
 
     def _rounded(self, tensor: Tensor) -> Tensor:
         """An overflow is not a rounding, and excuses nothing."""

@@ -49,6 +49,7 @@ class Point(NamedTuple):
     path: Path
     call: Call  # Its code has made the point's tensors.
     where: str
+    is_last: bool = False
 
 
 class Walk(TorchFunctionMode, ABC):
@@ -84,7 +85,7 @@ class Walk(TorchFunctionMode, ABC):
             self.side.forward()
         with self.working():
             where = "the code after the last layer" if root.has_layers else root.title
-            point = Point(root.step("the end"), root, where)
+            point = Point(root.step("the end"), root, where, is_last=True)
             self.visit(point, values=self.side.outputs | self.side.state, ends=self.side.outputs)
 
     @contextmanager
