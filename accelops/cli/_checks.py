@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -18,27 +19,40 @@ from ..extend import Backend, Case, Operator
 from ..extend._installed import installed
 from ..testing._parity import Result, Trial, dtype_name
 from ..testing._sample import Named
-from . import _files, _probe, _report, _selection, _terminal
+from . import _files, _models, _probe, _report, _selection, _terminal
 from ._rank import place
 from ._report import Target
 
 Job = tuple[Operator[object], Case, torch.dtype]
 
 
-def jobs(args: argparse.Namespace) -> list[Job]:
-    """A model-sized case runs under --full, or when it is named outright."""
-    cases = [(operator, case) for operator in _selection.operators(args) for case in operator.suite.cases]
+def jobs(args: argparse.Namespace) -> tuple[list[Job], list[_models.Job]]:
+    """Those of the operators and those of the models. A model-sized case runs under --full, or when it is named."""
+    cases = [(operator, case) for operator in _operators(args) for case in operator.suite.cases]
     cases = [
         (op, case) for op, case in cases if args.full or not case.large or case.name in _selection.split(args.case)
     ]
-    names = _selection.matching("--case", args.case, (case.name for _, case in cases)) if cases or args.case else []
-    return [(op, case, dtype) for op, case in cases if case.name in names for dtype in _selection.dtypes(args.dtype)]
+    known = [*(case.name for _, case in cases), *(_models.CASES if args.model else ())]
+    names = _selection.matching("--case", args.case, known) if known or args.case else []
+    work = [(op, case, dtype) for op, case in cases if case.name in names for dtype in _selection.dtypes(args.dtype)]
+    models = list(_models.jobs(args, cases=names))
+    if args.model and not models:
+        raise ValueError(
+            "--case and --dtype leave --model nothing to run; its case is by-layer, or by-layer-autocast in half"
+        )
+    return work, models
+
+
+def _operators(args: argparse.Namespace) -> list[Operator[object]]:
+    return [] if args.model and not args.op else _selection.operators(args)
 
 
 def entries(args: argparse.Namespace, share: tuple[int, int] | None = None) -> Iterator[Record]:
     """With a `share`, this is one of that many processes that divide all of the node's devices among them."""
-    work = jobs(args)
-    targets = _selection.targets(args, backends.unasked())
+    work, models = jobs(args)
+    # These run the same PyTorch on the same device as another backend, so a model runs on them only if they are named.
+    spare = [each for each in backends.unasked() if not each.automatic and not _is_named(each, args)]
+    targets = _selection.targets(args, [each for each in backends.unasked() if _operators(args) or each not in spare])
     targets += _required(args, targets)
     empty = [backend for backend, _ in targets if backend.devices() == []]
     targets = [(backend, device) for backend, device in targets if backend not in empty]
@@ -65,28 +79,48 @@ def entries(args: argparse.Namespace, share: tuple[int, int] | None = None) -> I
     ran, unserved = set(), []
     for result in _without_cases(args, work, targets):
         yield {"results": [asdict(result) | {"repeat": ""}]}
-    for job in _terminal.progress(work, _label) if place().rank == 0 else work:
-        trial = Trial(*job, args.seed)
-        for backend, device in targets:
-            yield {"running": f"{_label(job)} on {backend.name} ({device})"}
-            result, actual = trial.run(backend, device)
-            if args.dump and result.status in ("mismatch", "error"):
-                result.message += f"\n  tensors: {_dump(trial, backend, result, actual, args.dump)}"
-            if result.status != "skip":
-                ran.add(backend.name)
-            elif args.dtype and trial.dtype not in backend.dtypes:
-                unserved.append(result.message)
-            yield {"results": [asdict(result) | {"repeat": repeat_command(result, args.seed)}]}
+    for entry in chain(_cases(args, work, targets), _model_cases(models, [t for t in targets if t[0] not in spare])):
+        if not isinstance(entry, Result):
+            yield {"running": entry}
+            continue
+        if entry.status != "skip":
+            ran.add(entry.backend)
+        elif args.dtype and getattr(torch, entry.dtype) not in backends.AVAILABLE[entry.backend].dtypes:
+            unserved.append(entry.message)
+        yield {"results": [asdict(entry) | {"repeat": repeat_command(entry, args.seed)}]}
     yield {"running": "the timing of the devices"}
     yield {"speed": _probe.speeds(timed, earlier=speeds)}
     idle = [f"no case ran on {backend.name}" for backend, _ in targets if backend.name not in ran]
     yield {"problems": list(dict.fromkeys(idle + unserved)), "finished": True}
 
 
+def _cases(args: argparse.Namespace, work: Sequence[Job], targets: Sequence[Target]) -> Iterator[str | Result]:
+    """What is about to run, and then its result."""
+    for job in _terminal.progress(work, _label) if place().rank == 0 else work:
+        trial = Trial(*job, args.seed)
+        for backend, device in targets:
+            yield f"{_label(job)} on {backend.name} ({device})"
+            result, actual = trial.run(backend, device)
+            if args.dump and result.status in ("mismatch", "error"):
+                result.message += f"\n  tensors: {_dump(trial, backend, result, actual, args.dump)}"
+            yield result
+
+
+def _model_cases(work: Sequence[_models.Job], targets: Sequence[Target]) -> Iterator[str | Result]:
+    for job in _terminal.progress(work, lambda job: job.label) if place().rank == 0 else work:
+        for backend, device in targets:
+            yield f"{job.label} on {backend.name} ({device})"
+            yield job.run(backend, device)
+
+
+def _is_named(backend: Backend, args: argparse.Namespace) -> bool:
+    return backend.name in (*_selection.split(args.backend), *_selection.split(args.require), backends.REQUESTED)
+
+
 def _without_cases(args: argparse.Namespace, work: Sequence[Job], targets: Sequence[Target]) -> Iterator[Result]:
     """An operator with nothing to run is a visible skip."""
     busy = {operator for operator, _, _ in work}
-    for operator in [] if args.case else _selection.operators(args):
+    for operator in [] if args.case else _operators(args):
         for backend, device in [] if operator in busy else targets:
             message = "it has no case to run; declare a small one with its `cases`"
             yield Result(backend.name, str(device), operator.name, "-", "-", "bounded", "skip", message)
@@ -111,7 +145,10 @@ def _scope(args: argparse.Namespace) -> Record:
         only["backend"] = [backends.REQUESTED]
     if args.device:
         only["device"] = [args.device]
+    if args.model and not args.op:
+        only["op"] = args.model
     also = ["--full"] * args.full + [f"--require {name}" for name in _selection.split(args.require)]
+    also += [f"--model {name}" for name in args.model]
     return {"only": {option: values for option, values in only.items() if values}, "also": also}
 
 
@@ -155,7 +192,7 @@ def repeat_command(result: Result, seed: int) -> str:
     environment = {"ACCELOPS_CPU_ISA": os.environ.get("ACCELOPS_CPU_ISA"), "OMP_NUM_THREADS": torch.get_num_threads()}
     words = ["accelops", "verify"]
     for option in "backend", "device", "op", "dtype", "case":
-        words += f"--{option}", getattr(result, option)
+        words += "--model" if (option, result.rule) == ("op", "layers") else f"--{option}", getattr(result, option)
     prefix = "".join(f"{name}={shlex.quote(str(value))} " for name, value in environment.items() if value)
     return prefix + shlex.join([*words, "--seed", str(seed)])
 

@@ -13,7 +13,7 @@ from .._fleet.record import Record
 from .._fleet.reports import reduced
 from .._fleet.verdicts import Policy, judge
 from ..testing._parity import Rule
-from . import _checks, _files, _gather, _junit, _rank, _report, _selection, _terminal, _watched
+from . import _checks, _files, _gather, _junit, _models, _rank, _report, _selection, _terminal, _watched
 
 _FAILURES_SHOWN = 20
 
@@ -21,6 +21,15 @@ _FAILURES_SHOWN = 20
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     _selection.add_arguments(parser, backends="all present but the emulators", dtypes="all")
     _selection.add_list(parser, "--case", "case names, with * as a wildcard (default: all but the model-sized ones)")
+    parser.add_argument(
+        "--model",
+        nargs="+",
+        action="extend",
+        default=[],
+        type=_models.name,
+        metavar="PACKAGE:FUNCTION",
+        help="check, layer by layer, the model that this function returns with its inputs; operators then need --op",
+    )
     parser.add_argument("--full", action="store_true", help="add the model-sized cases")
     parser.add_argument("--dump", type=Path, metavar="DIR", help="save each failing case's tensors here")
     _selection.add_list(
@@ -127,8 +136,9 @@ def _print_results(report: Record, seconds: float) -> None:
     for result in report["results"]:
         groups[tuple(result[key] for key in ("backend", "device", "op", "dtype"))].append(result)
     keys = sorted(groups, key=lambda key: key[:3])
-    rows = [[*key, *_figures(groups[key]), ", ".join(summary.paths(groups[key])) or "-"] for key in keys]
-    header = "backend", "device", "operator", "dtype", *get_args(Rule), "worst error", "worst share", "result", "ran"
+    rules = [rule for rule in get_args(Rule) if rule != "layers" or any(r["rule"] == rule for r in report["results"])]
+    rows = [[*key, *_figures(groups[key], rules), ", ".join(summary.paths(groups[key])) or "-"] for key in keys]
+    header = "backend", "device", "operator", "dtype", *rules, "worst error", "worst share", "result", "ran"
     _terminal.print_table(header, rows, text_columns=4)
     failures = [result for result in report["results"] if result["status"] in ("mismatch", "error")]
     for result in failures[:_FAILURES_SHOWN]:
@@ -148,10 +158,10 @@ def _print_results(report: Record, seconds: float) -> None:
     )
 
 
-def _figures(group: Sequence[Record]) -> list[str]:
+def _figures(group: Sequence[Record], rules: Sequence[str]) -> list[str]:
     tiers = [
         f"{sum(held)}/{len(held)}" if (held := [r["status"] == "pass" for r in group if r["rule"] == rule]) else "-"
-        for rule in get_args(Rule)
+        for rule in rules
     ]
     error = max((float(tensor["max_abs_error"]) for r in group for tensor in r["tensors"]), default=None)
     share = summary.worst_share(group)

@@ -19,7 +19,7 @@ from ._expected import Expected
 from ._sample import Named, Sample, digest, draw
 from ._tolerance import Deviation, compare, general_tolerance, tf32, vendor_bound
 
-Rule = Literal["bounded", "exact", "vendor"]
+Rule = Literal["bounded", "exact", "vendor", "layers"]
 _SATURATES = "the device is in saturation mode, which has no NaN and no infinity"
 _MOST_VARIABLES = 8  # With more, only the subsets of one variable and of all but one are tried.
 
