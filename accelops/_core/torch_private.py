@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import reduce
+from functools import cache, reduce
 from importlib import import_module
 from operator import or_
 from typing import Any, NoReturn
@@ -57,12 +57,17 @@ def dispatching(
     """Inside it, `handle(operator, args, kwargs)` stands in for each operator, below autograd."""
     if DispatchMode is None:
         refuse(_WATCHING)
+    mode = _mode_class()()
+    mode.handle = handle
+    return mode  # type: ignore[no-any-return]
 
-    def dispatch(mode: object, operator: Operator, types: object, args: Any = (), kwargs: Any = None) -> object:
-        return handle(operator, args, kwargs or {})
 
-    mode: AbstractContextManager[object] = type("Mode", (DispatchMode,), {"__torch_dispatch__": dispatch})()
-    return mode
+@cache
+def _mode_class() -> Any:
+    def dispatch(mode: Any, operator: Operator, types: object, args: Any = (), kwargs: Any = None) -> object:
+        return mode.handle(operator, args, kwargs or {})
+
+    return type("Mode", (DispatchMode,), {"__torch_dispatch__": dispatch})
 
 
 def namespace(function: object) -> str | None:

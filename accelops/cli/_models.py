@@ -127,6 +127,8 @@ class Job(NamedTuple):
                 self._compare(example, backend, device, result)
             except Exception as error:  # The other cases still have something to say.
                 result.status, result.message = "error", _described(error)
+                if self.case == _PLAIN and self.dtype.itemsize == 2:
+                    result.message += f"; a model that cannot be converted to {result.dtype} has --case {_AUTOCAST}"
         return result
 
     def _compare(self, example: _Example, backend: Backend, device: torch.device, result: Result) -> None:

@@ -50,7 +50,7 @@ class Comparison:
     @contextmanager
     def defining(self, expected: Side) -> Iterator[None]:
         """Goes around the float64 side's `forward`, and refuses one that cannot say what is right."""
-        with backends.using(self.cpu), expected.refusing_closures():
+        with backends.using(self.cpu), expected.refusing_closures(), torch.autocast("cpu", enabled=False):
             before = torch.get_rng_state()
             yield
             if not torch.equal(before, torch.get_rng_state()):

@@ -34,8 +34,7 @@ def verdict(comparison: Comparison) -> Verdict:
             found = actual.backward(seeds)
             with backends.using(comparison.cpu):
                 faults = _faults(found, expected.backward(seeds), factor)
-    has_layers = len(actual.layers()) > 1
-    if faults and has_layers:
+    if faults and actual.layers():
         faults.append("Errors pile up in a deep model. Pass by_layer=True to find the layer that differs, if one does.")
     return Verdict(dtype=lowest, faults=faults)
 

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
+from faults import plant
 from samples import OPERATORS, ROOT, is_composite, named, python, results, sample
 
 import accelops
@@ -47,6 +48,18 @@ def mock_npu(backend):
     module.refusals.clear()
     yield module
     assert not module.refusals
+
+
+@on_an_npu
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_model_is_compared_by_layer(device, autocast):
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU(inplace=True), torch.nn.Linear(8, 8))
+    arguments = {"device": device, "dtype": None if autocast else torch.float16, "by_layer": True}
+    with torch.autocast("npu", torch.float16, enabled=autocast):
+        accelops.testing.assert_matches_cpu(model, torch.randn(9, 8), **arguments)
+        plant(model[2], backward=0.01)
+        with pytest.raises(AssertionError, match=r"first in 2 \(Linear\)"):
+            accelops.testing.assert_matches_cpu(model, torch.randn(9, 8), **arguments)
 
 
 @on_an_npu

@@ -2,9 +2,11 @@
 
 import copy
 import functools
+import gc
 import math
 import re
 import threading
+import weakref
 
 import pytest
 import torch
@@ -21,11 +23,6 @@ from accelops.testing import assert_matches_cpu
 check = functools.partial(assert_matches_cpu, by_layer=True)
 on_the_cpu = functools.partial(check, device="cpu")
 HALVES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-
-
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
 
 
 def named(where, fault=""):
@@ -99,6 +96,12 @@ def test_a_small_fault_is_named(dtype, autocast, name, where, direction):
     plant(model.get_submodule(name), **{direction: SIZES[dtype]})
     with named(where, "output" if direction == "forward" else "the gradient"), torch.autocast("cpu", dtype, autocast):
         on_the_cpu(model, torch.randn(4, 8, 6, 6), dtype=None if autocast else dtype)
+
+
+def test_the_cpus_side_runs_outside_autocast():
+    layer = Model(lambda _, x: x * (1.1 if torch.is_autocast_enabled("cpu") else 1))
+    with named("0 (Model)"), torch.autocast("cpu", torch.bfloat16):
+        on_the_cpu(nn.Sequential(layer), torch.randn(9, 8))
 
 
 def test_the_first_of_two_faults_is_named_and_a_tolerance_is_kept():
@@ -235,6 +238,9 @@ CORRECT = {
     "sampling": lambda m, x: F.grid_sample(x.view(1, 4, 16, 16), m.a(x).view(1, 32, 16, 2), align_corners=False),
     "large scores": lambda m, x: (m.a(x) @ m.b(x).T * 10).softmax(-1),
     "cancelling": lambda m, x: m.b((m.a(x) + 50) - 50),
+    "a batch of three": lambda m, x: F.batch_norm(
+        m.passing(x[:3].repeat(1, 99).cumsum(1) + 99), None, None, training=True
+    ),
     "underflow": lambda m, x: m.b(m.a(x) * 1e-7 * 1e4),
     "large gradient": lambda m, x: F.normalize(m.a(x) * 1e-3) * 300,
     "masks": masked,
@@ -266,6 +272,30 @@ def test_what_correct_code_does_is_no_mismatch(name, dtype):
         appending=Model(lambda _, features: features.append(features[0] / 3)),
     )
     on_the_cpu(model, torch.randn(64, 16), dtype=dtype)
+
+
+def test_a_mask_survives_a_cast_to_float32():
+    model = Model(lambda m, x: (m.a(x) + torch.finfo(x.dtype).min).softmax(-1, dtype=torch.float32), a=nn.Linear(8, 8))
+    on_the_cpu(model, torch.randn(9, 8), dtype=torch.bfloat16)
+
+
+def test_no_copy_of_the_model_outlives_its_run():
+    copies = weakref.WeakSet()
+    counts = []
+
+    def code(m, x):
+        copies.add(m)
+        counts.append(len(copies))
+        return spoiled(m.a(x), 3)
+
+    gc.disable()
+    try:
+        with named("the code of the model"):
+            on_the_cpu(Model(code, a=nn.Linear(8, 8)), torch.randn(9, 8))
+    finally:
+        gc.enable()
+    assert len(counts) > 8
+    assert max(counts) == 3
 
 
 def encoder():

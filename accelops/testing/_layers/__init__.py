@@ -11,7 +11,7 @@ from ._recording import Recording
 from ._replay import Exact, Rounded
 from ._walk import Path
 
-_MOST_RUNS = 32  # A tensor differs if this many runs with random roundings do not explain its error.
+_MOST_RUNS = 64  # A tensor differs if this many runs with random roundings do not explain its error.
 _FIRST_RUNS = 8  # All suspects share these. The later runs stop at the first suspect, which is likely to be a fault.
 
 

@@ -88,7 +88,8 @@ class Difference:
 
     def is_evident(self) -> bool:
         """Whether most of many wrong elements are still wrong. In correct code, each run excuses about a third."""
-        return self.deviation.mismatches >= max(_MANY, len(self._places) / 2)
+        many = min(_MANY, 4 + self._expected.numel() / 16)
+        return self.deviation.mismatches >= max(many, len(self._places) / 2)
 
     def located(self) -> Deviation:
         return replace(self.deviation, tensor=f"{self.point.where}: {self.name.removesuffix(' at ')}")

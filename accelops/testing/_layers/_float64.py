@@ -31,6 +31,20 @@ def run(operator: Operator, args: Sequence[object], kwargs: dict[str, object]) -
     return operator(*mapped(Tensor.float, args), **kwargs)
 
 
+def widened(operator: Operator, args: Sequence[object], result: object) -> object:
+    """The result in float64. A cast keeps what would overflow, since a mask on this side is float64's lowest number."""
+    if torch_private.mutates(operator):
+        return result
+    if name(operator) == "_to_copy" and (sources := floating(args)) and (casts := floating(result)):
+        return casts[0].double().where(casts[0].isfinite(), sources[0])
+    return mapped(Tensor.double, result)
+
+
+def name(operator: Operator) -> str:
+    """An operator that works in place has the name of the one that does not."""
+    return str(operator.overloadpacket.__name__).removesuffix("_")
+
+
 def floating(value: object) -> list[Tensor]:
     """The dense floating-point tensors among an operator's arguments or results."""
     if isinstance(value, (tuple, list)):

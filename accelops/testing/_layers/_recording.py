@@ -45,8 +45,9 @@ class Recording(Walk):
         point.call.meet(*(tensor.dtype for tensor in ends.values()))
         record = self._record(point, values)
         with torch.autocast(self._device, enabled=False):  # A backward pass runs outside of it.
-            for record.scale in _SCALES:
-                gradients = _graph.gradients(ends, self.seeds.of(ends, record.scale))
+            for scale in _SCALES:
+                gradients = _graph.gradients(ends, self.seeds.of(ends, scale))
+                record.scale = scale
                 record.gradients = {source: self._copy(grad, "gradient") for source, grad in gradients.items()}
                 if record.dtype != torch.float16 or all(grad.isfinite().all() for grad in record.gradients.values()):
                     break

@@ -50,7 +50,7 @@ class _Replay(Walk):
             return operator(*args, **kwargs)
         result = self.compute(operator, args, kwargs)
         self.calls[-1].meet(*(tensor.dtype for tensor in _float64.floating(result)))
-        return result if torch_private.mutates(operator) else _float64.mapped(Tensor.double, result)
+        return _float64.widened(operator, args, result)
 
     def run(self) -> None:
         try:
@@ -63,7 +63,8 @@ class _Replay(Walk):
                 super().run()
         finally:
             for storage, original in self._originals.items():
-                storage.copy_(original)
+                if storage.nbytes() == original.nbytes():
+                    storage.copy_(original)
 
     def follows(self, path: Path, inputs: Tensors) -> bool:
         if path in self.recording.followed and not _nearness.other_shapes(self.recording.records[path].values, inputs):
@@ -139,7 +140,8 @@ class Exact(_Replay):
 
         common = {name: record.values[name] for name in values if name in record.values}
         faults = _nearness.other_shapes(results(record.values), results(values))
-        if faults := faults or _nearness.other_shapes(common, {name: values[name] for name in common}):
+        faults = faults or _nearness.other_shapes(common, {name: values[name] for name in common})
+        if faults:
             self.misshapen = point, faults
             raise _Finished
         for difference in differences(point, self.pairs(record, values, ends), self.comparison):

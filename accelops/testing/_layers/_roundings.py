@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..._core import torch_private
 from ..._core.torch_private import Operator
+from . import _float64
 from ._float64 import floating, mapped, run
 
 # On some device each of these adds its terms one by one in a half type. The first kind has them as its first argument.
@@ -36,6 +37,8 @@ class Roundings:
         if torch.Tag.pointwise not in operator.tags and "out" not in kwargs:
             # The error of a sum is in each of its terms, which may cancel.
             others = floating(run(operator, self._moved_arguments(operator, before), kwargs))
+        if _float64.name(operator) == "native_batch_norm" and results[1].numel():
+            others[0] = others[0] + self._shift(results, weight=args[1])
         for tensor, other in zip(results, others, strict=True):
             if other.shape != tensor.shape:
                 continue
@@ -47,10 +50,16 @@ class Roundings:
 
     def _moved_arguments(self, operator: Operator, args: Sequence[Any]) -> list[object]:
         moved = mapped(self._moved, list(args))
-        if _name(operator).startswith("grid_sampler"):  # It adds 1 to a coordinate, and rounds twice more.
-            place = 2 if _name(operator).endswith("backward") else 1
+        if _float64.name(operator).startswith("grid_sampler"):  # It adds 1 to a coordinate, and rounds twice more.
+            place = 2 if _float64.name(operator).endswith("backward") else 1
             moved[place] = args[place] + 2 * self._shares(args[place]) * (args[place].abs() + 1)
         return moved
+
+    def _shift(self, results: Sequence[Tensor], weight: object) -> Tensor:
+        """A batch normalisation may round the mean before it subtracts it, which no error in its input imitates."""
+        output, mean, inverse_deviation = results
+        shift = (self._moved(mean) - mean) * inverse_deviation * (weight if isinstance(weight, Tensor) else 1)
+        return shift.view(-1, *[1] * (output.dim() - 2))
 
     def _is_exact(self, tensor: Tensor) -> bool:
         return torch.equal(tensor.to(torch.float32 if self._dtype == torch.float64 else self._dtype), tensor)
@@ -70,13 +79,9 @@ class Roundings:
         return rounded.where(rounded.abs() < math.inf, tensor)
 
 
-def _name(operator: Operator) -> str:
-    return str(operator.overloadpacket.__name__).removesuffix("_")
-
-
 def _terms(operator: Operator, args: Sequence[Any], kwargs: dict[str, object], result: Tensor) -> Tensor | float:
     """How many terms a device may add up in a half type for each element of one result. Most sums are in float32."""
-    name = _name(operator)
+    name = _float64.name(operator)
     if name == "native_layer_norm_backward":
         return float(args[0].numel() / max(result.numel(), 1))
     if name == "convolution_backward":  # The input's gradient adds up the kernel's taps, and the weight's the batch.

@@ -6,7 +6,7 @@ A point is the entry of a layer, its exit, or the input of a function that jumps
 import threading
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -24,6 +24,7 @@ from . import _choices, _graph
 
 Path = tuple[tuple[str, int], ...]  # Each step has a name, and counts the earlier ones of that name in its caller.
 Arguments = tuple[tuple[object, ...], dict[str, object]]
+_END = "the end"
 _ONE_AT_A_TIME = threading.RLock()  # A walk replaces `Module.__call__`.
 
 
@@ -62,7 +63,7 @@ class Walk(TorchFunctionMode, ABC):
         self.busy = False  # The walk's own work is running, and not the model's.
         self._names = _names(side.layers())
         self._thread = threading.get_ident()
-        self._never_compiled = torch.compiler.disable(self._call_function)  # A compiled graph calls functions too.
+        self._never_compiled = torch.compiler.disable(Walk._call_function)  # A compiled graph calls functions too.
 
     @abstractmethod
     def follows(self, path: Path, inputs: Tensors) -> bool:
@@ -83,9 +84,9 @@ class Walk(TorchFunctionMode, ABC):
         root.meet(*(tensor.dtype for tensor in self.side.operands()))
         with self._watching():
             self.side.forward()
-        with self.working():
+        with self._working():
             where = "the code after the last layer" if root.has_layers else root.title
-            point = Point(root.step("the end"), root, where, is_last=True)
+            point = Point(root.step(_END), root, where, is_last=True)
             self.visit(point, values=self.side.outputs | self.side.state, ends=self.side.outputs)
 
     @contextmanager
@@ -108,51 +109,53 @@ class Walk(TorchFunctionMode, ABC):
         return self.busy or threading.get_ident() != self._thread or torch_private.transforms_active()
 
     @contextmanager
-    def working(self, busy: bool = True) -> Iterator[None]:
-        before, self.busy = self.busy, busy
+    def _working(self) -> Iterator[None]:
+        self.busy = True
         try:
             yield
         finally:
-            self.busy = before
+            self.busy = False
 
     def _call_layer(self, original: Callable[..., object], layer: Module, arguments: Arguments) -> object:
         caller, name = self.calls[-1], self._names[id(layer)]
         path = caller.step(name)
-        with self.working():
+        with self._working():
             inputs = tensors_in(arguments)
             followed = self.follows(path, inputs)
         if not followed:
             return original(layer, *arguments[0], **arguments[1])
 
-        with self.working():
-            call = Call(path, title=_title(name, layer, number=path[-1][1]))
-            entry = Point(path, caller, f"the code of {caller.title} before it calls {call.title}")
-            first = self.visit(entry, values=inputs, ends=inputs)
-            starts = _Starts(inputs, first, path=path, owner="")
-            args = [starts.within(value, f"input[{index}]") for index, value in enumerate(arguments[0])]
-            kwargs = {key: starts.within(value, f"kwargs[{key!r}]") for key, value in arguments[1].items()}
-            versions = {key: torch_private.version(tensor) for key, tensor in inputs.items()}
+        call = Call(path, title=_title(name, layer, number=path[-1][1]))
+        with self._working():
             call.meet(*(tensor.dtype for tensor in (*inputs.values(), *layer.parameters())))
-        caller.has_layers = True
+            versions = {key: torch_private.version(tensor) for key, tensor in inputs.items()}
+            args, kwargs = self._enter(call, arguments, inputs)
         self.calls.append(call)
         try:
             result = original(layer, *args, **kwargs)
-            with self.working():
-                outputs = _plain(_contents.leaves(result, "output"))
-                changed = {
-                    key: tensor for key, tensor in inputs.items() if torch_private.version(tensor) != versions[key]
-                }
-                state = _plain([*changed.items(), *layer.named_buffers(recurse=False)])
-                values = outputs | {f"after the call, {key}": tensor for key, tensor in state.items()}
-                where = f"the code of {call.title} outside its layers" if call.has_layers else call.title
-                point = Point(call.step("the end"), call, where)
-                first = self.visit(point, values=values, ends=outputs)
-                caller.meet(*(tensor.dtype for tensor in outputs.values()))
-                return _Starts(outputs, first, path=point.path, owner=f"{name}'s " * bool(name)).within(
-                    result, "output"
-                )
+            with self._working():
+                changed = [(key, each) for key, each in inputs.items() if torch_private.version(each) != versions[key]]
+                return self._leave(call, result, state=_dense([*changed, *layer.named_buffers(recurse=False)]))
         finally:
             self.calls.pop()
+
+    def _enter(self, call: Call, arguments: Arguments, inputs: Tensors) -> Arguments:
+        caller = self.calls[-1]
+        caller.has_layers = True
+        point = Point(call.path, caller, f"the code of {caller.title} before it calls {call.title}")
+        starts = _Starts(inputs, self.visit(point, values=inputs, ends=inputs), path=point.path, owner="")
+        args = tuple(starts.within(value, f"input[{index}]") for index, value in enumerate(arguments[0]))
+        return args, {key: starts.within(value, f"kwargs[{key!r}]") for key, value in arguments[1].items()}
+
+    def _leave(self, call: Call, result: object, state: Tensors) -> object:
+        outputs = _dense(_contents.leaves(result, "output"))
+        values = outputs | {f"after the call, {key}": tensor for key, tensor in state.items()}
+        where = f"the code of {call.title} outside its layers" if call.has_layers else call.title
+        point = Point(call.step(_END), call, where)
+        first = self.visit(point, values=values, ends=outputs)
+        self.calls[-2].meet(*(tensor.dtype for tensor in outputs.values()))
+        owner = f"{call.path[-1][0] or 'the model'}'s "
+        return _Starts(outputs, first, path=point.path, owner=owner).within(result, "output")
 
     def __torch_function__(
         self,
@@ -164,7 +167,7 @@ class Walk(TorchFunctionMode, ABC):
         kwargs = kwargs or {}
         if self._is_away():
             return function(*args, **kwargs)
-        return self._never_compiled(function, args, kwargs)
+        return self._never_compiled(self, function, args, kwargs)
 
     def _call_function(
         self, function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
@@ -180,7 +183,7 @@ class Walk(TorchFunctionMode, ABC):
             return function(*args, **kwargs)
         step = f"{name} at {_choices.call_site()}"
         point = Point(call.step(step), call, f"the code of {call.title} before {step}")
-        with self.working():
+        with self._working():
             return self.choose(point, name, function, (args, kwargs))
 
 
@@ -211,14 +214,14 @@ def first_names(tensors: Tensors) -> dict[str, str]:
 def tensors_in(arguments: Arguments) -> Tensors:
     """Those in containers. An object among the inputs is mostly a cache, which every layer gets."""
     named = {"input": arguments[0], "kwargs": arguments[1]}
-    return _plain(
+    return _dense(
         (name + torch_private.keystr(path), leaf)
         for name, value in named.items()
         for path, leaf in torch_private.tree_leaves_with_path(value)
     )
 
 
-def _plain(leaves: Iterator[tuple[str, object]] | Sequence[tuple[str, object]]) -> Tensors:
+def _dense(leaves: Iterable[tuple[str, object]]) -> Tensors:
     return {name: leaf for name, leaf in leaves if isinstance(leaf, Tensor) and _contents.is_dense(leaf)}
 
 
