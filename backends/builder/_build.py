@@ -1,6 +1,7 @@
 """Building the native libraries with ninja. `setup.py` imports this file, so it needs neither torch nor accelops."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -32,6 +33,8 @@ _INSTRUCTION_SETS: dict[str, dict[str, Sequence[str]]] = {
     "aarch64": {"neon": ("-DACCELOPS_VECTOR_BYTES=16",)},
 }
 _CPU_FLAGS = "-std=c++17 -O2 -ftree-vectorize -ffp-contract=fast -fopenmp -fPIC -fvisibility=hidden -Wall -Wno-psabi"
+_ERROR = re.compile(r"\b(error|fatal)\b[^:\n]{0,12}:|undefined reference|multiple definition")
+_LINES_SHOWN = 30
 
 
 class Target(NamedTuple):
@@ -40,6 +43,7 @@ class Target(NamedTuple):
     linker: Sequence[str]
     remedy: str
     manifest: Mapping[str, Any]  # what the loader must know before it opens the library
+    digest: str | None = None  # of all that its sources read; without one, the cache reads the folders around them
 
 
 def host_compiler() -> list[str]:
@@ -102,14 +106,36 @@ def build(targets: Sequence[Target], directory: Path, log: IO[str] | int = 2) ->
             return output
 
         for target in targets:
-            objects = [
-                step(f"{target.library}.{source.parent.name}.{source.stem}.o", "compile", [str(source)], compiler)
-                for source, compiler in target.compilers.items()
-            ]
+            objects: list[str] = []
+            for source, compiler in target.compilers.items():
+                name = re.sub(r"[^\w.-]", "_", f"{target.library}.{source.parent.name}.{source.stem}")
+                if f"{name}.o" in objects:  # as with a user's scan.cpp and scan.cu
+                    name += f".{len(objects)}"
+                objects.append(step(f"{name}.o", "compile", [str(source)], compiler))
             step(target.library, "link", objects, target.linker)
-    jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
-    if subprocess.run([sys.executable, "-m", "ninja", "-j", jobs], cwd=directory, stdout=log, check=False).returncode:
-        raise RuntimeError(f"the native build failed, as printed above; it needs {targets[0].remedy}")
+    _run_ninja(directory, log, targets[0].remedy)
     for target in targets:
         write_manifest(directory / target.library, target.manifest)
     return [directory / target.library for target in targets]
+
+
+def _run_ninja(directory: Path, log: IO[str] | int, remedy: str) -> None:
+    jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
+    command = [sys.executable, "-m", "ninja", "-j", jobs]
+    printed = []
+    with subprocess.Popen(command, cwd=directory, stdout=subprocess.PIPE) as ninja:
+        for line in ninja.stdout or ():
+            os.write(log if isinstance(log, int) else log.fileno(), line)
+            printed.append(line.decode(errors="replace").rstrip())
+    if ninja.returncode:
+        ending = f"The rest is printed above. If the sources are right, it needs {remedy}"
+        raise RuntimeError("\n".join(["the native build failed:", *_first_errors(printed), ending]))
+
+
+def _first_errors(printed: Sequence[str]) -> list[str]:
+    """From the first error on, after the lines that say which call or template has led to it."""
+    failed = next((place for place, line in enumerate(printed) if line.startswith("FAILED: ")), -2)
+    said = [line for line in printed[failed + 2 :] if not line.startswith("ninja: build stopped")]  # past the command
+    first = next((place for place, line in enumerate(said) if _ERROR.search(line)), 0)
+    led_there = [line for line in said[:first] if re.search(r"required from|inlined from|included from", line)]
+    return [*led_there[-5:], *said[first : first + _LINES_SHOWN]]

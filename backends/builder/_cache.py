@@ -59,8 +59,12 @@ def _publish(library: Path, folder: Path) -> None:
 def _key(targets: Sequence[Target]) -> str:
     """Of the compiler, its flags, and every file in a folder that it reads. Where those lie does not count."""
     words = [word for target in targets for command in target.compilers.values() for word in command]
-    folders = [source.parent for target in targets for source in target.compilers]
-    folders += [Path(word[2:]) for word in words if word.startswith("-I")]
-    read = _store.digest(_store.sources_in(dict.fromkeys(folders)))
+    folders = [folder for target in targets if target.digest is None for folder in _folders(target)]
+    read = _store.digest(_store.sources_in(dict.fromkeys(folders))), [target.digest for target in targets]
     parts = [target.manifest for target in targets], [word for word in words if not word.startswith("-I")], read
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def _folders(target: Target) -> list[Path]:
+    included = [Path(word[2:]) for command in target.compilers.values() for word in command if word.startswith("-I")]
+    return [*(source.parent for source in target.compilers), *included]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 SOURCES = next(folder for folder in Path(__file__).resolve().parents if (folder / "csrc_cpu").is_dir())
+_SUFFIXES = ".h", ".cuh", ".hpp", ".cu", ".cpp"
 
 
 def digest(files: Iterable[Path]) -> str:
@@ -20,7 +21,13 @@ def digest(files: Iterable[Path]) -> str:
 
 
 def sources_in(folders: Iterable[Path]) -> list[Path]:
-    return [file for folder in folders for file in sorted(folder.rglob("*")) if file.suffix in (".h", ".cu", ".cpp")]
+    """The stand-ins for torch's CUDA headers are read only by extensions, so they count only where they are named."""
+    return [
+        file
+        for folder in folders
+        for file in sorted(folder.rglob("*"))
+        if file.suffix in _SUFFIXES and not (folder.name == "csrc_emulator" and file.is_relative_to(folder / "torch"))
+    ]
 
 
 @cache
@@ -66,7 +73,7 @@ def manifest(library: Path) -> dict[str, Any]:
         raise RuntimeError(f"{library} or its manifest is unreadable ({error})") from None
     if not whole:
         raise RuntimeError(f"{library} is corrupt, or was changed after its build")
-    if facts.get("sources") != sources():
+    if facts.get("sources") != sources() and not facts.get("any_release"):
         raise RuntimeError(f"{library} was built from other sources than this accelops has")
     return facts
 
