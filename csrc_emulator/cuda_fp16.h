@@ -1,12 +1,34 @@
-// float16, for `csrc_cuda/nvidia/intrinsics.h`.
+// float16: `__half`, `__half2` and their functions.
 #pragma once
 
-#include "cuda_runtime.h"
+#define EMULATOR_HALF __half
+#define EMULATOR_PAIR __half2
+#define EMULATOR_RAW_HALF __half_raw
+#define EMULATOR_RAW_PAIR __half2_raw
+#define EMULATOR_FRACTION 10
+#define EMULATOR_NAME(before, after) before##half##after
+#ifndef __CUDA_NO_HALF_CONVERSIONS__
+#define EMULATOR_WITH_CONVERSIONS
+#endif
+#ifndef __CUDA_NO_HALF_OPERATORS__
+#define EMULATOR_WITH_OPERATORS
+#endif
+#ifndef __CUDA_NO_HALF2_OPERATORS__
+#define EMULATOR_WITH_PAIR_OPERATORS
+#endif
+#include "halves.h"
 
-struct alignas(4) __half2 {
-  emulator::Half x, y;
-};
+using half = __half;
+using half2 = __half2;
+using nv_half = __half;
+using nv_half2 = __half2;
+using __nv_half = __half;
+using __nv_half2 = __half2;
 
-inline emulator::Half __ushort_as_half(unsigned short bits) { return __builtin_bit_cast(emulator::Half, bits); }
-inline float __half2float(emulator::Half value) { return float(value); }
-inline __half2 __floats2half2_rn(float low, float high) { return {emulator::Half(low), emulator::Half(high)}; }
+inline __half2 __half2half2(__half both) { return {both, both}; }
+
+#define CUDART_ZERO_FP16 __ushort_as_half(0)
+#define CUDART_ONE_FP16 __ushort_as_half(0x3c00)
+#define CUDART_MAX_NORMAL_FP16 __ushort_as_half(0x7bff)
+#define CUDART_INF_FP16 __ushort_as_half(0x7c00)
+#define CUDART_NAN_FP16 __ushort_as_half(0x7fff)

@@ -5,14 +5,26 @@
 
 #include <cuda_runtime.h>
 
+#ifdef EMULATED_WARP
+#include <cuda_fp16.h>
+#else
 extern __shared__ uint4 shared_memory[];
+#endif
 
 namespace accelops {
 
-__device__ __forceinline__ float from_float16(unsigned short bits) { return float(__builtin_bit_cast(_Float16, bits)); }
+#ifdef EMULATED_WARP
+using NativeHalf = __half;  // Not every host compiler has _Float16.
+inline void* shared_start() { return emulator::dynamic_shared(); }
+#else
+using NativeHalf = _Float16;
+__device__ __forceinline__ void* shared_start() { return shared_memory; }
+#endif
+
+__device__ __forceinline__ float from_float16(unsigned short bits) { return float(__builtin_bit_cast(NativeHalf, bits)); }
 
 __device__ __forceinline__ unsigned to_float16s(float low, float high) {
-  const auto round = [](float value) -> unsigned { return __builtin_bit_cast(unsigned short, _Float16(value)); };
+  const auto round = [](float value) -> unsigned { return __builtin_bit_cast(unsigned short, NativeHalf(value)); };
   return round(low) | round(high) << 16;
 }
 
@@ -36,7 +48,6 @@ __device__ __forceinline__ void write_global(T* address, T value) {
 }
 
 __device__ __forceinline__ void write_shared(uint4* address, uint4 value) { *address = value; }
-__device__ __forceinline__ void* shared_start() { return shared_memory; }
 
 template <class T>
 __device__ __forceinline__ T shuffle(T value, int lane, int width) {

@@ -1,0 +1,101 @@
+// IEEE 754's four roundings, which CUDA's intrinsics name by the suffixes _rn, _rz, _rd and _ru.
+#pragma once
+
+#include <cfenv>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+#include <type_traits>
+
+// Expands `DEFINE(suffix, rounding)` for each of them.
+#define EMULATOR_EACH_ROUNDING(DEFINE) \
+  DEFINE(rn, FE_TONEAREST) DEFINE(rz, FE_TOWARDZERO) DEFINE(rd, FE_DOWNWARD) DEFINE(ru, FE_UPWARD)
+
+namespace emulator {
+
+// Hides a value from the compiler, which would otherwise move arithmetic across a change of rounding.
+template <class T>
+T pinned(T value) {
+  asm volatile("" : "+m"(value) : : "memory");
+  return value;
+}
+
+template <int kRounding, class Operation, class... Operands>
+auto rounded(Operation operation, Operands... operands) {
+  if constexpr (kRounding == FE_TONEAREST) {
+    return operation(operands...);
+  } else {
+    std::fesetround(kRounding);
+    const auto result = pinned(operation(pinned(operands)...));
+    std::fesetround(FE_TONEAREST);
+    return result;
+  }
+}
+
+// A long double holds every 64-bit integer, so this rounds once.
+template <class Real, int kRounding, class T>
+Real to_real(T value) {
+  if constexpr (kRounding == FE_TONEAREST) return Real(value);
+  return rounded<kRounding>([](long double exact) { return Real(exact); }, static_cast<long double>(value));
+}
+
+// A GPU saturates. It turns NaN into zero, or into the top bit alone where either type has 64 bits.
+template <class Integer, int kRounding, class Real>
+Integer to_integer(Real value) {
+  using Limits = std::numeric_limits<Integer>;
+  if (value != value) return sizeof(Real) == 8 || sizeof(Integer) == 8 ? Integer(1ull << (8 * sizeof(Integer) - 1)) : 0;
+  const Real whole = kRounding == FE_TONEAREST  ? std::rint(value)
+                     : kRounding == FE_DOWNWARD ? std::floor(value)
+                     : kRounding == FE_UPWARD   ? std::ceil(value)
+                                                : std::trunc(value);
+  if (whole <= Real(Limits::min())) return Limits::min();
+  return whole >= Real(Limits::max()) ? Limits::max() : Integer(whole);
+}
+
+// The bits of a 16-bit float with `kFraction` bits of fraction: 10 for float16 and 7 for bfloat16.
+template <int kFraction, int kRounding = FE_TONEAREST>
+inline unsigned short narrowed(double value) {
+  constexpr int kBias = (1 << (14 - kFraction)) - 1, kInfinity = (2 * kBias + 1) << kFraction;
+  constexpr uint64_t kLeadingOne = uint64_t(1) << 52;
+  const uint64_t bits = __builtin_bit_cast(uint64_t, value);
+  const int sign = bits >> 48 & 0x8000, field = bits >> 52 & 0x7ff;
+  if (field == 0x7ff) return value != value ? 0x7fff : sign | kInfinity;
+  if (value == 0) return sign;
+
+  // A subnormal result drops more bits. A carry out of the fraction raises the exponent, as it should.
+  const int exponent = field - 1023 + kBias;
+  const int dropped = exponent > 0 ? 52 - kFraction : exponent > -16 ? 53 - kFraction - exponent : 62;
+  const uint64_t significand = bits % kLeadingOne + kLeadingOne, step = uint64_t(1) << dropped;
+  const bool nearest = kRounding == FE_TONEAREST, outward = kRounding == (sign ? FE_DOWNWARD : FE_UPWARD);
+  const uint64_t push = nearest ? step / 2 - 1 + (significand >> dropped & 1) : outward ? step - 1 : 0;
+  const int size = (exponent > 0 ? (exponent - 1) << kFraction : 0) + int((significand + push) >> dropped);
+  const int largest = nearest || outward ? kInfinity : kInfinity - 1;
+  return sign | (size < largest ? size : largest);
+}
+
+template <int kFraction>
+inline float widened(unsigned short bits) {
+  if constexpr (kFraction == 7) return __builtin_bit_cast(float, unsigned(bits) << 16);
+  const unsigned size = bits & 0x7fff, sign = unsigned(bits & 0x8000) << 16;
+  if (size < 0x400) return float(size) * (sign ? -0x1p-24f : 0x1p-24f);
+  return __builtin_bit_cast(float, sign | ((size << 13) + (size < 0x7c00 ? 112u << 23 : 224u << 23)));
+}
+
+// The next two keep a trace of what a double cannot hold in its last place, so that `narrowed` does not round twice.
+
+template <class Integer>
+double sticky(Integer value) {
+  const bool negative = std::is_signed_v<Integer> && int64_t(value) < 0;
+  uint64_t size = negative ? -uint64_t(value) : uint64_t(value);
+  if (size >> 53 && size % 2048) size = (size - size % 2048) | 2048;
+  return negative ? -double(size) : double(size);
+}
+
+inline double sticky_sum(double a, double b) {
+  const double sum = a + b, from_b = sum - a, lost = (a - (sum - from_b)) + (b - from_b);
+  const uint64_t bits = __builtin_bit_cast(uint64_t, sum);
+  if (!std::isfinite(sum) || lost == 0 || bits % 2) return sum;
+  return __builtin_bit_cast(double, (lost > 0) == (sum > 0) ? bits + 1 : bits - 1);
+}
+
+}  // namespace emulator
