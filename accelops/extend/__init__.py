@@ -37,6 +37,7 @@ from .._core.protocol import Backend, Declaration, Plan, Shape
 from .._core.signature import Precision, Tensors
 from ._cases import Array, Case, Extent, Random, both_tiers
 from ._chunks import ceil_div, chunks, even_size
+from ._extension import load_extension
 from ._operator import Operator, operator
 from ._suite import Peer, Terms
 
@@ -74,6 +75,7 @@ __all__ = [
     "count",
     "even_size",
     "is_tracing",
+    "load_extension",
     "operator",
     "pair",
     "readable",
