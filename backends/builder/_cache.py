@@ -7,7 +7,8 @@ import platform
 import shutil
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from ..runtime import _store
@@ -15,11 +16,22 @@ from ._build import Target, build
 
 
 def cached(targets: Sequence[Target]) -> list[Path]:
-    """The libraries, built unless they are there and whole. The lock is the kernel's, so it ends with its holder."""
+    """The libraries, built unless they are there and whole."""
     folder = _store.cache_folder(str(targets[0].manifest.get("machine", platform.machine()))) / _key(targets)
     libraries = [folder / target.library for target in targets]
     if not _store.faults(libraries):
         return libraries
+    with unfinished(folder) as directory:
+        if _store.faults(libraries):
+            print(f"accelops: building in {folder}", file=sys.stderr, flush=True)
+            for library in build(targets, directory):
+                _publish(library, folder)
+    return libraries
+
+
+@contextmanager
+def unfinished(folder: Path) -> Iterator[Path]:
+    """Lock a folder of the cache, and give a temporary one in it. The kernel ends the lock with its holder."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / "lock").open("w") as lock:
@@ -27,16 +39,12 @@ def cached(targets: Sequence[Target]) -> list[Path]:
             _remove_abandoned(folder)
             # Changing the folder first also makes NFS forget that the libraries were missing.
             with tempfile.TemporaryDirectory(prefix="unfinished-", dir=folder) as directory:
-                if _store.faults(libraries):
-                    print(f"accelops: building in {folder}", file=sys.stderr, flush=True)
-                    for library in build(targets, Path(directory)):
-                        _publish(library, folder)
+                yield Path(directory)
             _remove_abandoned(folder)  # A killed build's compiler may have been writing there the first time.
     except OSError as error:
         raise RuntimeError(
             f"cannot build in {_store.cache_root()} ({error}); set ACCELOPS_CACHE_DIR to another folder"
         ) from error
-    return libraries
 
 
 def described(targets: Sequence[Target]) -> dict[Path, dict[str, object]]:
