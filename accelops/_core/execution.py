@@ -59,7 +59,7 @@ def _is_tuned(plan: Plan) -> bool:
     kernels = [kernel for kernel in plan.operator.kernels if plan.backward in kernel.backward]
     if any(not kernel.backends and kernel.when is None for kernel in kernels):
         return False
-    return bool(plan.operator.vendor or any(kernel.backends for kernel in kernels))
+    return bool(plan.operator.vendor or plan.operator.sources or any(kernel.backends for kernel in kernels))
 
 
 def _without_elements(plan: Plan, inputs: Tensors) -> Tensors:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 import torch
@@ -73,6 +74,7 @@ class Declaration(Definition):
     wanted: Callable[[Sequence[bool]], tuple[bool, ...]] | None
     folded: Callable[[Options, int], Options] | None
     package: str | None
+    sources: tuple[Path, ...] = ()
 
     def __post_init__(self) -> None:
         super().__init__(self.function, self.gradient)
@@ -320,6 +322,13 @@ class Backend:
 
     def current(self, device: torch.device) -> AbstractContextManager[object]:
         """A context manager that makes this device the current one."""
+        return nullcontext()
+
+    def checking(self, operator: Declaration, device: torch.device) -> AbstractContextManager[object]:
+        """A context manager around an operator's cases in `check_operator` and `verify`.
+
+        It may build what the operator needs, so that a failure is reported once, and may turn on slower checks.
+        """
         return nullcontext()
 
     def present(self) -> bool:

@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
@@ -70,16 +70,42 @@ def entries(args: argparse.Namespace, share: tuple[int, int] | None = None) -> I
     if args.dump:
         _files.writable_directory("--dump", args.dump)
     yield {"problems": problems}
-    yield _report.begin("verify", targets, seed=args.seed)
-    if unmet:
-        return
+    with ExitStack() as stack:
+        unbuilt = {} if unmet else _enter_checking(stack, work, targets)
+        yield _report.begin("verify", targets, seed=args.seed)
+        if unmet:
+            return
+        if unbuilt:
+            yield {"problems": list(unbuilt.values())}
+        for result in _without_cases(args, work, targets):
+            yield {"results": [asdict(result) | {"repeat": ""}]}
+        cases = _cases(args, [job for job in work if job[0] not in unbuilt], targets)
+        model_cases = _model_cases(models, [target for target in targets if target[0] not in spare])
+        yield from _outcomes(args, chain(cases, model_cases), targets, timing=bool(args.json or share))
+
+
+def _enter_checking(stack: ExitStack, work: Sequence[Job], targets: Sequence[Target]) -> dict[Operator[object], str]:
+    """It returns the operators whose sources do not build, each with the reason. The others still get their checks."""
+    unbuilt = {}
+    for operator in dict.fromkeys(job[0] for job in work):
+        try:
+            for backend, device in targets:
+                stack.enter_context(backend.checking(operator, device))
+        except (RuntimeError, ValueError, OSError) as error:
+            if not operator.sources:
+                raise
+            unbuilt[operator] = str(error)
+    return unbuilt
+
+
+def _outcomes(
+    args: argparse.Namespace, cases: Iterable[str | Result], targets: Sequence[Target], timing: bool
+) -> Iterator[Record]:
     real = [device for backend, device in targets if backend.automatic and backend.execution == "hardware"]
-    timed = real if args.json or share else []  # Only a report that is saved or gathered is compared with others.
+    timed = real if timing else []  # Only a report that is saved or gathered is compared with others.
     speeds = _probe.speeds(timed, earlier={})
     ran, unserved = set(), []
-    for result in _without_cases(args, work, targets):
-        yield {"results": [asdict(result) | {"repeat": ""}]}
-    for entry in chain(_cases(args, work, targets), _model_cases(models, [t for t in targets if t[0] not in spare])):
+    for entry in cases:
         if not isinstance(entry, Result):
             yield {"running": entry}
             continue

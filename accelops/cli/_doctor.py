@@ -42,20 +42,36 @@ def _examine() -> Record:
     for backend in backends.AVAILABLE.values():
         facts = {"name": backend.name, "standing": _standing(backend, selected)}
         try:
-            if backend in backends.unasked() or backend is selected:  # describing an emulator would build it
+            if backend in backends.unasked() or backend is selected:
                 facts |= _report.describe(backend, backend.device)
         except RuntimeError as error:
             facts["standing"] = "broken"
             problems.append(str(error))
         listed.append(facts)
     operators, failures = installed()
-    usable = selected if selected in backends.unasked() and not problems else None
+    usable = None if problems else selected
+    rows = []
+    for name, operator in operators.items():
+        # An emulator takes minutes to build accelops' own kernels, and seconds to build an operator's sources.
+        asked = usable if usable in backends.unasked() or operator.sources else None
+        if asked and operator.sources and (failure := _build_failure(operator, asked)):
+            problems.append(failure)
+            asked = None
+        rows.append({"name": name, **_paths(operator, asked)})
     return _report.begin("doctor") | {
         "selected": selected and selected.name,
         "backends": listed,
-        "operators": [{"name": name, **_paths(operator, usable)} for name, operator in operators.items()],
+        "operators": rows,
         "problems": list(dict.fromkeys([*problems, *failures.values()])),
     }
+
+
+def _build_failure(operator: Operator[object], backend: Backend) -> str | None:
+    try:
+        with backend.checking(operator, backend.device):
+            return None
+    except (RuntimeError, ValueError, OSError) as error:
+        return str(error)
 
 
 def _paths(operator: Operator[object], backend: Backend | None) -> dict[str, str | None]:

@@ -4,8 +4,11 @@ import difflib
 import functools
 import inspect
 import math
+import os
 import re
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
 from .._core import backends, torch_private
@@ -44,6 +47,7 @@ def operator(
     wanted: Callable[[Sequence[bool]], tuple[bool, ...]] | None = None,
     folded: Callable[[Options, int], Options] | None = None,
     package: str | None = None,
+    sources: Sequence[str | os.PathLike[str]] = (),
 ) -> Callable[[Callable[..., R]], "Operator[R]"]:
     """Turn an annotated PyTorch function, the *definition*, into an operator. All else is optional.
 
@@ -88,6 +92,8 @@ def operator(
         folded: `folded(options, count)` gives the options for that many calls, joined along their `fold` axes.
         package: The name of a package whose modules `kernels`, `cases` and `bench` declare more. Each one that exists
             is imported when it is first needed.
+        sources: The .cu files, and any .cpp files, of its kernels for `cuda`, `rocm` and both emulators. Paths are
+            relative to the calling module. They are built at first use or by `accelops build`; see `docs/tutorial.md`.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII):
         raise ValueError(f"name is {name!r}; pass a namespace and a name, as in @operator('mylib::soft_gate')")
@@ -96,6 +102,7 @@ def operator(
     if autocast not in ("lower", "float32"):
         raise ValueError(f"autocast is {autocast!r}; pass 'lower' or 'float32'")
     _check_tolerance(tolerance)
+    files = _source_files(sources, module=sys._getframe(1).f_globals.get("__file__"))
 
     def define(function: Callable[..., R]) -> Operator[R]:
         defined: Operator[R] = Operator(
@@ -111,11 +118,29 @@ def operator(
             wanted=wanted,
             folded=folded,
             package=package,
+            sources=files,
         )
         defined._register(name.partition("::")[0], tolerance)
         return defined
 
     return define
+
+
+def _source_files(sources: Sequence[str | os.PathLike[str]], module: str | None) -> tuple[Path, ...]:
+    """A notebook has no file, so its paths are relative to the working directory."""
+    if not isinstance(sources, (list, tuple)) or not all(isinstance(each, (str, os.PathLike)) for each in sources):
+        raise TypeError(f"sources is {sources!r}; pass a list of paths, as in sources=['kernel.cu']")
+    folder = Path(module).parent if module else Path()
+    files = tuple(dict.fromkeys((folder / each).absolute() for each in sources))
+    for file in files:
+        if file.suffix not in (".cu", ".cpp"):
+            raise ValueError(f"sources has {file.name!r}; list only .cu and .cpp files, whose headers accelops finds")
+        if not file.is_file():
+            raise FileNotFoundError(
+                f"sources has {file}, which is missing; give its path from {folder.absolute()}, "
+                "and in a wheel list it as package data"
+            )
+    return files
 
 
 def _check_tolerance(tolerance: Tolerance) -> None:

@@ -29,7 +29,8 @@ def check_operator(
     Each case runs in each dtype, and its results and gradients are held to the definition's in float64 on the CPU. So
     are variations with other strides, with NaN and infinities, and with every subset of `requires_grad`. No kernel
     may change its input or write outside its output. A declared `gradient` must be true. Tangents, the second order
-    and `vmap` must be the definition's, and `torch.library.opcheck` must pass.
+    and `vmap` must be the definition's, and `torch.library.opcheck` must pass. On an emulator, the kernels of an
+    operator's `sources` get the "strict" checks. Sources that do not build raise RuntimeError.
 
     >>> @operator("docs::squash")
     ... def squash(x: Tensor) -> Tensor:
@@ -54,7 +55,8 @@ def check_operator(
     declared = [case for case in suite.declared if not case.large] if cases is None else list(map(suite.checked, cases))
     if not declared:
         raise ValueError(f"{operator.name} has no small case; declare one with its `cases`, or pass `cases` here")
-    faults = list(_faults(operator, chosen, wanted, declared, seed))
+    with chosen.checking(operator, chosen.device):
+        faults = list(_faults(operator, chosen, wanted, declared, seed))
     if faults:
         more = [f"... and {len(faults) - _MOST_SHOWN} more"] * (len(faults) > _MOST_SHOWN)
         raise AssertionError("\n  ".join([f"{operator.name} fails on {chosen.name}:", *faults[:_MOST_SHOWN], *more]))

@@ -49,16 +49,22 @@ class Signature(NamedTuple):
     options: Sequence[Option]
 
 
-class _Field(NamedTuple):
+class Field(NamedTuple):
     type: str
     name: str
     read: str  # the call of the `Reader` that fills it
 
 
-def header(signature: Signature) -> str:
-    """The text that declares `Inputs`, `ForwardArguments` and `BackwardArguments` in the operator's namespace."""
-    if _identifier(signature.name) != signature.name:
-        raise ValueError(f"{signature.name!r} is reserved in C++; give the operator another name")
+class Fields(NamedTuple):
+    operands: Sequence[Field]
+    options: Sequence[Field]
+    results: Sequence[Field]
+    saved: Sequence[Field]
+    incoming: Sequence[Field]  # the results' gradients
+    outgoing: Sequence[Field]  # the operands' gradients
+
+
+def fields_of(signature: Signature) -> Fields:
     operands = [_tensor(operand.name, operand.is_list) for operand in signature.operands]
     options = [_field(_option_type(option), option.name, "option") for option in signature.options]
     results = [_tensor(result.name) for result in signature.results]
@@ -69,6 +75,14 @@ def header(signature: Signature) -> str:
     names = [field.name for field in (*operands, *options, *results, *incoming, *outgoing)]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"{signature.name} would have two fields named {repeated[0]}; rename one of its arguments")
+    return Fields(operands, options, results, saved, incoming, outgoing)
+
+
+def header(signature: Signature) -> str:
+    """The text that declares `Inputs`, `ForwardArguments` and `BackwardArguments` in the operator's namespace."""
+    if _identifier(signature.name) != signature.name:
+        raise ValueError(f"{signature.name!r} is reserved in C++; give the operator another name")
+    operands, options, results, saved, incoming, outgoing = fields_of(signature)
     lines = [
         "// An operator's named arguments. This file is generated from its declaration, so edit that instead.",
         "#pragma once",
@@ -93,7 +107,7 @@ def header(signature: Signature) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _direction(name: str, own: Sequence[_Field], in_order: Sequence[_Field]) -> list[str]:
+def _direction(name: str, own: Sequence[Field], in_order: Sequence[Field]) -> list[str]:
     return [
         f"struct {name} : Inputs {{",
         *_declarations(own),
@@ -107,7 +121,7 @@ def _direction(name: str, own: Sequence[_Field], in_order: Sequence[_Field]) -> 
     ]
 
 
-def _declarations(fields: Iterable[_Field]) -> list[str]:
+def _declarations(fields: Iterable[Field]) -> list[str]:
     return [f"  {field.type} {field.name};" for field in fields]
 
 
@@ -117,15 +131,15 @@ def _identifier(name: str) -> str:
     return f"{name}_" if name in _RESERVED.split() else name
 
 
-def _field(type: str, name: str, method: str, *others: str) -> _Field:
-    return _Field(type, _identifier(name), f"{method}({', '.join(map(_identifier, (name, *others)))})")
+def _field(type: str, name: str, method: str, *others: str) -> Field:
+    return Field(type, _identifier(name), f"{method}({', '.join(map(_identifier, (name, *others)))})")
 
 
-def _tensor(name: str, is_list: bool = False) -> _Field:
+def _tensor(name: str, is_list: bool = False) -> Field:
     return _field("TensorList", name, "list") if is_list else _field("TensorArgument", name, "tensor")
 
 
-def _gradient(operand: Operand) -> _Field:
+def _gradient(operand: Operand) -> Field:
     name = f"grad_{operand.name}"
     return _field("TensorList", name, "gradients", operand.name) if operand.is_list else _tensor(name)
 

@@ -11,10 +11,10 @@ from ._build import Target, gpu_sources, host_compiler, includes
 from ._toolkits import listed, output
 
 _DEFAULT = {"gfx908": 5, "gfx90a": 5, "gfx1030": 5, "gfx942": 6, "gfx1100": 6}  # each from that ROCm on
-FLAGS = [
-    *["-std=c++17", "-O3", "-ffp-contract=off", "-munsafe-fp-atomics", "-fPIC", "-fvisibility=hidden", "-Wall"],
-    *includes("csrc_hip", "csrc_cuda/include"),
-]
+#: Our kernels get the first of these, and in its place a user's get the second. nvcc includes its runtime unasked.
+OWN_FLAGS = ["-ffp-contract=off", "-Wall", *includes("csrc_hip", "csrc_cuda/include")]
+USER_FLAGS = [*includes("csrc_hip"), "-include", "cuda_runtime.h"]
+FLAGS = ["-std=c++17", "-O3", "-munsafe-fp-atomics", "-fPIC", "-fvisibility=hidden", *OWN_FLAGS]
 
 
 def present() -> bool:

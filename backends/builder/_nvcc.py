@@ -21,7 +21,10 @@ _NAMED = {  # as torch.utils.cpp_extension reads them
     "Hopper": "9.0+PTX",
     "Blackwell": "10.0 12.0+PTX",
 }
-_FLAGS = "-std=c++17 -O3 -fmad=false -Xcompiler=-fPIC,-fvisibility=hidden -Wno-deprecated-gpu-targets"
+_FLAGS = "-std=c++17 -O3 -Xcompiler=-fPIC,-fvisibility=hidden -Wno-deprecated-gpu-targets"
+#: Our kernels get the first of these, and in its place a user's get the second.
+OWN_FLAGS = ["-fmad=false", *includes("csrc_cuda/nvidia", "csrc_cuda/include")]
+USER_FLAGS = ["--expt-relaxed-constexpr", "--extended-lambda"]
 _PIP = 'pip install "cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==13.0.*"'
 
 
@@ -87,7 +90,7 @@ def _target(nvcc: str, asked: Sequence[str], flags: Sequence[str], gpus: Sequenc
     supported = [int(number) for number in re.findall(r"compute_(\d+)\b", output(nvcc, "--list-gpu-arch"))]
     architectures = _architectures(asked, supported, nvcc, gpus)
     codes = [f"-gencode=arch=compute_{each.partition('_')[2]},code={each}" for each in architectures]
-    command = [nvcc, *_FLAGS.split(), *includes("csrc_cuda/nvidia", "csrc_cuda/include"), *codes, *flags]
+    command = [nvcc, *_FLAGS.split(), *OWN_FLAGS, *codes, *flags]
     # Our own, hidden runtime shares the driver's contexts and streams with torch's, whatever version that is.
     linker = [nvcc, "-cudart=static", "--no-device-link", "-Xlinker=--exclude-libs,ALL", "-Wno-deprecated-gpu-targets"]
     return Target(

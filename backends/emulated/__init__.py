@@ -2,21 +2,26 @@
 
 import os
 import platform
-import shlex
-import shutil
 import threading
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from accelops.extend import Plan, Tensors
+from accelops.extend import Declaration, Plan, Tensors
 
+from ..runtime import _store
 from ..runtime._gpu import Gpu
 from ..runtime._library import Call, Library
+from ..runtime._user_library import UserLibrary
+from ..runtime._user_sources import UserSources
+
+if TYPE_CHECKING:
+    from ..builder._build import Target
 
 _DEVICE = threading.RLock()  # an emulator runs one launch at a time
 
@@ -34,6 +39,30 @@ class _Poisoning(Library):
         return super().launch(plan, tensors, *arguments, **named)
 
 
+class _Watched(_Poisoning, UserLibrary):
+    """A user's kernels may touch the call's tensors and its workspaces, and not a byte beside them."""
+
+    def __init__(self, path: Path) -> None:
+        from ._control import Control
+
+        super().__init__(path)
+        self.control = Control(path)
+
+    def workspace(self, size: int, device: torch.device) -> Tensor:
+        workspace = super().workspace(size, device)
+        self.control.allow(workspace.data_ptr(), size)
+        return workspace
+
+    def launch(self, plan: Plan, tensors: Tensors, *arguments: Any, **named: Any) -> Call:
+        try:
+            for tensor in tensors:
+                if tensor is not None:
+                    self.control.allow(tensor.data_ptr(), tensor.nbytes)
+            return super().launch(plan, tensors, *arguments, **named)
+        finally:
+            self.control.forget()
+
+
 class _Emulated(Gpu):
     name: str
     warp: int
@@ -43,14 +72,15 @@ class _Emulated(Gpu):
     execution = "emulated"
 
     def __init__(self, library: Path | None = None) -> None:
+        super().__init__()
         self._path = library
         self._library: Library | None = None
 
     def probe(self) -> str | None:
+        """It needs no compiler for an operator whose package has its library, so a build says if that is missing."""
         if platform.machine() not in ("x86_64", "aarch64"):
             return f"the emulator runs on x86-64 and aarch64, not on {platform.machine()}"
-        compiler = shlex.split(os.environ.get("CXX") or "c++")[0]
-        return None if shutil.which(compiler) else f"it is built on first use, and {compiler} is missing; set CXX"
+        return None
 
     def library(self, device: torch.device) -> Library:
         with _DEVICE:
@@ -62,9 +92,53 @@ class _Emulated(Gpu):
         from ..builder._cache import described  # ninja is slow to import
         from ._target import target
 
+        self._refuse(architectures)
+        return described([target(self.name, self.warp, self.headers)])
+
+    def _refuse(self, architectures: Sequence[str]) -> None:
         if architectures:
             raise ValueError(f"{self.name} is built for this node; leave out --arch")
-        return described([target(self.name, self.warp, self.headers)])
+
+    @property
+    def variants(self) -> str:
+        return self.name
+
+    def user_target(self, sources: UserSources, architectures: Sequence[str]) -> "Target":
+        from ..builder._operator_files import written
+        from ._target import user_target
+
+        self._refuse(architectures)
+        generated = written(sources.signature)
+        files = [*sources.operator.sources, generated.entry]
+        target = user_target(sources.library_name(self.name), files, self.warp, flags=generated.flags)
+        facts = {"emulator": _builder(), "avx2": any("-mavx2" in command for command in target.compilers.values())}
+        return target._replace(
+            manifest={**target.manifest, **sources.facts, **facts}, digest=generated.entry.parent.name
+        )
+
+    def open_user_library(self, path: Path, device: torch.device) -> UserLibrary:
+        facts = _store.manifest(path)
+        if facts["emulator"] != _builder():
+            raise RuntimeError(f"{path} was built for the emulator of another accelops")
+        if facts["avx2"] and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+            raise RuntimeError(f"{path} was built for a processor with AVX2")
+        return _Watched(path)
+
+    @contextmanager
+    def checking(self, operator: Declaration, device: torch.device) -> Iterator[None]:
+        """A user's kernels get the strict checks, unless the environment names a level."""
+        if not operator.sources:
+            if "::" not in operator.name:
+                self.library(device)
+            yield
+            return
+        library = self.user_library(operator, device)
+        assert isinstance(library, _Watched)
+        library.control.checks(None if os.environ.get("ACCELOPS_EMULATOR_CHECKS") else "strict")
+        try:
+            yield
+        finally:
+            library.control.checks(None)
 
     def current(self, device: torch.device) -> AbstractContextManager[object]:
         return _DEVICE
@@ -73,7 +147,15 @@ class _Emulated(Gpu):
         return 0
 
     def describe(self, device: torch.device) -> dict[str, str | None]:
-        return {"device_name": f"no GPU: warps of {self.warp} fibers", **self.library(device).describe()}
+        """It names our own library only once that is loaded, since a user's operator runs without it."""
+        library = self._library.describe() if self._library else {}
+        return {"device_name": f"no GPU: warps of {self.warp} fibers", **library}
+
+
+@cache
+def _builder() -> str:
+    """It names the Python that has rewritten and compiled a library's sources."""
+    return _store.digest(Path(__file__).with_name(name) for name in ("_source.py", "_target.py"))[:16]
 
 
 class CudaEmulated(_Emulated):

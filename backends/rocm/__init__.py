@@ -11,7 +11,6 @@ import torch
 
 from ..runtime import _kfd
 from ..runtime._hardware import Hardware
-from ..runtime._library import Library
 
 _FILTERS = "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
 
@@ -57,14 +56,13 @@ class Rocm(Hardware):
         example = f", such as ROCm {release}" if release else ""
         return f"run `accelops build rocm{listed}`, with ROCM_PATH at a ROCm that has HIP {_major()}.x{example}"
 
-    def open(self, path: Path) -> Library:
+    def share_runtime(self) -> None:
         """The library names no runtime, so it binds to the one that is made global here: a second would not know
         torch's streams."""
         loaded = set(re.findall(r"/.*/libamdhip64[^/\n]*$", Path("/proc/self/maps").read_text(), re.MULTILINE))
         if len(loaded) != 1:
             raise RuntimeError(f"this process has {len(loaded)} HIP runtimes, not just torch's: {sorted(loaded)}")
         ctypes.CDLL(loaded.pop(), os.RTLD_NOLOAD | os.RTLD_GLOBAL)
-        return Library(path)
 
     def driver(self, version: int) -> str:
         return f"HIP {version // 10_000_000}.{version // 100_000 % 100}"

@@ -1,17 +1,25 @@
 """A real GPU: choosing the library that fits it, before anything is launched."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
 from types import ModuleType
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
 from . import _store
 from ._gpu import Gpu
 from ._library import Call, Library, first_that_opens
+from ._user_library import UserLibrary
+from ._user_sources import UserSources
+
+if TYPE_CHECKING:
+    from ..builder._build import Target
+
+L = TypeVar("L", bound=Library)
 
 
 class Hardware(Gpu):
@@ -26,6 +34,7 @@ class Hardware(Gpu):
     execution = "hardware"
 
     def __init__(self, directory: Path) -> None:
+        super().__init__()
         self._directory = directory
         self._libraries: dict[int, Library] = {}
 
@@ -51,11 +60,19 @@ class Hardware(Gpu):
     def remedy(self, device: torch.device | None) -> str:
         raise NotImplementedError
 
+    def share_runtime(self) -> None:
+        """Make ready what a library binds to when it is opened."""
+
     def open(self, path: Path) -> Library:
+        self.share_runtime()
         return Library(path)
 
+    @property
+    def variants(self) -> str:
+        return f"{self.name}[0-9]*"
+
     def _built(self) -> list[Path]:
-        return _store.libraries(self._directory, f"{self.name}[0-9]*")
+        return _store.libraries(self._directory, self.variants)
 
     def probe(self) -> str | None:
         if not self.torch_runtime():
@@ -93,6 +110,30 @@ class Hardware(Gpu):
 
         return described([self.toolchain().target(architectures)])
 
+    def user_target(self, sources: UserSources, architectures: Sequence[str]) -> "Target":
+        """It has the toolkit and the architectures of our own library, but none of our kernels' headers."""
+        from ..builder._operator_files import written
+
+        toolchain = self.toolchain()
+        own: Target = toolchain.target(architectures)
+        generated = written(sources.signature)
+        command = [word for word in next(iter(own.compilers.values())) if word not in toolchain.OWN_FLAGS]
+        command += [*toolchain.USER_FLAGS, *generated.flags]
+        return own._replace(
+            library=sources.library_name(Path(own.library).stem.removeprefix("libaccelops_")),
+            compilers=dict.fromkeys([*sources.operator.sources, generated.entry], command),
+            manifest={**own.manifest, **sources.facts, "any_release": True},  # It needs only the ABI's version.
+            digest=generated.entry.parent.name,
+        )
+
+    def open_user_library(self, path: Path, device: torch.device) -> UserLibrary:
+        def open(path: Path) -> UserLibrary:
+            self.share_runtime()
+            return UserLibrary(path)
+
+        index = torch.cuda.current_device() if device.index is None else device.index
+        return self._try(open, torch.device("cuda", index), path)
+
     def library(self, device: torch.device) -> Library:
         index = torch.cuda.current_device() if device.index is None else device.index
         if index not in self._libraries:
@@ -115,14 +156,14 @@ class Hardware(Gpu):
         gpu = f"{device}, {torch.cuda.get_device_name(device)} ({self.architecture(device)})"
         paths = sorted(self._built(), key=has_machine_code, reverse=True)
         return first_that_opens(
-            paths, partial(self._try, device), f"no library of accelops fits {gpu}; {self.remedy(device)}"
+            paths, partial(self._try, self.open, device), f"no library of accelops fits {gpu}; {self.remedy(device)}"
         )
 
-    def _try(self, device: torch.device, path: Path) -> Library:
+    def _try(self, open: Callable[[Path], L], device: torch.device, path: Path) -> L:
         facts = _store.manifest(path)
         if reason := self.misfit(facts["runtime"], facts["architectures"], device):
             raise RuntimeError(f"{path}: {reason}")
-        library, call = self.open(path), Call(device=device.index)
+        library, call = open(path), Call(device=device.index)
         with self.current(device):
             if library.symbols.accelops_fits(ctypes.byref(call)):
                 built = f"{self.runtime} {facts['runtime']}"

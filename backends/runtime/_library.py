@@ -73,6 +73,15 @@ class Library:
         """Whether it exports this kernel: an operator's name, with `_backward` for its gradients."""
         return hasattr(self.symbols, f"accelops_{kernel}")
 
+    def entry(self, plan: "Plan") -> Callable[[Any], int]:
+        """The function that takes a pointer to the plan's call, and returns a status."""
+        function: Callable[[Any], int] = getattr(self.symbols, f"accelops_{plan.kernel}")
+        return function
+
+    def without_data(self, plan: "Plan") -> Call:
+        _, copy, template = _prepare(self, plan, 0, False)
+        return copy(template)
+
     def describe(self) -> dict[str, str | None]:
         return {"library": str(self.path), "library_sha256": self.manifest["sha256"]}
 
@@ -139,7 +148,7 @@ def _prepare(
     call.tensors, call.tensor_count = _array(_Tensor, tensors), len(tensors)
     call.lengths, call.length_count = _array(c_int64, lengths), len(lengths)
     call.options, call.option_count = _array(_Option, options), len(options)
-    return getattr(library.symbols, f"accelops_{plan.kernel}"), kind.from_buffer_copy, call
+    return library.entry(plan), kind.from_buffer_copy, call
 
 
 @cache

@@ -27,6 +27,12 @@ def blocks(language):
     return re.findall(f"```{language}\n(.*?)```", TUTORIAL, re.DOTALL)
 
 
+def patched(text, diff):
+    before, after = ("".join(line[1:] for line in diff.splitlines(True) if line[0] != sign) for sign in "+-")
+    assert text.count(before) == 1
+    return text.replace(before, after)
+
+
 def test_the_reference_is_current():
     assert (ROOT / "docs/api.md").read_text(encoding="utf-8") == SCRIPT["reference"](), "run `make reference`"
 
@@ -46,10 +52,12 @@ def test_the_examples_of_the_reference_run(stand_ins):
 
 def test_the_tutorial_spells_out_the_example_package():
     definition, exports, cases, test, kernels = blocks("python")
-    assert "\n\n".join([definition, cases, kernels]) == (EXAMPLE / "softgate/ops.py").read_text()
+    with_sources, with_data = blocks("diff")
+    assert "\n\n".join([patched(definition, with_sources), cases, kernels]) == (EXAMPLE / "softgate/ops.py").read_text()
     assert exports == (EXAMPLE / "softgate/__init__.py").read_text()
     assert test == (EXAMPLE / "tests/test_softgate.py").read_text()
-    assert blocks("toml") == [(EXAMPLE / "pyproject.toml").read_text()]
+    assert [patched(each, with_data) for each in blocks("toml")] == [(EXAMPLE / "pyproject.toml").read_text()]
+    assert "\n".join(blocks("cuda")) == (EXAMPLE / "softgate/soft_gate.cu").read_text()
 
 
 def test_the_tutorials_session_runs(monkeypatch):

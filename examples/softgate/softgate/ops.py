@@ -6,7 +6,7 @@ from torch import Tensor
 from accelops.extend import Case, operator, sum_dtype
 
 
-@operator("softgate::soft_gate", tolerance="pointwise")
+@operator("softgate::soft_gate", tolerance="pointwise", sources=["soft_gate.cu"])
 def soft_gate(x: Tensor, bias: Tensor | None = None, *, gain: float = 1.0) -> Tensor:
     """Add a bias to the last axis, gate each element by its own sigmoid, and scale the result."""
     shifted = x if bias is None else x + bias
