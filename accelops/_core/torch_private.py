@@ -281,3 +281,27 @@ def below_autograd(
 def compiled_autograd_key(ctx: Any) -> tuple[int]:
     """Compiled autograd asks a node for this. `torch.autograd.Function` has it, and its base does not."""
     return (ctx._autograd_function_id,)
+
+
+# What `accelops run --cuda-as` changes in torch.
+
+_CUDA_AS = "--cuda-as"
+_register_builtin = _needed_by(_CUDA_AS, "torch.jit._builtins:_register_builtin")
+_find_builtin = _needed_by(_CUDA_AS, "torch.jit._builtins:_find_builtin")
+_DeviceContext = _find("torch.utils._device:DeviceContext", _CUDA_AS)
+
+
+def device_context() -> type:
+    """The mode behind `with torch.device` and `torch.set_default_device`."""
+    return _DeviceContext or refuse(_CUDA_AS)
+
+
+def script_as(wrapper: object, original: object) -> None:
+    """TorchScript knows a function of torch by its identity, so it has to be told of a wrapper."""
+    if name := _find_builtin(original):
+        _register_builtin(wrapper, name)
+
+
+def on_starting_cuda(call: Callable[[], None]) -> None:
+    """torch calls this, also from C++, before it first uses a CUDA device."""
+    vars(torch.cuda)["_lazy_init"] = call

@@ -5,13 +5,24 @@ import os
 import sys
 from pathlib import Path
 
+import torch
+
+from .._core import backends
+from ..compat._cuda_as import _device, _toolkit
 from ..compat._finder import aliased
 
 _SITE = Path(__file__).resolve().parent.parent / "compat" / "_site"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "accelops run [--force] [--alias NAME=EXTENSION] (SCRIPT | -m MODULE) [ARGUMENT ...]"
+    parser.usage = (
+        "accelops run [--cuda-as BACKEND] [--force] [--alias NAME=EXTENSION] (SCRIPT | -m MODULE) [ARGUMENT ...]"
+    )
+    parser.add_argument(
+        "--cuda-as",
+        metavar="BACKEND",
+        help="run a program that is written for CUDA on cpu, portable, cuda-emulated, rocm-emulated or npu",
+    )
     parser.add_argument("--force", action="store_true", help="also stand in for an original that is installed")
     parser.add_argument(
         "--alias",
@@ -34,6 +45,29 @@ def _alias(text: str) -> str:
     return text
 
 
+def _cuda_as(name: str) -> dict[str, str]:
+    """The settings for that backend. The notice comes from here, since every worker would repeat it."""
+    if name in ("cuda", "rocm"):
+        raise ValueError(f"--cuda-as {name!r} is a GPU, which needs no imitation; leave it out, or use {name}-emulated")
+    backend = backends.find(name, "--cuda-as")
+    settings = {"_ACCELOPS_CUDA_AS": name, "ACCELOPS_BACKEND": name}
+    if name == "npu":
+        notice = "CUDA calls go to the NPU, through torch-npu's transfer_to_npu"
+    elif backends.serves(backend, torch.device("cpu")):
+        home = _toolkit.home()
+        settings["CUDA_HOME"] = str(home)
+        settings["PATH"] = os.pathsep.join([str(home / "bin"), os.environ.get("PATH", os.defpath)])
+        settings["PIP_NO_CACHE_DIR"] = "1"  # Or pip would give a later, real install the wheel that it builds now.
+        notice = (
+            "no GPU is used. CUDA tensors are on the CPU, torch.compile is off, "
+            f"and CUDA extensions are built for {_device.emulator(name)}"
+        )
+    else:
+        raise ValueError(f"--cuda-as {name!r} does not serve CPU tensors; choose cpu, an emulator or npu")
+    print(f"accelops run --cuda-as {name}: {notice}", file=sys.stderr, flush=True)
+    return settings
+
+
 def run(args: argparse.Namespace) -> int:
     """This process becomes the program, so exit codes and signals are its own."""
     if not args.program:
@@ -41,4 +75,6 @@ def run(args: argparse.Namespace) -> int:
     paths = filter(None, [str(_SITE), os.environ.get("PYTHONPATH")])
     settings = {"PYTHONPATH": os.pathsep.join(paths), **({"_ACCELOPS_FORCE": "1"} if args.force else {})}
     settings["_ACCELOPS_ALIASES"] = " ".join([*os.environ.get("_ACCELOPS_ALIASES", "").split(), *args.alias])
+    if args.cuda_as is not None:
+        settings |= _cuda_as(args.cuda_as)
     os.execve(sys.executable, [sys.executable, *["-m"] * args.module, *args.program], os.environ | settings)
