@@ -11,7 +11,7 @@
 #include <climits>
 #include <cstdint>
 
-#include "rounding.h"
+#include "../csrc_common/cuda/rounding.h"
 #include "vector_types.h"
 
 // A template gives way to a plain function of the same signature, be it the user's own or a newer C library's.
@@ -159,38 +159,68 @@ inline float __frsqrt_rn(float x) { return rsqrtf(x); }
 
 // Arithmetic and conversions, in each rounding.
 
-#define EMULATOR_ARITHMETIC(T, letter, fused, suffix, rounding)                              \
-  inline T __##letter##add_##suffix(T a, T b) {                                              \
-    return emulator::rounded<rounding>([](T x, T y) { return x + y; }, a, b);                \
-  }                                                                                          \
-  inline T __##letter##sub_##suffix(T a, T b) { return __##letter##add_##suffix(a, -b); }    \
-  inline T __##letter##mul_##suffix(T a, T b) {                                              \
-    return emulator::rounded<rounding>([](T x, T y) { return x * y; }, a, b);                \
-  }                                                                                          \
-  inline T __##letter##div_##suffix(T a, T b) {                                              \
-    return emulator::rounded<rounding>([](T x, T y) { return x / y; }, a, b);                \
-  }                                                                                          \
-  inline T __##letter##rcp_##suffix(T a) { return __##letter##div_##suffix(1, a); }          \
-  inline T __##letter##sqrt_##suffix(T a) {                                                  \
-    return emulator::rounded<rounding>([](T x) { return sqrt(x); }, a);                      \
-  }                                                                                          \
-  inline T __##fused##_##suffix(T a, T b, T c) {                                             \
-    return emulator::rounded<rounding>([](T x, T y, T z) { return fma(x, y, z); }, a, b, c); \
+namespace emulator {
+
+// Hides a value from the compiler, which would otherwise move arithmetic across a change of rounding.
+template <class T>
+T pinned(T value) {
+  asm volatile("" : "+m"(value) : : "memory");
+  return value;
+}
+
+template <int kRounding, class Operation, class... Operands>
+auto rounded(Operation operation, Operands... operands) {
+  if constexpr (kRounding == FE_TONEAREST) {
+    return operation(operands...);
+  } else {
+    std::fesetround(kRounding);
+    const auto result = pinned(operation(pinned(operands)...));
+    std::fesetround(FE_TONEAREST);
+    return result;
   }
-#define EMULATOR_CONVERSIONS(name, Integer, suffix, rounding)                                                \
-  inline Integer __float2##name##_##suffix(float x) { return emulator::to_integer<Integer, rounding>(x); }   \
-  inline Integer __double2##name##_##suffix(double x) { return emulator::to_integer<Integer, rounding>(x); } \
-  inline float __##name##2float_##suffix(Integer x) { return emulator::to_real<float, rounding>(x); }        \
-  inline double __##name##2double_##suffix(Integer x) { return emulator::to_real<double, rounding>(x); }
-#define EMULATOR_ROUNDED(suffix, rounding)                        \
-  EMULATOR_ARITHMETIC(float, f, fmaf, suffix, rounding)           \
-  EMULATOR_ARITHMETIC(double, d, fma, suffix, rounding)           \
-  EMULATOR_CONVERSIONS(int, int, suffix, rounding)                \
-  EMULATOR_CONVERSIONS(uint, unsigned, suffix, rounding)          \
-  EMULATOR_CONVERSIONS(ll, long long, suffix, rounding)           \
-  EMULATOR_CONVERSIONS(ull, unsigned long long, suffix, rounding) \
-  inline float __double2float_##suffix(double x) { return emulator::to_real<float, rounding>(x); }
-EMULATOR_EACH_ROUNDING(EMULATOR_ROUNDED)
+}
+
+// A long double holds every 64-bit integer, so this rounds once.
+template <class Real, int kRounding, class T>
+Real to_real(T value) {
+  if constexpr (kRounding == FE_TONEAREST) return Real(value);
+  return rounded<kRounding>([](long double exact) { return Real(exact); }, static_cast<long double>(value));
+}
+
+}  // namespace emulator
+
+#define EMULATOR_ARITHMETIC(T, letter, fused, suffix, mode)                               \
+  inline T __##letter##add_##suffix(T a, T b) {                                           \
+    return emulator::rounded<mode>([](T x, T y) { return x + y; }, a, b);                 \
+  }                                                                                       \
+  inline T __##letter##sub_##suffix(T a, T b) { return __##letter##add_##suffix(a, -b); } \
+  inline T __##letter##mul_##suffix(T a, T b) {                                           \
+    return emulator::rounded<mode>([](T x, T y) { return x * y; }, a, b);                 \
+  }                                                                                       \
+  inline T __##letter##div_##suffix(T a, T b) {                                           \
+    return emulator::rounded<mode>([](T x, T y) { return x / y; }, a, b);                 \
+  }                                                                                       \
+  inline T __##letter##rcp_##suffix(T a) { return __##letter##div_##suffix(1, a); }       \
+  inline T __##letter##sqrt_##suffix(T a) {                                               \
+    return emulator::rounded<mode>([](T x) { return sqrt(x); }, a);                       \
+  }                                                                                       \
+  inline T __##fused##_##suffix(T a, T b, T c) {                                          \
+    return emulator::rounded<mode>([](T x, T y, T z) { return fma(x, y, z); }, a, b, c);  \
+  }
+#define EMULATOR_CONVERSIONS(name, Integer, suffix, mode)                                                          \
+  inline Integer __float2##name##_##suffix(float x) { return accelops::rounding::to_integer<Integer, mode>(x); }   \
+  inline Integer __double2##name##_##suffix(double x) { return accelops::rounding::to_integer<Integer, mode>(x); } \
+  inline float __##name##2float_##suffix(Integer x) { return emulator::to_real<float, mode>(x); }                  \
+  inline double __##name##2double_##suffix(Integer x) { return emulator::to_real<double, mode>(x); }
+#define EMULATOR_ROUNDED(suffix, mode)                        \
+  EMULATOR_ARITHMETIC(float, f, fmaf, suffix, mode)           \
+  EMULATOR_ARITHMETIC(double, d, fma, suffix, mode)           \
+  EMULATOR_CONVERSIONS(int, int, suffix, mode)                \
+  EMULATOR_CONVERSIONS(uint, unsigned, suffix, mode)          \
+  EMULATOR_CONVERSIONS(ll, long long, suffix, mode)           \
+  EMULATOR_CONVERSIONS(ull, unsigned long long, suffix, mode) \
+  inline float __double2float_##suffix(double x) { return emulator::to_real<float, mode>(x); }
+ACCELOPS_EACH_ROUNDING(EMULATOR_ROUNDED)
 #undef EMULATOR_ROUNDED
 #undef EMULATOR_CONVERSIONS
 #undef EMULATOR_ARITHMETIC

@@ -7,41 +7,21 @@
 #include <limits>
 #include <type_traits>
 
-// Expands `DEFINE(suffix, rounding)` for each of them.
-#define EMULATOR_EACH_ROUNDING(DEFINE) \
+#ifdef __HIP__
+#define ACCELOPS_ANYWHERE __host__ __device__ inline
+#else
+#define ACCELOPS_ANYWHERE inline
+#endif
+
+// Expands `DEFINE(suffix, mode)` for each of them.
+#define ACCELOPS_EACH_ROUNDING(DEFINE) \
   DEFINE(rn, FE_TONEAREST) DEFINE(rz, FE_TOWARDZERO) DEFINE(rd, FE_DOWNWARD) DEFINE(ru, FE_UPWARD)
 
-namespace emulator {
-
-// Hides a value from the compiler, which would otherwise move arithmetic across a change of rounding.
-template <class T>
-T pinned(T value) {
-  asm volatile("" : "+m"(value) : : "memory");
-  return value;
-}
-
-template <int kRounding, class Operation, class... Operands>
-auto rounded(Operation operation, Operands... operands) {
-  if constexpr (kRounding == FE_TONEAREST) {
-    return operation(operands...);
-  } else {
-    std::fesetround(kRounding);
-    const auto result = pinned(operation(pinned(operands)...));
-    std::fesetround(FE_TONEAREST);
-    return result;
-  }
-}
-
-// A long double holds every 64-bit integer, so this rounds once.
-template <class Real, int kRounding, class T>
-Real to_real(T value) {
-  if constexpr (kRounding == FE_TONEAREST) return Real(value);
-  return rounded<kRounding>([](long double exact) { return Real(exact); }, static_cast<long double>(value));
-}
+namespace accelops::rounding {
 
 // A GPU saturates. It turns NaN into zero, or into the top bit alone where either type has 64 bits.
 template <class Integer, int kRounding, class Real>
-Integer to_integer(Real value) {
+ACCELOPS_ANYWHERE Integer to_integer(Real value) {
   using Limits = std::numeric_limits<Integer>;
   if (value != value) return sizeof(Real) == 8 || sizeof(Integer) == 8 ? Integer(1ull << (8 * sizeof(Integer) - 1)) : 0;
   const Real whole = kRounding == FE_TONEAREST  ? std::rint(value)
@@ -54,7 +34,7 @@ Integer to_integer(Real value) {
 
 // The bits of a 16-bit float with `kFraction` bits of fraction: 10 for float16 and 7 for bfloat16.
 template <int kFraction, int kRounding = FE_TONEAREST>
-inline unsigned short narrowed(double value) {
+ACCELOPS_ANYWHERE unsigned short narrowed(double value) {
   constexpr int kBias = (1 << (14 - kFraction)) - 1, kInfinity = (2 * kBias + 1) << kFraction;
   constexpr uint64_t kLeadingOne = uint64_t(1) << 52;
   const uint64_t bits = __builtin_bit_cast(uint64_t, value);
@@ -73,29 +53,45 @@ inline unsigned short narrowed(double value) {
   return sign | (size < largest ? size : largest);
 }
 
+// The same for the commonest case, but quicker.
 template <int kFraction>
-inline float widened(unsigned short bits) {
+ACCELOPS_ANYWHERE unsigned short nearest(float value) {
+  const unsigned bits = __builtin_bit_cast(unsigned, value);
+  if constexpr (kFraction == 7) return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#ifdef __HIP_DEVICE_COMPILE__
+  return __builtin_bit_cast(unsigned short, _Float16(value));
+#else
+  return narrowed<kFraction>(value);
+#endif
+}
+
+template <int kFraction>
+ACCELOPS_ANYWHERE float widened(unsigned short bits) {
   if constexpr (kFraction == 7) return __builtin_bit_cast(float, unsigned(bits) << 16);
+#ifdef __HIP_DEVICE_COMPILE__
+  return float(__builtin_bit_cast(_Float16, bits));
+#else
   const unsigned size = bits & 0x7fff, sign = unsigned(bits & 0x8000) << 16;
   if (size < 0x400) return float(size) * (sign ? -0x1p-24f : 0x1p-24f);
   return __builtin_bit_cast(float, sign | ((size << 13) + (size < 0x7c00 ? 112u << 23 : 224u << 23)));
+#endif
 }
 
 // The next two keep a trace of what a double cannot hold in its last place, so that `narrowed` does not round twice.
 
 template <class Integer>
-double sticky(Integer value) {
+ACCELOPS_ANYWHERE double sticky(Integer value) {
   const bool negative = std::is_signed_v<Integer> && int64_t(value) < 0;
   uint64_t size = negative ? -uint64_t(value) : uint64_t(value);
   if (size >> 53 && size % 2048) size = (size - size % 2048) | 2048;
   return negative ? -double(size) : double(size);
 }
 
-inline double sticky_sum(double a, double b) {
+ACCELOPS_ANYWHERE double sticky_sum(double a, double b) {
   const double sum = a + b, from_b = sum - a, lost = (a - (sum - from_b)) + (b - from_b);
   const uint64_t bits = __builtin_bit_cast(uint64_t, sum);
-  if (!std::isfinite(sum) || lost == 0 || bits % 2) return sum;
+  if (!__builtin_isfinite(sum) || lost == 0 || bits % 2) return sum;
   return __builtin_bit_cast(double, (lost > 0) == (sum > 0) ? bits + 1 : bits - 1);
 }
 
-}  // namespace emulator
+}  // namespace accelops::rounding
