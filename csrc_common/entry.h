@@ -4,7 +4,9 @@
 // that sums are kept in. Each returns the name of the variant that ran, or throws a `Failure`.
 #pragma once
 
+#include <exception>
 #include <new>
+#include <string>
 
 #include "reader.h"
 
@@ -48,6 +50,10 @@ int status_of(accelops_call& call, Body body) {
     call.message = failure.message;
   } catch (const std::bad_alloc&) {
     call.message = "out of memory for a thread's tile; use fewer threads or smaller inputs";
+  } catch (const std::exception& error) {
+    static thread_local std::string message;
+    message = error.what();
+    call.message = message.c_str();
   }
   return ACCELOPS_FAILED;
 }

@@ -1,24 +1,90 @@
-"""Building `csrc_cuda` for the emulator."""
+"""How the emulator compiles kernels: accelops' own in `csrc_cuda`, and anyone's ordinary CUDA."""
 
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 import torch
 
 from ..builder._build import AVX2, Target, about, gpu_sources, host_compiler, includes
 from ..runtime._store import SOURCES
+from ._source import mirrored
 
-_FLAGS = "-std=c++17 -O1 -ffp-contract=off -fno-strict-aliasing -fPIC -fvisibility=hidden -Wall -Wno-unknown-pragmas"
-_WATCHED = ("-fsanitize=thread",)  # only its calls at every access: `memory.cpp` answers them
+_FLAGS = "-ffp-contract=off -fno-strict-aliasing -fPIC -fvisibility=hidden -Wno-unknown-pragmas -Wno-psabi"
+_OWN = "-std=c++17", "-O1", "-Wall", "-DEMULATED_OWN_KERNELS"
+_AS_NVCC = "-D__CUDA_ARCH__=900"
+# These only make the compiler call the hooks in `csrc_emulator/runtime/hooks.h`. No sanitizer's runtime is linked.
+_WATCHED = "-fsanitize=thread"
+_UNDEFINED = "-fsanitize=integer-divide-by-zero,shift-exponent,float-cast-overflow,bounds"
+_WRAPPED = "memcpy", "memmove", "memset", "__assert_fail"
+# The source pass gives these names to nvcc's macros in the user's files, so that torch's headers do not see them.
+_NVCC_MACROS = {"CUDACC": 1, "NVCC": 1, "CUDA_ARCH": 900, "CUDACC_VER_MAJOR": 13, "CUDACC_VER_MINOR": 0}
+
+
+@cache
+def _about(compiler: tuple[str, ...]) -> dict[str, str]:
+    return about(compiler)
+
+
+def _facts() -> dict[str, str]:
+    return _about(tuple(host_compiler()))
+
+
+def _common(warp: int, root: Path = SOURCES) -> list[str]:
+    quick = _facts()["machine"] == "x86_64" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return [*_FLAGS.split(), *AVX2 * quick, f"-DEMULATED_WARP={warp}", *includes("csrc_emulator", root=root)]
+
+
+def _watching() -> list[str]:
+    if "clang" in _facts()["compiler"]:
+        options = "-tsan-distinguish-volatile=1", "-tsan-instrument-func-entry-exit=0"
+        reads = "-tsan-instrument-read-before-write=1"
+        return [_WATCHED, *(word for option in (*options, reads) for word in ("-mllvm", option))]
+    return [_WATCHED, "--param=tsan-distinguish-volatile=1", "--param=tsan-instrument-func-entry-exit=0", "-Wno-tsan"]
+
+
+def host_flags(warp: int) -> list[str]:
+    """For a user's file that has no kernel. The C library's checked copies would get past the linker's wrappers."""
+    return [*_common(warp), "-fwrapv", "-U_FORTIFY_SOURCE"]
+
+
+def kernel_flags(warp: int) -> list[str]:
+    """For a user's `.cu` file. The debugging information gives a fault its line."""
+    macros = [f"-DEMULATED_{name}={value}" for name, value in _NVCC_MACROS.items()]
+    return [*host_flags(warp), *macros, "-O1", "-g1", *_watching(), _UNDEFINED, "-xc++"]
+
+
+def runtime(warp: int) -> dict[Path, Sequence[str]]:
+    command = [*host_compiler(), "-std=c++17", *host_flags(warp), "-O2", "-fopenmp", "-Wall"]
+    return dict.fromkeys(sorted((SOURCES / "csrc_emulator").glob("*.cpp")), command)
+
+
+def linker() -> list[str]:
+    return [*host_compiler(), "-fopenmp", *(f"-Wl,--wrap={name}" for name in _WRAPPED)]
+
+
+def user_target(
+    library: str, sources: Sequence[Path], warp: int, include_dirs: Sequence[Path] = (), flags: Sequence[str] = ()
+) -> Target:
+    """For sources that need no torch."""
+    mirror = mirrored(sources, include_dirs)
+    compilers = {}
+    for source in mirror.sources:
+        own = (
+            [*kernel_flags(warp), "-include", "cuda_runtime.h"]
+            if source.suffix == ".cu"
+            else ["-O1", *host_flags(warp)]
+        )
+        compilers[source] = [*host_compiler(), "-std=c++17", *own, *mirror.flags, *flags]
+    facts = _facts() | {"architectures": [f"warps of {warp}"], "user_sources": mirror.digest}
+    return Target(library, runtime(warp) | compilers, linker(), "a C++17 compiler with OpenMP (set CXX)", facts)
 
 
 def target(name: str, warp: int, headers: str, sanitize: Sequence[str] = (), root: Path = SOURCES) -> Target:
-    """Another sanitizer takes the place of the race check."""
-    facts = about(host_compiler())
-    quick = facts["machine"] == "x86_64" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    folders = includes("csrc_emulator", headers, "csrc_cuda/include", root=root)
-    compiler = [*host_compiler(), *_FLAGS.split(), *AVX2 * quick, f"-DEMULATED_WARP={warp}", *folders, *sanitize]
-    kernels = dict.fromkeys(gpu_sources(root), (*compiler, *(() if sanitize else _WATCHED), "-xc++"))
-    runtime = dict.fromkeys(sorted((root / "csrc_emulator").glob("*.cpp")), (*compiler, "-O2"))
-    facts["architectures"] = [f"warps of {warp}"]
-    return Target(f"libaccelops_{name}.so", kernels | runtime, compiler, "a C++17 compiler (set CXX)", facts)
+    """For accelops' own kernels. Another sanitizer takes the place of the race check."""
+    folders = includes(headers, "csrc_cuda/include", root=root)
+    compiler = [*host_compiler(), *_OWN, *[_AS_NVCC] * (warp == 32), *_common(warp, root), *folders, *sanitize]
+    kernels = dict.fromkeys(gpu_sources(root), (*compiler, *([] if sanitize else _watching()), "-xc++"))
+    parts = dict.fromkeys(sorted((root / "csrc_emulator").glob("*.cpp")), (*compiler, "-O2"))
+    facts = _facts() | {"architectures": [f"warps of {warp}"]}
+    return Target(f"libaccelops_{name}.so", kernels | parts, compiler, "a C++17 compiler (set CXX)", facts)

@@ -5,7 +5,9 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
+#ifndef EMULATED_WARP
 extern __shared__ uint4 shared_memory[];
+#endif
 
 namespace accelops {
 
@@ -52,7 +54,7 @@ __device__ __forceinline__ void* shared_start() {
   asm("" : "+r"(place));
   return __cvta_shared_to_generic(place);
 #else
-  return shared_memory;
+  return emulator::dynamic_shared();
 #endif
 }
 

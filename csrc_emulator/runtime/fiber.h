@@ -49,6 +49,7 @@ constexpr int kFrameWords = 40, kReturnWord = 0;
 // A stack that starts `entry` when it is switched to. `top` is aligned to 16 bytes, and `entry` never returns.
 inline void* new_fiber(char* top, void (*entry)()) {
   uintptr_t* const frame = reinterpret_cast<uintptr_t*>(top) - kFrameWords;
+  frame[kFrameWords - 1] = 0;  // A backtrace ends here.
   frame[kReturnWord] = reinterpret_cast<uintptr_t>(entry);
   return frame;
 }

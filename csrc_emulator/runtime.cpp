@@ -1,0 +1,191 @@
+// The emulator's runtime, of which each library has a copy: a launch from its checks to its report, and what Python
+// calls.
+//
+// Its parts are headers, so that the checks of an access are inlined into their hooks.
+#define EMULATOR_READ_ONLY
+#include "abi.h"
+#include "runtime/hooks.h"
+#include "runtime/repeats.h"
+
+#if __has_include(<sanitizer/asan_interface.h>)
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(...)
+#define ASAN_UNPOISON_MEMORY_REGION(...)
+#endif
+
+__thread uint3 threadIdx, blockIdx;
+__thread dim3 blockDim, gridDim;
+__thread int warpSize = EMULATED_WARP;
+
+namespace emulator {
+namespace {
+
+std::string refusal(const Launch& launch) {
+  const dim3 grid = launch.grid, block = launch.block;
+  const bool is_too_deep = block.x > kMostThreads || block.y > kMostThreads || block.z > (kIsAmd ? kMostThreads : 64);
+  if (!volume(block) || is_too_deep || volume(block) > kMostThreads) {
+    return "a block has no threads, or more than 1024, or more than 64 along z: it is " + text(block);
+  }
+  const uint64_t most_blocks = kIsAmd ? UINT32_MAX / block.x : INT32_MAX;  // AMD counts threads, in 32 bits.
+  if (!volume(grid) || grid.x > most_blocks || grid.y > 65535 || grid.z > 65535) {
+    return "a grid has no blocks, or too many: it is " + text(grid) + ", and the most is (" + text(most_blocks) +
+           ", 65535, 65535)";
+  }
+  if (launch.shared_bytes <= device().permitted_shared) return "";
+  return "a block asks for too much shared memory: " + text(launch.shared_bytes) + " bytes, where the most is " +
+         text(device().permitted_shared) +
+         (kIsAmd ? "" : "; cudaFuncSetAttribute raises that up to " + text(kMostShared));
+}
+
+Checks checks() {
+  if (device().checks) return *device().checks;
+  const char* const variable = std::getenv("ACCELOPS_EMULATOR_CHECKS");
+  const std::string name = variable ? variable : "";
+  if (name == "" || name == "basic") return Checks::kBasic;
+  if (name == "strict") return Checks::kStrict;
+  if (name == "all") return Checks::kAll;
+  throw Fault("ACCELOPS_EMULATOR_CHECKS is '" + name + "'; set it to basic, strict or all");
+}
+
+Worker& join(Run& run) {
+  Worker& worker = own_worker();
+  const Launch& launch = run.launch;
+  worker.run = &run;
+  worker.failed = false;
+  worker.spins = 0;
+  worker.run_time = ++worker.time;
+  worker.count = volume(launch.block);
+  uint3 index = {};
+  for (unsigned i = 0; i < worker.count; ++i) {
+    worker.threads[i].index = index;
+    if (++index.x < launch.block.x) continue;
+    index = index.y + 1 < launch.block.y ? uint3{0, index.y + 1, index.z} : uint3{0, 0, index.z + 1};
+  }
+  gridDim = launch.grid;
+  blockDim = launch.block;
+  warpSize = run.warp;
+  std::fill(std::begin(worker.recent), std::end(worker.recent), Range{});
+  if (!worker.thread_locals.end) worker.thread_locals = thread_local_range();
+  begin_shared(worker);
+  return worker;
+}
+
+// Where a barrier is missing, some thread is as far ahead of the others as it can be.
+void run_own_kernel(Run& run) {
+  Worker& worker = join(run);
+  Variable& shared = dynamic_variable(worker);
+  ASAN_POISON_MEMORY_REGION(worker.shared.data() + shared.end, kMostShared);
+  in_order(run.order, volume(run.launch.grid), [&](uint64_t block) {
+    clear(worker, shared);
+    run_block(worker, block);
+    return !worker.failed;
+  });
+  ASAN_UNPOISON_MEMORY_REGION(worker.shared.data() + shared.end, kMostShared);
+  exclusive::end_launch();
+}
+
+// The cores take the blocks in order, so a block may wait for an earlier one.
+void run_grid(Run& run) {
+  const Launch& launch = run.launch;
+  const uint64_t blocks = volume(launch.grid);
+  const uint64_t chunk = std::clamp<uint64_t>(blocks / 1024, 1, 1 + 4096 / volume(launch.block));
+  std::atomic<uint64_t> next = 0;
+  std::atomic<bool> out_of_memory = false;
+#pragma omp parallel if (blocks > 1 && !run.journal)
+  try {
+    Worker& worker = join(run);
+    for (uint64_t begin = 0; !worker.failed && (begin = next.fetch_add(chunk)) < blocks;) {
+      for (uint64_t i = begin; i < std::min(begin + chunk, blocks) && !worker.failed; ++i) {
+        const uint64_t block = run.order == Order::kDescending ? blocks - 1 - i : i;
+        worker.failed = block > run.faulty_block;
+        if (!worker.failed) run_block(worker, block);
+      }
+    }
+  } catch (const std::bad_alloc&) {
+    out_of_memory = true;
+  }
+  if (out_of_memory) throw Fault("the emulator is out of memory; it reserves 400 MB of address space for each core");
+}
+
+// Throws if the launch writes something else in this order and with this warp size. `cause` begins that message.
+void require_the_same(const Run& first, Order order, unsigned warp, const std::string& cause) {
+  Journal journal;
+  Run second{first.launch, first.checks, order, warp, true, &journal, first.ranges};
+  const std::optional<Write> change = repeat(*first.journal, journal, warp != first.warp, [&] { run_grid(second); });
+  if (second.gave_up_waiting) return;
+  if (second.fault) throw Fault(cause + ", " + described(*second.fault, first.launch));
+  if (!change) return;
+  const Report report{cause + ", this write leaves another value", change->block, change->thread, {}, {change->call}};
+  throw Fault(described(report, first.launch));
+}
+
+void run_again(const Run& first) {
+  if (first.journal->full) {
+    return warn(title(first.launch) + ", writes too much to be run again in another order; check it on smaller inputs");
+  }
+  const std::string lanes = first.read_an_absent_lane ? ", or on a shuffle from a lane that takes no part" : "";
+  require_the_same(first, Order::kDescending, first.warp,
+                   "the result depends on the order of the threads" + lanes + ": in reverse order");
+  if (first.checks != Checks::kAll || first.launch.knows_its_warp) return;
+  const unsigned other = first.warp == 32 ? 64 : 32;
+  require_the_same(first, first.order, other, "the result depends on the warp size: with " + text(other) + " lanes");
+}
+
+}  // namespace
+
+void launch(const Launch& launch) {
+  if (watched) fail("a kernel launches another, which the emulator does not model");
+  const std::lock_guard<std::recursive_mutex> hold(device().lock);
+  if (const std::string reason = refusal(launch); !reason.empty()) {
+    throw Fault("a device would refuse " + title(launch) + ": " + reason);
+  }
+  use_stream(launch.stream);
+  ++launch.kernel.launches;
+  Journal journal;
+  Run run{launch, kOwnKernels ? Checks::kBasic : checks(), kOwnKernels ? Order::kShuffled : Order::kAscending,
+          EMULATED_WARP};
+  if (kOwnKernels) {
+    run_own_kernel(run);
+  } else {
+    run.ranges = allowed_ranges({launch.arguments_begin, launch.arguments_end});
+    run.journal = run.checks == Checks::kBasic ? nullptr : &journal;
+    run_grid(run);
+  }
+  if (run.fault) throw Fault(described(*run.fault, launch));
+  for (const auto& each : run.findings) warn(described(each.second, launch));
+  if (run.journal) run_again(run);
+}
+
+Kernel& enrol(const char* name) {
+  const std::lock_guard<std::recursive_mutex> hold(device().lock);
+  return device().kernels.emplace_back(Kernel{name, 0});
+}
+
+void use_stream(void* stream) { device().last_stream = stream; }
+
+// A launch does not say which function it runs, so one kernel's permission counts for all of the library's.
+void permit_shared(size_t bytes) { device().permitted_shared = std::max(device().permitted_shared, bytes); }
+
+}  // namespace emulator
+
+// A line for each launch in the source, with its count and the kernel's name.
+ACCELOPS_EXPORT const char* accelops_emulator_launches() {
+  const std::lock_guard<std::recursive_mutex> hold(emulator::device().lock);
+  static thread_local std::string lines;
+  lines.clear();
+  for (const emulator::Kernel& each : emulator::device().kernels) {
+    lines += std::to_string(each.launches) + " " + each.name + "\n";
+  }
+  return lines.c_str();
+}
+
+// A negative level leaves the choice to the environment.
+ACCELOPS_EXPORT void accelops_emulator_set_checks(int level) {
+  emulator::device().checks = level < 0 ? std::nullopt : std::optional(emulator::Checks(level));
+}
+
+ACCELOPS_EXPORT void accelops_emulator_set_warn(void (*warn)(const char*)) { emulator::device().warn = warn; }
+ACCELOPS_EXPORT void accelops_emulator_allow(const void* begin, size_t bytes) { emulator::allow(begin, bytes); }
+ACCELOPS_EXPORT void accelops_emulator_forget() { emulator::forget(); }
+ACCELOPS_EXPORT void* accelops_emulator_last_stream() { return emulator::device().last_stream; }

@@ -1,0 +1,171 @@
+// Global memory: what a kernel may touch, and the checks of each access to it.
+#pragma once
+
+#include <link.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+
+#include "reports.h"
+
+namespace emulator {
+
+void (*before_launch)() = nullptr;
+
+namespace {
+
+// Calls body(segment, begin) for each of this library's segments. Its thread-local one begins at this thread's copy.
+template <class Body>
+void each_segment(Body body) {
+  const auto visit = [](dl_phdr_info* library, size_t, void* given) {
+    bool is_ours = false;
+    for (int pass = 0; pass < 2; ++pass) {
+      for (int i = 0; i < library->dlpi_phnum; ++i) {
+        const ElfW(Phdr) & segment = library->dlpi_phdr[i];
+        const uintptr_t begin = library->dlpi_addr + segment.p_vaddr;
+        if (pass == 0) is_ours |= segment.p_type == PT_LOAD && uintptr_t(&before_launch) - begin < segment.p_memsz;
+        if (pass == 0 || !is_ours) continue;
+        (*static_cast<Body*>(given))(segment, segment.p_type == PT_TLS ? uintptr_t(library->dlpi_tls_data) : begin);
+      }
+    }
+    return int(is_ours);
+  };
+  dl_iterate_phdr(visit, &body);
+}
+
+// They hold constants, and __device__ and __constant__ variables.
+std::vector<Range> static_ranges() {
+  std::vector<Range> ranges;
+  each_segment([&](const ElfW(Phdr) & segment, uintptr_t begin) {
+    if (segment.p_type == PT_LOAD) ranges.push_back({begin, begin + segment.p_memsz, bool(segment.p_flags & PF_W)});
+  });
+  return ranges;
+}
+
+Range thread_local_range() {
+  Range range;
+  each_segment([&](const ElfW(Phdr) & segment, uintptr_t begin) {
+    if (segment.p_type == PT_TLS) range = {begin, begin + segment.p_memsz};
+  });
+  return range;
+}
+
+std::vector<Range> allowed_ranges(Range arguments) {
+  if (before_launch) before_launch();
+  static const std::vector<Range> statics = static_ranges();
+  std::vector<Range> all = device().announced;
+  all.insert(all.end(), statics.begin(), statics.end());
+  all.push_back(arguments);
+  for (const auto& [begin, bytes] : device().allocations) all.push_back({uintptr_t(begin), uintptr_t(begin) + bytes});
+  std::sort(all.begin(), all.end(), [](const Range& a, const Range& b) { return a.begin < b.begin; });
+  std::vector<Range> merged;
+  for (const Range& range : all) {
+    if (range.begin >= range.end) continue;
+    if (merged.empty() || range.begin >= merged.back().end) merged.push_back(range);
+    merged.back().end = std::max(merged.back().end, range.end);
+  }
+  return merged;
+}
+
+// The range that holds the address, or else the closest.
+const Range& nearest(const std::vector<Range>& ranges, uintptr_t address) {
+  const auto is_before = [](uintptr_t at, const Range& range) { return at < range.begin; };
+  const auto after = std::upper_bound(ranges.begin(), ranges.end(), address, is_before);
+  if (after == ranges.begin()) return *after;
+  const Range& before = after[-1];
+  return after == ranges.end() || address < before.end || address - before.end < after->begin - address ? before
+                                                                                                        : *after;
+}
+
+std::string out_of_bounds(const Range& range, uintptr_t address, size_t bytes, Access access) {
+  const std::string what =
+      std::string(access == Access::kRead ? "a read" : "a write") + " of " + text(bytes) + " bytes";
+  if (range.holds(address, bytes)) return what + " changes a constant";
+  if (address < 4096) return what + " is out of bounds, through a null pointer";
+  const int64_t offset = address - range.begin;
+  const int64_t size = range.end - range.begin;
+  if (offset < -size - 4096 || offset > 2 * size + 4096) {
+    return what + " is out of bounds, far from any tensor or allocation; its pointer may be the host's, or freed";
+  }
+  return what + " is out of bounds, at byte " + std::to_string(offset) + " of an allocation of " + text(size);
+}
+
+__attribute__((noinline)) void look_for(Worker& worker, uintptr_t address, size_t bytes, Access access) {
+  const Range range = [&] {
+    const Unwatched unwatched;
+    return worker.thread_locals.holds(address, bytes) ? worker.thread_locals : nearest(worker.run->ranges, address);
+  }();
+  const bool is_inside = address + bytes > address && range.holds(address, bytes);
+  if (is_inside && (range.writable || access == Access::kRead)) {
+    worker.recent[worker.oldest++ % std::size(worker.recent)] = range;
+    return;
+  }
+  // A GPU's allocations have slack, so a read just outside one often goes unnoticed. Within its pages it is safe here.
+  const auto what = [&] { return out_of_bounds(range, address, bytes, access); };
+  const Range pages = {range.begin & -4096, (range.end + 4095) & -4096};
+  if (access != Access::kRead || address + bytes < address || !pages.holds(address, bytes)) fault(worker, what);
+  finding(worker, what);
+}
+
+void note(Worker& worker, uintptr_t address, size_t bytes, void* call, bool inexact) {
+  if (worker.thread_locals.holds(address, bytes)) return;
+  const Unwatched unwatched;
+  Journal& journal = *worker.run->journal;
+  journal.full |= !worker.run->is_a_repeat && journal.writes.size() >= Journal::kMostWrites;
+  if (journal.full) return;
+  journal.writes.push_back({address, call, worker.block, uint32_t(bytes), uint16_t(worker.self), inexact});
+  const char* const data = reinterpret_cast<const char*>(address);
+  journal.before.insert(journal.before.end(), data, data + bytes);
+}
+
+__attribute__((always_inline)) inline void check_global(Worker& worker, uintptr_t address, size_t bytes,
+                                                        Access access) {
+  for (const Range& range : worker.recent) {
+    if (address - range.begin < range.end - range.begin && address + bytes <= range.end &&
+        (access == Access::kRead || range.writable)) {
+      return;
+    }
+  }
+  look_for(worker, address, bytes, access);
+}
+
+}  // namespace
+
+void allow(const void* begin, size_t bytes) {
+  const std::lock_guard<std::recursive_mutex> hold(device().lock);
+  device().announced.push_back({uintptr_t(begin), uintptr_t(begin) + bytes});
+}
+
+void forget() {
+  const std::lock_guard<std::recursive_mutex> hold(device().lock);
+  device().announced.clear();
+}
+
+// It starts as NaN, so that what nothing has written shows.
+void* allocate(size_t bytes) {
+  void* data = nullptr;
+  if (posix_memalign(&data, 256, std::max<size_t>(bytes, 1))) return nullptr;
+  std::memset(data, 0xff, bytes);
+  const std::lock_guard<std::recursive_mutex> hold(device().lock);
+  device().allocations[data] = bytes;
+  return data;
+}
+
+bool release(void* address) {
+  const std::lock_guard<std::recursive_mutex> hold(device().lock);
+  if (!device().allocations.erase(address)) return false;
+  std::free(address);
+  return true;
+}
+
+void check_extent(const void* begin, size_t bytes, const char* function) {
+  if (kOwnKernels) return;
+  const std::lock_guard<std::recursive_mutex> hold(device().lock);
+  const Range range = nearest(allowed_ranges({}), uintptr_t(begin));
+  if (!range.holds(uintptr_t(begin), 1) || bytes <= range.end - uintptr_t(begin)) return;
+  throw Fault(std::string(function) + " of " + text(bytes) + " bytes is out of bounds, as only " +
+              text(range.end - uintptr_t(begin)) + " are left in its allocation");
+}
+
+}  // namespace emulator
