@@ -70,7 +70,6 @@ void begin_atomic(void* address, size_t bytes, bool inexact) {
 
 }  // namespace emulator
 
-#pragma GCC visibility push(hidden)
 extern "C" {
 using emulator::Access;
 #define CALLER __builtin_return_address(0)
@@ -188,4 +187,3 @@ void __ubsan_handle_out_of_bounds(const emulator::Location* location, uintptr_t)
 }
 #endif
 }
-#pragma GCC visibility pop
