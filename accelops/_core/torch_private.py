@@ -291,7 +291,7 @@ _find_builtin = _needed_by(_CUDA_AS, "torch.jit._builtins:_find_builtin")
 _DeviceContext = _find("torch.utils._device:DeviceContext", _CUDA_AS)
 
 
-def device_context() -> type:
+def device_context() -> Any:
     """The mode behind `with torch.device` and `torch.set_default_device`."""
     return _DeviceContext or refuse(_CUDA_AS)
 

@@ -73,7 +73,7 @@ def _decorator(original: Function, *args: object, device_type: str, **kwargs: ob
 
 
 def _only_cuda_casts(operator: Any) -> bool:
-    keys = torch.DispatchKey  # type: ignore[attr-defined]
+    keys = torch.DispatchKey
     try:
         return operator.has_kernel_for_dispatch_key(keys.AutocastCUDA) and not operator.has_kernel_for_dispatch_key(
             keys.AutocastCPU

@@ -23,6 +23,7 @@ def install() -> None:
         answer(module, "is_nccl_available", lambda: True)
         for name in "init_process_group", "new_group", "barrier":
             around(module, name, _with_gloo)
+        around(module, "all_reduce", _all_reduce)
     for module in dist, dist.device_mesh:
         around(module, "init_device_mesh", _mesh)
     around(nn.parallel.DistributedDataParallel, "__init__", _distributed_data_parallel)
@@ -59,12 +60,24 @@ def _call_in_parallel(
 
 def _with_gloo(original: Function, *args: object, **kwargs: object) -> object:
     call = inspect.signature(original).bind(*args, **kwargs)
-    if "nccl" in str(call.arguments.get("backend")).lower():
+    backend = call.arguments.get("backend")
+    by_default = backend is None and original.__name__ == "init_process_group"  # A CUDA build of torch chooses NCCL.
+    if by_default or "nccl" in str(backend).lower():
         call.arguments["backend"] = "gloo"
         call.arguments.pop("pg_options", None)
     real(call.arguments.pop("device_id", None))
     call.arguments.pop("device_ids", None)
     return original(*call.args, **call.kwargs)
+
+
+def _all_reduce(
+    original: Function, tensor: Tensor, op: Any = None, group: Any = None, async_op: bool = False
+) -> object:
+    """torch 2.7's gloo has no average."""
+    if op is not None and op == dist.ReduceOp.AVG and dist.get_rank(group) >= 0:
+        tensor.detach().div_(dist.get_world_size(group))
+        op = None
+    return original(tensor, dist.ReduceOp.SUM if op is None else op, group, async_op)
 
 
 def _mesh(original: Function, device_type: str, *args: object, **kwargs: object) -> object:
@@ -93,7 +106,10 @@ class _SumOverRanks(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _SumOverRanks.apply(grad, ctx.group), None
+        return _sum_over_ranks(grad, ctx.group), None
+
+
+_sum_over_ranks: Function = _SumOverRanks.apply
 
 
 def _normalise(original: Function, layer: Any, input: Tensor) -> Tensor:
@@ -107,7 +123,7 @@ def _normalise(original: Function, layer: Any, input: Tensor) -> Tensor:
     values = input.movedim(1, -1).double()
     rows = values.reshape(-1, layer.num_features)
     local = torch.stack([rows.sum(0), rows.square().sum(0), rows.new_full([layer.num_features], len(rows))])
-    total, squares, count = _SumOverRanks.apply(local, group)
+    total, squares, count = _sum_over_ranks(local, group)
     mean = total / count
     variance = (squares / count - mean.square()).clamp(min=0)
     if layer.track_running_stats:

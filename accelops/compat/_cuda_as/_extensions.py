@@ -43,7 +43,8 @@ def install() -> None:
     show(module, "CUDA_HOME", lambda: os.environ.get("CUDA_HOME"))
     _route(module, "load", _load)
     _route(module, "load_inline", _load_inline)
-    replace(module, "CUDAExtension", lambda *args, **kwargs: _cuda_extension(*args, **kwargs))
+    replace(module, "CUDAExtension", _cuda_extension)
+    around(module.BuildExtension, "run", _run)
     around(module.BuildExtension, "build_extensions", _build_extensions)
     around(module.BuildExtension, "get_ext_filename", _filename)
 
@@ -134,6 +135,20 @@ def _filename(original: Function, command: Any, name: str) -> object:
     return original(command, name)
 
 
+def _stub(command: Any, extension: Any) -> Path:
+    return Path(command.get_ext_fullpath(extension.name)).with_name(f"{extension.name.rpartition('.')[2]}.py")
+
+
+def _run(original: Function, command: Any) -> None:
+    """Only here does the command tell where a file ends up, since it builds elsewhere and then copies it there."""
+    for stub in (_stub(command, each) for each in command.extensions or () if _is_emulated(each)):
+        if stub.exists() and not stub.read_bytes().startswith(_STUB.partition("\n")[0].encode()):
+            raise RuntimeError(f"accelops run --cuda-as would overwrite {stub} with the extension; rename that file")
+        for real in filter(Path.exists, map(stub.with_suffix, EXTENSION_SUFFIXES)):
+            raise RuntimeError(f"{real} would hide what accelops run --cuda-as builds; delete it, or use a fresh copy")
+    original(command)
+
+
 def _build_extensions(original: Function, command: Any) -> None:
     extensions = command.extensions
     for extension in filter(_is_emulated, extensions):
@@ -148,10 +163,7 @@ def _build_extensions(original: Function, command: Any) -> None:
 
 def _build(command: Any, extension: Any) -> None:
     name = command.get_ext_fullname(extension.name)
-    stub = Path(command.get_ext_fullpath(extension.name)).with_name(f"{name.rpartition('.')[2]}.py")
-    for real in (stub.with_suffix(suffix) for suffix in EXTENSION_SUFFIXES):
-        if real.exists():
-            raise RuntimeError(f"{real} would hide what accelops run --cuda-as builds; delete it, or use a fresh copy")
+    stub = _stub(command, extension)
     sources = [os.path.abspath(source) for source in extension.sources]
     options = _options(extension)
     library = _emulator().build(name.rpartition(".")[2], sources, _device.emulator(), **options)

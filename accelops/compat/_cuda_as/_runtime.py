@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..._core import torch_private
 from . import _device
-from ._patch import Function, answer, refuse, show
+from ._patch import Function, answer, refuse, replace, show
 
 _CAPABILITY = 8, 0
 _MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
@@ -133,7 +133,10 @@ class _Graph:
 
 
 def _install_questions() -> None:
-    """torch's own code must go on finding no GPU."""
+    """torch's own code must find no GPU, even on a node that has one."""
+    for module in torch.cuda, torch.accelerator:
+        replace(module, "is_available", lambda: False)
+        replace(module, "device_count", lambda: 0)
     answer(torch.cuda, "is_available", lambda: True)
     answer(torch.cuda, "is_initialized", lambda: True)
     answer(torch.cuda, "device_count", _device.count)

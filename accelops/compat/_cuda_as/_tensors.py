@@ -52,7 +52,8 @@ def install() -> None:
     _install_defaults()
     torch.Generator = _Generator  # type: ignore[misc]
     torch.serialization.register_package(15, lambda storage: None, _restored)  # CUDA's own comes at 20.
-    around(torch.jit, "load", _load_script)
+    if hasattr(torch.jit, "load"):  # torch 2.16 has none.
+        around(torch.jit, "load", _load_script)
     around(torch.utils.data.DataLoader, "__init__", _loader)
     os.register_at_fork(after_in_child=_device.forget)
 
@@ -288,7 +289,7 @@ class _Generator(_RealGenerator, metaclass=_GeneratorType):
         return _RealGenerator(CPU if is_cuda(device) else device)
 
 
-def _restored(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage | None:
+def _restored(storage: Any, location: str) -> Any:
     """A checkpoint may come from any GPU, and `map_location` may name any."""
     return storage if is_cuda(location) else None
 
