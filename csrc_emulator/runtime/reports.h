@@ -36,7 +36,7 @@ void keep_fault(Worker& worker, Report report) {
 template <class Describe>
 [[noreturn]] __attribute__((noinline, cold)) void fault(Worker& worker, Describe describe, Site site = {},
                                                         void* other_call = nullptr) {
-  watched = nullptr;
+  watch(nullptr);
   keep_fault(worker, report_here(worker, describe(), site, other_call));
   void* abandoned;
   accelops_switch_fiber(&abandoned, worker.scheduler);

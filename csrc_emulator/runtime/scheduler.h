@@ -114,9 +114,9 @@ void run_warp(Worker& worker, unsigned first, unsigned lanes) {
     worker.queued = 0;
     in_order(worker.run->order, lanes, enqueue);
     if (worker.queued) {
-      watched = &worker;
+      watch(&worker);
       hand_over(worker, &worker.scheduler);
-      watched = nullptr;
+      watch(nullptr);
     }
     last_to_run = State::kReady;
   } while (!worker.failed && worker.exchanging && settle_exchanges(worker, first, lanes));

@@ -158,11 +158,18 @@ struct Worker {
 // A kernel's own code is running on this core, and its accesses are checked.
 thread_local Worker* watched = nullptr;
 
+// The compiler takes memset and its kin to read no variable of ours, and would move this store past them.
+void watch(Worker* worker) {
+  asm volatile("" ::: "memory");
+  watched = worker;
+  asm volatile("" ::: "memory");
+}
+
 // Goes around the runtime's calls of library code, which the linker may have taken from a kernel's object file.
 class Unwatched {
  public:
-  Unwatched() : before_(watched) { watched = nullptr; }
-  ~Unwatched() { watched = before_; }
+  Unwatched() : before_(watched) { watch(nullptr); }
+  ~Unwatched() { watch(before_); }
 
  private:
   Worker* before_;
