@@ -1,21 +1,38 @@
-// Hipifies `csrc_cuda`: the HIP compiler finds this header in place of CUDA's.
+// Hipifies CUDA, ours and the user's: the HIP compiler finds this header in place of NVIDIA's.
 #pragma once
 
+// `mapping/` has CUDA's own versions of these. HIP's differ in their masks, results or overloads.
+#define HIP_DISABLE_WARP_SYNC_BUILTINS
+#undef HIP_ENABLE_WARP_SYNC_BUILTINS
+#define __ffs hip_ffs
+#define __ffsll hip_ffsll
+#define __hadd hip_hadd
+#define __rhadd hip_rhadd
+#define __uhadd hip_uhadd
+#define __urhadd hip_urhadd
+#define atomicMax hip_atomicMax
+#define atomicMin hip_atomicMin
 #include <hip/hip_runtime.h>
+#undef __ffs
+#undef __ffsll
+#undef __hadd
+#undef __rhadd
+#undef __uhadd
+#undef __urhadd
+#undef atomicMax
+#undef atomicMin
 
-#define cudaDevAttrComputeCapabilityMajor hipDeviceAttributeComputeCapabilityMajor
-#define cudaDevAttrMultiProcessorCount hipDeviceAttributeMultiprocessorCount
-#define cudaDeviceAttr hipDeviceAttribute_t
-#define cudaDeviceGetAttribute hipDeviceGetAttribute
-#define cudaDriverGetVersion hipDriverGetVersion
-#define cudaError_t hipError_t
-#define cudaFuncAttributes hipFuncAttributes
-#define cudaFuncGetAttributes(attributes, kernel) hipFuncGetAttributes(attributes, (const void*)(kernel))
-#define cudaGetDevice hipGetDevice
-#define cudaGetErrorString hipGetErrorString
-#define cudaGetLastError hipGetLastError
-#define cudaLaunchKernel(kernel, ...) hipLaunchKernel((const void*)(kernel), __VA_ARGS__)
-#define cudaMemsetAsync hipMemsetAsync
-#define cudaSetDevice hipSetDevice
-#define cudaStream_t hipStream_t
-#define cudaSuccess hipSuccess
+#include "mapping/atomics.h"
+#include "mapping/device_math.h"
+#include "mapping/runtime_api.h"
+#include "mapping/warp.h"
+
+#define __grid_constant__
+
+// Code asks for these before it uses what is mapped here, and often does nothing without them. The emulators say the
+// same.
+#define CUDART_VERSION 13000
+#define __CUDACC__ 1
+#ifdef __HIP_DEVICE_COMPILE__
+#define __CUDA_ARCH__ 900
+#endif

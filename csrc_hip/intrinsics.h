@@ -21,7 +21,9 @@ using NativeHalf = _Float16;
 __device__ __forceinline__ void* shared_start() { return shared_memory; }
 #endif
 
-__device__ __forceinline__ float from_float16(unsigned short bits) { return float(__builtin_bit_cast(NativeHalf, bits)); }
+__device__ __forceinline__ float from_float16(unsigned short bits) {
+  return float(__builtin_bit_cast(NativeHalf, bits));
+}
 
 __device__ __forceinline__ unsigned to_float16s(float low, float high) {
   const auto round = [](float value) -> unsigned { return __builtin_bit_cast(unsigned short, NativeHalf(value)); };

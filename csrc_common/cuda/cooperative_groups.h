@@ -16,11 +16,11 @@ class thread_group {
   __device__ unsigned size() const { return tile_ ? tile_ : accelops::lanes::block_size(); }
   __device__ unsigned num_threads() const { return size(); }
   __device__ unsigned thread_rank() const { return accelops::lanes::rank_in_block() % size(); }
-  __device__ void sync() const {
+  __device__ void sync(ACCELOPS_CALLER) const {
     if (tile_) {
       __syncwarp(accelops::lanes::of_tile(tile_));
     } else {
-      __syncthreads();
+      accelops::lanes::sync_block(site);
     }
   }
 
@@ -37,7 +37,7 @@ struct thread_block : thread_group {
   __device__ static dim3 thread_index() { return dim3(threadIdx.x, threadIdx.y, threadIdx.z); }
   __device__ static dim3 dim_threads() { return dim3(blockDim.x, blockDim.y, blockDim.z); }
   __device__ static dim3 group_dim() { return dim_threads(); }
-  __device__ static void sync() { __syncthreads(); }
+  __device__ static void sync(ACCELOPS_CALLER) { accelops::lanes::sync_block(site); }
 };
 
 struct grid_group {
@@ -140,7 +140,7 @@ class thread_block_tile : public thread_group {
 __device__ inline thread_block this_thread_block() { return {}; }
 __device__ inline grid_group this_grid() { return {}; }
 __device__ inline thread_block_tile<1> this_thread() { return thread_block_tile<1>(1); }
-__device__ inline coalesced_group coalesced_threads() { return {accelops::lanes::Mask(__activemask()), 0, 1}; }
+__device__ inline coalesced_group coalesced_threads(ACCELOPS_CALLER) { return {accelops::lanes::active(site), 0, 1}; }
 
 template <unsigned kSize, class Parent>
 __device__ thread_block_tile<kSize, Parent> tiled_partition(const Parent& parent) {
@@ -156,10 +156,9 @@ __device__ coalesced_group labeled_partition(const thread_block_tile<kSize, Pare
   return coalesced_group(members, __popc(leaders & ((1u << leader) - 1)), __popc(leaders));
 }
 
-template <class Group>
-__device__ void sync(const Group& group) {
-  group.sync();
-}
+__device__ inline void sync(const thread_group& group, ACCELOPS_CALLER) { group.sync(site); }
+__device__ inline void sync(const coalesced_group& group) { group.sync(); }
+__device__ void sync(const grid_group&) = delete;  // accelops has no cooperative launches: use two kernels.
 
 // Reductions and scans, over a tile or a coalesced group
 

@@ -11,6 +11,17 @@ using Mask = unsigned;
 using Mask = unsigned long long;
 #endif
 
+// The emulator tells waits apart, and names them, by the caller's place in the source.
+#ifdef EMULATED_WARP
+#define ACCELOPS_CALLER EMULATOR_CALLER
+inline void sync_block(emulator::Site site) { __syncthreads(site); }
+inline Mask active(emulator::Site site) { return __activemask(site); }
+#else
+#define ACCELOPS_CALLER int site = 0
+__device__ inline void sync_block(int) { __syncthreads(); }
+__device__ inline Mask active(int) { return __activemask(); }
+#endif
+
 __device__ inline unsigned block_size() { return blockDim.x * blockDim.y * blockDim.z; }
 __device__ inline unsigned rank_in_block() {
   return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;

@@ -1,0 +1,3 @@
+#pragma once
+
+#include "../csrc_common/cuda/cooperative_groups.h"
