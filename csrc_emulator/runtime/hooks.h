@@ -33,7 +33,7 @@ __attribute__((always_inline)) inline void check(const void* pointer, size_t byt
             [=] { return std::string(bytes == 8 ? "an " : "a ") + text(bytes) + "-byte access is misaligned"; });
     }
   }
-  if (!kOwnKernels && (traits.is_volatile || access == Access::kAtomic)) spin(worker);
+  if (!kOwnKernels && (traits.is_volatile || access == Access::kAtomic)) spin(worker, access);
   if (traits.inexact && worker.run->journal) worker.run->journal->inexact = true;
   if (worker.shared.holds(address)) {
     return check_shared(worker, worker.shared.offset(address), bytes, access, traits.is_volatile, call);

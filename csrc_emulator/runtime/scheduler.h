@@ -37,6 +37,7 @@ Thread& take_turn(Worker& worker) {
 void start(Worker& worker, Thread& thread) {
   thread.stack_top = worker.stack_top;
   thread.last_shared = Access::kNone;
+  thread.polls = 0;
   worker.states[worker.self] = State::kReady;
 }
 
@@ -83,6 +84,7 @@ void wait(Worker& worker, State state) {
   Thread& self = worker.threads[worker.self];
   worker.states[worker.self] = state;
   self.last_shared = Access::kNone;
+  self.polls = 0;
   hand_over(worker, &self.registers);
 }
 
@@ -93,10 +95,12 @@ void yield(Worker& worker) {
 }
 
 // An atomic or volatile access may be a part of a loop that waits for another thread.
-void spin(Worker& worker) {
+void spin(Worker& worker, Access access) {
   constexpr uint64_t kPatience = 1 << 28;  // This takes seconds.
-  if (++worker.spins % 61 == 0) yield(worker);
-  if (worker.spins < kPatience) return;
+  Thread& self = worker.threads[worker.self];
+  self.polls = access == Access::kWrite ? 0 : self.polls + 1;
+  if (self.polls == 64) yield(worker);
+  if (++worker.spins < kPatience) return;
   worker.run->gave_up_waiting = true;
   fail(
       "the block seems to wait for ever, perhaps for a block that has not started: the emulator runs one on each core");

@@ -98,7 +98,8 @@ struct Thread {
   void* registers;  // This is its stack pointer while it waits.
   char* stack_top;
   uint3 index;
-  Access last_shared;  // It counts since the thread last waited.
+  Access last_shared;  // This and the next count since the thread last waited.
+  uint8_t polls;
   uint64_t synced;     // This is the time of its last exchange.
   Site site;
   Offer offer;
