@@ -34,6 +34,7 @@ _INSTRUCTION_SETS: dict[str, dict[str, Sequence[str]]] = {
 }
 _CPU_FLAGS = "-std=c++17 -O2 -ftree-vectorize -ffp-contract=fast -fopenmp -fPIC -fvisibility=hidden -Wall -Wno-psabi"
 _ERROR = re.compile(r"\b(error|fatal)\b[^:\n]{0,12}:|undefined reference|multiple definition")
+_CONTEXT = re.compile(r"(required|inlined|included) from|: in function")
 _LINES_SHOWN = 30
 
 
@@ -137,5 +138,5 @@ def _first_errors(printed: Sequence[str]) -> list[str]:
     failed = next((place for place, line in enumerate(printed) if line.startswith("FAILED: ")), -2)
     said = [line for line in printed[failed + 2 :] if not line.startswith("ninja: build stopped")]  # past the command
     first = next((place for place, line in enumerate(said) if _ERROR.search(line)), 0)
-    led_there = [line for line in said[:first] if re.search(r"required from|inlined from|included from", line)]
+    led_there = [line for line in said[:first] if _CONTEXT.search(line)]
     return [*led_there[-5:], *said[first : first + _LINES_SHOWN]]

@@ -195,8 +195,8 @@ def test_the_entry_gets_each_kind_of_argument_by_name(backend, sums):
 @pytest.mark.parametrize(
     ("mode", "message"),
     [
-        ("overrun", r"sum_by_threads.*test_sources\.cu:LINE"),
-        ("workspace-overrun", r"sum_by_threads.*test_sources\.cu:LINE"),
+        ("overrun", r"test_sources\.cu:LINE: a write .* at byte 12 of .* 12.*sum_by_threads"),
+        ("workspace-overrun", r"test_sources\.cu:LINE: a write .* at byte 12 of .* 12.*sum_by_threads"),
         ("huge-block", "2048"),
         ("huge-workspace", "allocate"),
         ("runtime-error", "row_sums failed: invalid device"),
