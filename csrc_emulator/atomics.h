@@ -33,9 +33,10 @@ Vector add_each_atomically(Vector* address, Vector value) {
 #define EMULATOR_ATOMIC_SUM(T)                                 \
   EMULATOR_IN_EACH_SCOPE(T, atomicAdd, (T * address, T value), \
                          emulator::add_atomically(address, [=](T old) { return old + value; }))
+// A loop of these often sums floats, whose last bits then depend on the order.
 #define EMULATOR_ATOMIC_SWAP(T)                                            \
   EMULATOR_IN_EACH_SCOPE(T, atomicCAS, (T * address, T expected, T value), \
-                         emulator::atomically(address, [=](T old) { return old == expected ? value : old; }))
+                         emulator::add_atomically(address, [=](T old) { return old == expected ? value : old; }))
 #define EMULATOR_ATOMIC_LOGIC(T)                 \
   EMULATOR_ATOMIC(T, atomicMin, min(old, value)) \
   EMULATOR_ATOMIC(T, atomicMax, max(old, value)) \

@@ -18,6 +18,9 @@
 
 // The types
 
+struct __half;
+struct __nv_bfloat16;
+
 struct ACCELOPS_RAW_HALF {
   unsigned short x;
 };
@@ -31,10 +34,14 @@ struct HALF {
   constexpr HALF(const ACCELOPS_RAW_HALF& raw) : __x(raw.x) {}
   ACCELOPS_ANYWHERE operator ACCELOPS_RAW_HALF() const { return {__x}; }
   ACCELOPS_ANYWHERE operator ACCELOPS_RAW_HALF() const volatile { return {__x}; }
+  ACCELOPS_ANYWHERE void operator=(const ACCELOPS_RAW_HALF& raw) volatile { __x = raw.x; }
 
 #ifdef ACCELOPS_WITH_CONVERSIONS
   ACCELOPS_ANYWHERE HALF(float value) : __x(accelops::rounding::nearest<ACCELOPS_FRACTION>(value)) {}
   ACCELOPS_ANYWHERE HALF(double value) : __x(accelops::rounding::narrowed<ACCELOPS_FRACTION>(value)) {}
+  template <class Other,
+            std::enable_if_t<std::is_same_v<Other, __half> || std::is_same_v<Other, __nv_bfloat16>, int> = 0>
+  ACCELOPS_ANYWHERE explicit HALF(const Other& value) : HALF(float(value)) {}
   ACCELOPS_ANYWHERE operator float() const { return accelops::rounding::widened<ACCELOPS_FRACTION>(__x); }
   constexpr operator bool() const { return __x & 0x7fff; }
 #define ACCELOPS_INTEGER(T)                                                    \
@@ -135,6 +142,7 @@ ACCELOPS_ANYWHERE PAIR __lowhigh2highlow(PAIR a) { return {a.y, a.x}; }
   ACCELOPS_ANYWHERE PAIR of_pairs(PAIR a) { return {name(a.x), name(a.y)}; }
 #define ACCELOPS_BINARY(name, of_pairs, formula)            \
   ACCELOPS_ANYWHERE HALF name(HALF a, HALF b) {             \
+    ACCELOPS_UNFUSED                                        \
     const float x = ACCELOPS_WIDE(a), y = ACCELOPS_WIDE(b); \
     return ACCELOPS_NEAREST(formula);                       \
   }                                                         \

@@ -9,8 +9,10 @@
 
 #ifdef __HIP__
 #define ACCELOPS_ANYWHERE __host__ __device__ inline
+#define ACCELOPS_UNFUSED _Pragma("clang fp contract(off)")
 #else
 #define ACCELOPS_ANYWHERE inline
+#define ACCELOPS_UNFUSED  // The emulators never fuse a product with a sum.
 #endif
 
 // Expands `DEFINE(suffix, mode)` for each of them.

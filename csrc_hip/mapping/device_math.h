@@ -34,6 +34,18 @@ __host__ __device__ T greatest(T a, T b) {
   return a > b || b != b ? a : b;
 }
 
+template <class T>
+__device__ T sum(T a, T b) {
+  ACCELOPS_UNFUSED
+  return a + b;
+}
+
+template <class T>
+__device__ T product(T a, T b) {
+  ACCELOPS_UNFUSED
+  return a * b;
+}
+
 __device__ inline float saturated(float x) { return x > 0 ? least(x, 1.0f) : 0; }
 
 }  // namespace accelops::hip
@@ -45,9 +57,15 @@ ACCELOPS_MIXED_EXTREMES(double, float)
 #undef ACCELOPS_MIXED_EXTREMES
 #undef ACCELOPS_EXTREMES
 
-// HIP's own keep a NaN, and approximate.
+// HIP's own keep a NaN, approximate, or let the compiler fuse a product with a sum.
 #define __saturatef accelops::hip::saturated
 #define __fsqrt_rn sqrtf
+#define __fadd_rn accelops::hip::sum<float>
+#define __fmul_rn accelops::hip::product<float>
+#define __dadd_rn accelops::hip::sum<double>
+#define __dmul_rn accelops::hip::product<double>
+#define __fsub_rn(a, b) __fadd_rn(a, -float(b))
+#define __dsub_rn(a, b) __dadd_rn(a, -double(b))
 
 // HIP's conversions to integers are casts, which are undefined out of range. CUDA's saturate.
 namespace accelops::hip {
@@ -132,6 +150,7 @@ __device__ inline unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
 }
 
 #define __trap __builtin_trap
+__device__ inline void __nanosleep(unsigned) { __builtin_amdgcn_s_sleep(1); }
 
 // Loads and stores whose hint is only about speed.
 

@@ -1,4 +1,5 @@
 // Vectors, device mathematics, 16-bit floats and atomics. The facts are those of CUDA's documentation.
+#include <cuComplex.h>
 #include <cuda.h>
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
@@ -90,6 +91,7 @@ FACTS(floats, 1) {
   EXPECT(__double2ll_rn(zero - 1e30) == LLONG_MIN && __float_as_int(1.0f) == 0x3f800000);
   EXPECT(fabsf(__expf(zero + 1) - 2.7182818f) < 1e-5f && fabsf(__powf(zero + 2, 3) - 8) < 1e-5f);
   EXPECT(__fmaf_rn(zero + 4097, 4097, -16785408) == 1 && __fdividef(zero + 1, 4) == 0.25f);
+  EXPECT(__fadd_rn(__fmul_rn(zero + 4097, 4097), -16785408) == 0 && __dsub_rn(zero, 2) == -2);
 #ifndef __HIP__  // It has no directed roundings of arithmetic, and other domains.
   EXPECT(__fadd_ru(zero + 1, 1e-20f) == 1 + 0x1p-23f && __fadd_rd(zero + 1, 1e-20f) == 1);
   EXPECT(__fdiv_rz(zero + 1, 3) < __fdiv_ru(zero + 1, 3) && __dsqrt_rd(zero + 2) < __dsqrt_ru(zero + 2));
@@ -109,6 +111,12 @@ FACTS(floats, 1) {
   EXPECT(__bfloat162float(__ll2bfloat16_rn((257ll << 54) + 1)) == 258 * 0x1p54f);
   EXPECT(float(__hfma(nv_bfloat16(7.0f), nv_bfloat16(37.0f), nv_bfloat16(-1e-30f))) == 258);
   EXPECT(float(__hadd_sat(half(nan), half(1))) == 0 && float(__hfma_relu(half(-2), half(1), half(1))) == 0);
+  volatile half kept[1];
+  kept[0] = half(nv_bfloat16(257.0f));
+  const half read = kept[0];
+  EXPECT(float(read) == 256 && float(nv_bfloat16(half(259))) == 260);
+  const cuComplex product = cuCmulf(make_cuComplex(1, 2), make_cuComplex(3, 4));
+  EXPECT(cuCrealf(product) == -5 && fabsf(cuCimagf(cuCdivf(product, make_cuComplex(3, 4))) - 2) < 1e-6f);
 }
 
 struct Totals {

@@ -1,0 +1,3 @@
+#pragma once
+
+#include "../csrc_common/cuda/cuComplex.h"
