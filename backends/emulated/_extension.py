@@ -112,7 +112,9 @@ def _object(name: str, source: Path, warp: int, options: Options, platform: str,
     prelude = ["-include", "cuda_runtime.h"] if kernels else []
     if any(header.startswith(_TORCH_FOLDERS) for header in included):
         frontend = not kernels or any(header in _FRONTEND for header in included)
-        needs = [_precompiled([*ours, *common], headers.EVERYTHING if frontend else headers.TENSORS, platform)]
+        names = headers.EVERYTHING if frontend else headers.TENSORS
+        files = {"torch.h": "".join(f"#include <{each}>\n" for each in names), **headers.amended(kernels=kernels)}
+        needs = [_precompiled([*ours, *common], files, platform)]
         prelude = [f"-I{needs[0].path.parent}", "-include", str(needs[0].path.with_suffix(""))]
         prelude += ["-include", f"emulated/{'kernel_prelude' if kernels else 'prelude'}.h"]
     command = [
@@ -130,10 +132,9 @@ def _object(name: str, source: Path, warp: int, options: Options, platform: str,
     return Step(f"{source.name}.o", command, reads=platform + _store.sources() + shims + mirror.digest, needs=needs)
 
 
-def _precompiled(flags: Sequence[str], names: Sequence[str], platform: str) -> Step:
+def _precompiled(flags: Sequence[str], files: dict[str, str], platform: str) -> Step:
     """It has nothing of the emulator's, so that both emulators and every extension share it."""
     flags = [flag for flag in flags if not flag.startswith(("-I", "-DEMULATED_", "-x"))]
-    files = {"torch.h": "".join(f"#include <{name}>\n" for name in names), **headers.amended()}
     return Step("torch.h.gch", [*host_compiler(), *flags, "-I.", "-xc++-header", "torch.h"], platform, files=files)
 
 

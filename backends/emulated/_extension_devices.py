@@ -32,7 +32,7 @@ _NAMED_KEY = re.compile(rf"\bDispatchKey::({'|'.join(_KEYS)})\b")
 _MMCV_KEY = re.compile(r"\bREGISTER_DEVICE_IMPL\s*\(\s*\w+\s*,\s*(CUDA|CPU)\b")
 _NAMED_DEVICE = re.compile(r'\b(?:[dD]evice(?:\s+\w+)?|to)\s*[({]\s*"(cuda(?::0)?)"')
 
-# The first group of each pattern gives way to the text beside it.
+# The group of each pattern gives way to the text beside it.
 _SPELLINGS = {
     r"\.\s*(cuda)\(\)": "cpu",
     rf"\.\s*(?:cpu\(|to\(\s*{_SCOPE}kCPU\s*)(\))": ").clone()",  # From a GPU, this is a copy.
@@ -41,7 +41,6 @@ _SPELLINGS = {
     r"\.\s*(?:get_device|device\(\)\.index)\((\))": ") * 0",  # The CPU's index is -1.
     rf"\b({_SCOPE}globalContext\(\)\.(?:lazyInitCUDA|getTHCState))\(\)": "emulator::thc_state",
     rf"\b({_SCOPE}RegisterOperators)\b": "emulator::RegisterOperators",
-    r"\b((\w+)\.operator\s+(__half|__nv_bfloat16)\(\))": r"\3(\2)",
     r"\b(C10_LAUNCH_BOUNDS_[12])\s*\(": "__launch_bounds__",
     r"\b(PyObject)\s*\*\s*PyInit_": '__attribute__((visibility("default"))) PyObject',
 }
@@ -79,7 +78,7 @@ def on_cpu_tensors(text: str) -> str:
     edits |= {found.span(1): _OTHER[found[1]] for found in _MMCV_KEY.finditer(code)}
     edits |= {found.span(1): "cpu" for found in _NAMED_DEVICE.finditer(text) if code[found.start()] != " "}
     for pattern, spelling in _SPELLINGS.items():
-        edits |= {found.span(1): found.expand(spelling) for found in re.finditer(pattern, code)}
+        edits |= {found.span(1): spelling for found in re.finditer(pattern, code)}
 
     for (start, end), spelling in sorted(edits.items(), reverse=True):
         text = text[:start] + spelling + text[end:]

@@ -1,4 +1,4 @@
-"""Torch's headers as an emulated extension reads them: two of them amended, and all of them precompiled."""
+"""Torch's headers as an emulated extension reads them: a few of them amended, and all of them precompiled."""
 
 import re
 import sysconfig
@@ -38,10 +38,23 @@ _AMENDMENTS = {
 }
 
 
-def amended() -> dict[str, str]:
+def _conversions() -> dict[str, dict[str, str]]:
+    """Torch declares these only to nvcc. `csrc_emulator/torch/emulated/kernel_prelude.h` defines them."""
+    folder = "torch/headeronly/util" if (TORCH / "include/torch/headeronly/util/BFloat16.h").exists() else "c10/util"
+    types = ("Half", "__half", ""), ("BFloat16", "__nv_bfloat16", "explicit")
+    return {
+        f"{folder}/{torchs}.h": {
+            r"(?<=\n)(?=namespace c10 \{)": f"struct {cudas}; ",
+            rf"struct alignas\(2\) {torchs} \{{": rf"\g<0> {torchs}(const {cudas}&); {explicit} operator {cudas}() const;",
+        }
+        for torchs, cudas, explicit in types
+    }
+
+
+def amended(*, kernels: bool) -> dict[str, str]:
     """The text of each header that takes the place of torch's own. Its lines keep their numbers."""
     texts = {}
-    for name, amendments in _AMENDMENTS.items():
+    for name, amendments in (_AMENDMENTS | _conversions() if kernels else _AMENDMENTS).items():
         text = (TORCH / "include" / name).read_text(encoding="utf-8")
         for pattern, replacement in amendments.items():
             text, count = re.subn(pattern, replacement.replace("\n", " "), text)

@@ -7,7 +7,7 @@
 
 #include "prelude.h"
 
-template <>
-inline constexpr bool emulator::kSameFormat<c10::Half, __half> = true;
-template <>
-inline constexpr bool emulator::kSameFormat<c10::BFloat16, __nv_bfloat16> = true;
+inline c10::Half::Half(const __half& value) : x(__half_as_ushort(value)) {}
+inline c10::Half::operator __half() const { return __ushort_as_half(x); }
+inline c10::BFloat16::BFloat16(const __nv_bfloat16& value) : x(__bfloat16_as_ushort(value)) {}
+inline c10::BFloat16::operator __nv_bfloat16() const { return __ushort_as_bfloat16(x); }
