@@ -119,15 +119,13 @@ void note(Worker& worker, uintptr_t address, size_t bytes, void* call, bool inex
   journal.before.insert(journal.before.end(), data, data + bytes);
 }
 
-__attribute__((always_inline)) inline void check_global(Worker& worker, uintptr_t address, size_t bytes,
-                                                        Access access) {
+__attribute__((always_inline)) inline bool is_recent(const Worker& worker, uintptr_t address, size_t bytes,
+                                                     Access access) {
+#pragma GCC unroll 8
   for (const Range& range : worker.recent) {
-    if (address - range.begin < range.end - range.begin && address + bytes <= range.end &&
-        (access == Access::kRead || range.writable)) {
-      return;
-    }
+    if (address < range.end && range.holds(address, bytes)) return access == Access::kRead || range.writable;
   }
-  look_for(worker, address, bytes, access);
+  return false;
 }
 
 }  // namespace

@@ -14,10 +14,8 @@ struct Traits {
   bool aligned = false, is_volatile = false, inexact = false;
 };
 
-__attribute__((always_inline)) inline void check(const void* pointer, size_t bytes, Access access, void* call,
-                                                 Traits traits) {
-  if (!watched) return;
-  Worker& worker = *watched;
+__attribute__((noinline)) void check_closely(Worker& worker, const void* pointer, size_t bytes, Access access,
+                                             void* call, Traits traits) {
   const uintptr_t address = uintptr_t(pointer);
   if (worker.stacks.holds(address)) {  // A thread's own variables stand for registers.
     if (address < uintptr_t(worker.stack_top - Worker::kStackBytes)) fail("a thread has more than 250 KB of variables");
@@ -43,8 +41,23 @@ __attribute__((always_inline)) inline void check(const void* pointer, size_t byt
     if (access == Access::kWrite) exclusive::note(worker.self, address, bytes);
     return;
   }
-  check_global(worker, address, bytes, access);
+  if (!is_recent(worker, address, bytes, access)) look_for(worker, address, bytes, access);
   if (access != Access::kRead && worker.run->journal) note(worker, address, bytes, call, traits.inexact);
+}
+
+// Most accesses are plain ones to a tensor that the last few went to, and end here.
+__attribute__((always_inline)) inline void check(const void* pointer, size_t bytes, Access access, void* call,
+                                                 Traits traits) {
+  Worker* const worker = watched;
+  if (!worker) return;
+  const uintptr_t address = uintptr_t(pointer);
+  const bool is_plain = access != Access::kAtomic && !traits.is_volatile && !(traits.aligned && address % bytes);
+  if (is_plain && (access == Access::kRead || !worker->run->journal)) {
+    if (kOwnKernels ? access == Access::kRead && !worker->shared.holds(address)
+                    : is_recent(*worker, address, bytes, access))
+      return;
+  }
+  check_closely(*worker, pointer, bytes, access, call, traits);
 }
 
 void check_range(const void* pointer, size_t bytes, Access access, void* call) {

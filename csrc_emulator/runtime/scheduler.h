@@ -16,8 +16,11 @@ namespace {
 // Calls body(i) for each i below `count`, until it returns false.
 template <class Body>
 void in_order(Order order, uint64_t count, Body body) {
-  uint64_t at = order == Order::kAscending ? 0 : count - 1;
-  uint64_t step = order == Order::kAscending ? 1 : count - 1;
+  if (order == Order::kAscending) {
+    for (uint64_t i = 0; i < count && body(i);) ++i;
+    return;
+  }
+  uint64_t at = count - 1, step = count - 1;
   if (order == Order::kShuffled) {
     static std::minstd_rand random_bits;
     at = random_bits() % count;
@@ -27,10 +30,10 @@ void in_order(Order order, uint64_t count, Body body) {
   for (uint64_t i = 0; i < count && body(at); ++i) at = at + step < count ? at + step : at + step - count;
 }
 
-Thread& take_turn(Worker& worker) {
+inline Thread& take_turn(Worker& worker) {
   worker.self = worker.queue[--worker.queued];
   Thread& thread = worker.threads[worker.self];
-  threadIdx = thread.index;
+  *worker.thread_index = thread.index;
   return thread;
 }
 
@@ -110,13 +113,15 @@ void spin(Worker& worker, Access access) {
 void run_warp(Worker& worker, unsigned first, unsigned lanes) {
   State last_to_run = State::kYielded;
   do {
+    unsigned queued = 0;
     const auto enqueue = [&](unsigned place) {
       const unsigned thread = first + lanes - 1 - place;  // The queue is taken from its end.
-      if (worker.states[thread] <= last_to_run) worker.queue[worker.queued++] = thread;
+      worker.queue[queued] = thread;
+      queued += worker.states[thread] <= last_to_run;
       return true;
     };
-    worker.queued = 0;
     in_order(worker.run->order, lanes, enqueue);
+    worker.queued = queued;
     if (worker.queued) {
       watch(&worker);
       hand_over(worker, &worker.scheduler);

@@ -100,7 +100,7 @@ struct Thread {
   uint3 index;
   Access last_shared;  // This and the next count since the thread last waited.
   uint8_t polls;
-  uint64_t synced;     // This is the time of its last exchange.
+  uint64_t synced;  // This is the time of its last exchange.
   Site site;
   Offer offer;
   Answer answer;
@@ -130,6 +130,7 @@ struct Worker {
   uint64_t block = 0;
   unsigned count = 0, self = 0;  // These count the threads of the block, and name the running one.
   char* stack_top = nullptr;
+  uint3* thread_index = &threadIdx;  // Finding a thread-local variable takes a call.
 
   State states[kMostThreads];
   Thread threads[kMostThreads];
@@ -151,7 +152,7 @@ struct Worker {
   size_t static_bytes = 0;
   size_t grain = 4;  // No access has been narrower, so one cell stands for this many bytes.
 
-  Range recent[4];
+  Range recent[8];
   unsigned oldest = 0;
   Range thread_locals;
 };
