@@ -288,6 +288,7 @@ def compiled_autograd_key(ctx: Any) -> tuple[int]:
 _CUDA_AS = "--cuda-as"
 _register_builtin = _needed_by(_CUDA_AS, "torch.jit._builtins:_register_builtin")
 _find_builtin = _needed_by(_CUDA_AS, "torch.jit._builtins:_find_builtin")
+function_modes = _needed_by(_CUDA_AS, "torch.overrides:_get_current_function_mode_stack")
 _DeviceContext = _find("torch.utils._device:DeviceContext", _CUDA_AS)
 
 

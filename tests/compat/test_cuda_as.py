@@ -156,3 +156,23 @@ def test_pip_installs_a_cuda_extension_that_then_runs(backend, tmp_path):
     offline = "--no-build-isolation", "--no-index", "--no-deps", "--disable-pip-version-check"
     run("cpu", "-m", "pip", "install", *offline, "--target", tmp_path / "site", tmp_path / "source")
     assert run("cpu", tmp_path / "site/use.py") == "32 32\n"
+
+
+TRANSFERRED = """
+import {first}, torch, torch_npu, accelops, torch.distributed as dist
+assert torch.cuda.is_available is torch.npu.is_available and torch.Tensor.cuda is torch.Tensor.npu
+assert dist.is_nccl_available is dist.is_hccl_available
+print(accelops._core.backends.REQUESTED)
+"""
+
+
+@pytest.mark.parametrize("first", ["torch", "torch_npu"])
+def test_the_real_torch_npu_transfers(first, settings, monkeypatch):
+    if not (stubs := os.environ.get("CANN_STUBS")):
+        pytest.skip("runs in `ci/leg npu-mock`")
+    monkeypatch.setitem(backends.AVAILABLE, "npu", backends.find("portable"))  # No NPU is here.
+    monkeypatch.setenv("PYTHONPATH", os.environ["TORCH_NPU_WHEEL"])
+    monkeypatch.setenv("LD_LIBRARY_PATH", stubs)
+    process = python("-c", TRANSFERRED.format(first=first), **settings("--cuda-as", "npu"))
+    assert process.stdout == "npu\n", process.stderr[-3000:]
+    assert "are replaced" not in process.stderr

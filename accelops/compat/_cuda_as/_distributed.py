@@ -9,12 +9,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ..._core import torch_private
 from ._device import is_cuda, real
 from ._patch import Function, answer, around, refuse
+from ._tensors import is_on_host
 
 
 def install() -> None:
     around(nn.DataParallel, "__init__", _data_parallel)
+    around(nn.DataParallel, "forward", _with_inputs_moved)
     around(nn.parallel, "data_parallel", _call_in_parallel)
     if not dist.is_available():
         return
@@ -27,6 +30,7 @@ def install() -> None:
     for module in dist, dist.device_mesh:
         around(module, "init_device_mesh", _mesh)
     around(nn.parallel.DistributedDataParallel, "__init__", _distributed_data_parallel)
+    around(nn.parallel.DistributedDataParallel, "forward", _with_inputs_moved)
     around(nn.SyncBatchNorm, "forward", _normalise)
 
 
@@ -42,7 +46,15 @@ def _data_parallel(
 ) -> None:
     """torch finds no GPU, and so calls the module as it is."""
     _use_one(device_ids)
-    original(wrapper, module, device_ids, *args, **kwargs)
+    original(wrapper, module.cuda(), device_ids, *args, **kwargs)
+
+
+def _with_inputs_moved(function: Function, /, *args: object, **kwargs: object) -> object:
+    def moved(value: object) -> object:
+        return value.cuda() if isinstance(value, Tensor) and is_on_host(value) else value
+
+    args, kwargs = torch_private.tree_map(moved, (args, kwargs))
+    return function(*args, **kwargs)
 
 
 def _call_in_parallel(
@@ -55,7 +67,7 @@ def _call_in_parallel(
     module_kwargs: dict[str, object] | None = None,
 ) -> object:
     _use_one(device_ids)
-    return module(*inputs if isinstance(inputs, tuple) else [inputs], **module_kwargs or {})
+    return _with_inputs_moved(module, *inputs if isinstance(inputs, tuple) else [inputs], **module_kwargs or {})
 
 
 def _with_gloo(original: Function, *args: object, **kwargs: object) -> object:

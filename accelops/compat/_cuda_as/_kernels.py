@@ -17,6 +17,7 @@ _for_cuda: WeakKeyDictionary[torch.library.Library, set[str]] = WeakKeyDictionar
 
 def install() -> None:
     around(torch, "compile", _compile)
+    around(torch.nn.attention, "sdpa_kernel", _attention_kernels)
     around(torch.library.Library, "impl", _register)
     around(type(torch.ops), "load_library", _load_library)
 
@@ -30,6 +31,13 @@ def _compile(original: Function, *args: object, **kwargs: object) -> object:
 @cache
 def _run_eagerly() -> None:
     torch.compiler.set_stance("force_eager")
+
+
+def _attention_kernels(original: Function, backends: Any, *args: object, **kwargs: object) -> object:
+    """The kernels that a program asks for may exist only on a GPU, and all compute what the plain one does."""
+    listed = backends if isinstance(backends, list) else [backends]
+    plain = torch.nn.attention.SDPBackend.MATH
+    return original(listed if plain in listed else [*listed, plain], *args, **kwargs)
 
 
 def _registered_by_program() -> bool:

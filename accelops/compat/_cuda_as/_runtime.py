@@ -14,8 +14,8 @@ from ..._core import torch_private
 from . import _device
 from ._patch import Function, answer, refuse, replace, show
 
-_CAPABILITY = 8, 0
-_MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+_CAPABILITY = 9, 0  # The device is the one that the emulator describes to an extension.
+_MEMORY = 16 << 30
 _DO_NOTHING = """empty_cache init ipc_collect reset_accumulated_memory_stats reset_max_memory_allocated
     reset_max_memory_cached reset_peak_memory_stats set_per_process_memory_fraction set_sync_debug_mode synchronize"""
 _ARE_ZERO = """device_memory_used get_sync_debug_mode max_memory_allocated max_memory_cached max_memory_reserved

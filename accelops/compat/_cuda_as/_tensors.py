@@ -1,7 +1,8 @@
 """Making tensors "on the GPU", moving them there and back, and asking where they are.
 
 A real transfer copies, and a move to where a tensor already is does not. So the storage of a tensor that the program
-makes or moves is marked with its side. A computed tensor has no mark, and is copied by a move to either side.
+makes or moves is marked with its side. A computed tensor has no mark. It says that it is on the GPU, so that it reaches
+the program's CUDA code, and a move to either side copies it.
 """
 
 import os
@@ -19,8 +20,8 @@ from . import _device
 from ._device import CPU, is_cuda, real
 from ._patch import Function, answer, around, caller, is_program, replace
 
-_FACTORIES = """arange bartlett_window blackman_window empty empty_permuted empty_strided eye from_file full
-    hamming_window hann_window kaiser_window linspace logspace ones rand randint randn randperm range scalar_tensor
+_FACTORIES = """arange bartlett_window blackman_window empty empty_permuted empty_strided eye from_file from_numpy
+    full hamming_window hann_window kaiser_window linspace logspace ones rand randint randn randperm range scalar_tensor
     sparse_bsc_tensor sparse_bsr_tensor sparse_compressed_tensor sparse_coo_tensor sparse_csc_tensor sparse_csr_tensor
     tensor tril_indices triu_indices zeros"""
 #: Without a `device`, these follow another tensor.
@@ -28,7 +29,7 @@ _FOLLOWERS = "empty_like empty_quantized full_like normal ones_like rand_like ra
 _METHODS = "new new_empty new_empty_strided new_full new_ones new_tensor new_zeros"
 _TYPES = "BFloat16 Bool Byte Char Double Float Half Int Long Short"
 _HOST, _PINNED, _GPU = "host", "pinned", "gpu"
-_default_side: str | None = _HOST  # It is unknown once the program has made the GPU its default, even for a while.
+_side_of_default_type = _HOST
 
 
 def install() -> None:
@@ -42,7 +43,8 @@ def install() -> None:
         _factory(Tensor, name, follows=True)
     for name in "fftfreq", "rfftfreq":
         _factory(torch.fft, name, follows=False)
-    _factory(torch.nested, "nested_tensor", follows=False)
+    for name in "nested_tensor", "as_nested_tensor":
+        _factory(torch.nested, name, follows=True)
     for operator in torch.ops.aten.ones, torch.ops.aten.ones.default:
         _operators(type(operator))
     _install_conversions()
@@ -59,9 +61,15 @@ def install() -> None:
 
 
 def _side(tensor: Tensor) -> str | None:
+    if torch.jit.is_tracing():  # type: ignore[attr-defined]
+        return None  # A trace is checked on copies of its inputs, which have no marks.
     with suppress(RuntimeError, ValueError):  # A sparse, lazy or transformed tensor has no storage.
         return getattr(tensor.untyped_storage(), "accelops_side", None)
     return None
+
+
+def is_on_host(tensor: Tensor) -> bool:
+    return _side(tensor) in (_HOST, _PINNED)
 
 
 def _marked(tensor: Tensor, side: str | None) -> Tensor:
@@ -87,9 +95,11 @@ def _factory(owner: Any, name: str, follows: bool) -> None:
         if kwargs.get("pin_memory"):
             return _marked(original(*args, **kwargs | {"pin_memory": False}), _PINNED)
         made: Tensor = original(*args, **kwargs)
-        if not is_program(caller()) or "out" in kwargs or (follows and device is None):
+        if not is_program(caller()) or "out" in kwargs:
             return made
-        return _marked(made, _default_side if device is None else _side_of(device))
+        if device is not None:
+            return _marked(made, _side_of(device))
+        return made if follows or any(isinstance(each, Tensor) for each in args) else _marked(made, _default_side())
 
     replace(owner, name, make)
     torch_private.script_as(make, original)
@@ -133,13 +143,21 @@ def _moves_for_program(frame: FrameType) -> bool:
     return is_program(frame) or frame.f_globals.get("__name__") == torch.nn.Module.__module__
 
 
+def _beside(other: Tensor, tensor: Tensor, converted: Tensor) -> Tensor:
+    """A conversion to another tensor's type also moves to that tensor's side."""
+    if converted is tensor and is_on_host(tensor) != is_on_host(other):
+        converted = tensor.clone()
+    return converted if converted is tensor else _marked(converted, _side(other))
+
+
 def _install_transfers() -> None:
-    original = Tensor.to
+    original, original_type_as = Tensor.to, Tensor.type_as
 
     def move(tensor: Tensor, side: str, *args: Any, **kwargs: Any) -> Tensor:
         if tensor.is_meta:
             return original(tensor, CPU, *args, **kwargs)
-        if (_side(tensor) or "").replace(_PINNED, _HOST) != side and len(args) < 3:  # The third would be `copy`.
+        is_there = is_on_host(tensor) if side == _HOST else _side(tensor) == _GPU
+        if not is_there and len(args) < 3:  # The third would be `copy`.
             kwargs["copy"] = True
         moved = original(tensor, CPU, *args, **kwargs)
         return moved if moved is tensor else _marked(moved, side)
@@ -155,8 +173,13 @@ def _install_transfers() -> None:
             kwargs.pop("device", None)
             return move(tensor, side, *args[1:], **kwargs)
         result = original(tensor, *args, **kwargs)
-        keeps_side = for_program and result is not tensor and not isinstance(device, Tensor)
-        return _marked(result, _side(tensor)) if keeps_side else result
+        if for_program and isinstance(device, Tensor):
+            return _beside(device, tensor, result)
+        return _marked(result, _side(tensor)) if for_program and result is not tensor else result
+
+    def type_as(tensor: Tensor, other: Tensor) -> Tensor:
+        result = original_type_as(tensor, other)
+        return _beside(other, tensor, result) if is_program(caller()) else result
 
     def cuda(tensor: Tensor, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Tensor:
         if device is not None and not is_cuda(device):
@@ -174,6 +197,7 @@ def _install_transfers() -> None:
         return tensor if _side(tensor) == _PINNED else _marked(tensor.clone(), _PINNED)
 
     replace(Tensor, "to", to)
+    replace(Tensor, "type_as", type_as)
     replace(Tensor, "cuda", cuda)
     replace(Tensor, "cpu", cpu)
     replace(Tensor, "pin_memory", pinned)
@@ -195,16 +219,21 @@ def _module_to(original: Function, module: torch.nn.Module, *args: object, **kwa
 
 
 def _install_questions() -> None:
-    """To the program, every tensor that has data is on the GPU."""
+    """To the program, a tensor that has data is on the GPU, unless the program has put it on the host."""
     is_cpu = Tensor.is_cpu.__get__  # type: ignore[attr-defined]
 
     def asking(original: Function, pretence: Callable[[], object]) -> Function:
-        return lambda tensor: pretence() if is_program(caller()) and is_cpu(tensor) else original(tensor)
+        def ask(tensor: Tensor) -> object:
+            pretends = is_program(caller()) and is_cpu(tensor) and not is_on_host(tensor)
+            return pretence() if pretends else original(tensor)
+
+        return ask
 
     for name, pretence in {"device": _device.current, "is_cuda": lambda: True, "is_cpu": lambda: False}.items():
         setattr(Tensor, name, property(asking(getattr(Tensor, name).__get__, pretence)))
     replace(Tensor, "get_device", asking(Tensor.get_device, lambda: _device.current().index))
-    PackedSequence.is_cuda = property(lambda packed: is_program(caller()))  # type: ignore[assignment, method-assign]
+    packed_is_cuda = property(lambda packed: is_program(caller()) and not is_on_host(packed.data))
+    PackedSequence.is_cuda = packed_is_cuda  # type: ignore[assignment, method-assign]
 
 
 class _LegacyType(type):
@@ -217,7 +246,7 @@ class _LegacyType(type):
         return _marked(cls.on_cpu(*args).clone(), _GPU)
 
     def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, cls.on_cpu)
+        return isinstance(instance, cls.on_cpu) and not is_on_host(instance)
 
 
 def _on_cpu(kind: object) -> object:
@@ -236,44 +265,37 @@ def _install_types() -> None:
     def typed(tensor: Tensor, dtype: object = None, *args: object, **kwargs: object) -> object:
         if dtype is None:
             name = original(tensor)
-            return name.replace("torch.", "torch.cuda.") if is_program(caller()) and tensor.is_cpu else name
+            pretends = is_program(caller()) and tensor.is_cpu and not is_on_host(tensor)
+            return name.replace("torch.", "torch.cuda.") if pretends else name
         if _on_cpu(dtype) != dtype:
             tensor = tensor.cuda()
+        elif not isinstance(dtype, torch.dtype) and _moves_for_program(caller()) and not is_on_host(tensor):
+            return _marked(original(tensor, dtype, *args, **kwargs).clone(), _HOST)
         return original(tensor, _on_cpu(dtype), *args, **kwargs)
 
     replace(Tensor, "type", typed)
 
 
 def _install_defaults() -> None:
-    asked_for = [False]  # Whether the program's last default device was the GPU.
     get_default = torch.get_default_device
 
-    def doubt_the_default() -> None:
-        global _default_side
-        _default_side = None
-
-    def context(original: Function, mode: object, device: object) -> None:
-        if is_cuda(device):
-            doubt_the_default()
+    def create(original: Function, mode: Any, device: object) -> None:
         original(mode, real(device))
-
-    def set_device(original: Function, device: object) -> None:
-        asked_for[0] = is_cuda(device)
-        original(device)
+        mode.accelops_side = _side_of(device)
 
     def set_type(original: Function, kind: object) -> None:
-        asked_for[0] = _on_cpu(kind) != kind
-        if asked_for[0]:
-            doubt_the_default()
+        global _side_of_default_type
         original(_on_cpu(kind))
+        _side_of_default_type = _HOST if _on_cpu(kind) == kind else _GPU
 
-    def default_device() -> torch.device:
-        return _device.current() if asked_for[0] and get_default() == CPU else get_default()
-
-    around(torch_private.device_context(), "__init__", context)
-    around(torch, "set_default_device", set_device)
+    around(torch_private.device_context(), "__init__", create)
     around(torch, "set_default_tensor_type", set_type)
-    answer(torch, "get_default_device", default_device)
+    answer(torch, "get_default_device", lambda: _device.current() if _default_side() == _GPU else get_default())
+
+
+def _default_side() -> str | None:
+    sides = [mode.accelops_side for mode in torch_private.function_modes() if hasattr(mode, "accelops_side")]
+    return sides[-1] if sides else _side_of_default_type
 
 
 _RealGenerator = torch.Generator

@@ -24,7 +24,10 @@ esac
 def home() -> Path:
     cache: Path = import_module("accelops_backends.runtime._store").cache_root()  # The backends import accelops.
     folder = cache / f"cuda-as-{CUDA_VERSION}"
-    write(folder / "bin" / "nvcc", _NVCC, mode=0o755)
+    try:
+        write(folder / "bin" / "nvcc", _NVCC, mode=0o755)
+    except OSError as error:
+        raise RuntimeError(f"cannot write in {cache} ({error}); set ACCELOPS_CACHE_DIR to another folder") from error
     return folder
 
 

@@ -46,6 +46,7 @@ def check_every_spelling_of_the_device_gives_the_same_tensor():
         made += [torch.arange(3.0, device=device), torch.as_tensor(x, device=device), torch.asarray(x, device=device)]
         made += [x.new_tensor([0, 1, 2], device=device), x + torch.zeros_like(x, device=device)]
     made += [torch.ops.aten.arange(3.0, device=torch.device("cuda"))]
+    made += [x.type_as(made[0]), x.to(made[0]), made[0] * 1, torch.tensor(made[0])]
     for each in made:
         assert_close(each, x)
         assert not shares(each, x)
@@ -55,6 +56,26 @@ def check_every_spelling_of_the_device_gives_the_same_tensor():
         assert not isinstance(each, torch.cuda.LongTensor)
     assert x.to("cuda", torch.float64).dtype == torch.float64
     assert torch.empty(1, device="meta").device.type == "meta"
+
+
+def check_a_tensor_that_the_program_put_on_the_host_says_so():
+    x = torch.ones(2)
+    for each in x, x[:1], x.cuda().cpu(), (x.cuda() * 2).to("cpu"), x.cuda().type_as(x), torch.from_numpy(x.numpy()):
+        assert (each.device.type, each.is_cuda, each.type()) == ("cpu", False, "torch.FloatTensor")
+        assert not isinstance(each, torch.cuda.FloatTensor)
+    assert not x.cuda().type(torch.FloatTensor).is_cuda
+
+    class Model(nn.Module):
+        def forward(self, batch):
+            return batch["x"].is_cuda
+
+    assert nn.DataParallel(Model())({"x": x})
+
+
+def check_a_gpus_attention_kernel_may_be_asked_for():
+    x = torch.ones(1, 1, 2, 8, device="cuda")
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.EFFICIENT_ATTENTION):
+        assert_close(nn.functional.scaled_dot_product_attention(x, x, x), x)
 
 
 def check_every_factory_of_this_torch_takes_the_device():
@@ -98,6 +119,7 @@ def check_modules_and_packed_sequences_move():
 def check_the_default_device_may_be_the_gpu():
     with torch.device("cuda"):
         assert nn.Linear(2, 2)(torch.ones(2)).is_cuda
+        assert torch.ones(2).is_cuda
     with torch.device("meta"):
         assert torch.ones(2).is_meta
     torch.set_default_device("cuda")
@@ -106,6 +128,7 @@ def check_the_default_device_may_be_the_gpu():
     torch.set_default_tensor_type("torch.cuda.DoubleTensor")
     assert torch.ones(2).dtype == torch.float64
     torch.set_default_tensor_type(torch.FloatTensor)
+    assert not torch.ones(2).is_cuda
 
 
 def check_backward_passes_and_threads_see_the_gpu_and_torch_does_not():
@@ -135,6 +158,7 @@ def check_compiled_and_scripted_code_runs():
     assert torch.compile(branch, fullgraph=True)(torch.ones(2).cuda()).tolist() == [2, 2]
     if hasattr(torch.jit, "script"):
         assert torch.jit.script(padded)(torch.ones(1).cuda()).tolist() == [1, 0, 1]
+        assert torch.jit.trace(lambda x: x.cuda() * 2, torch.ones(1))(torch.ones(1)).item() == 2
     assert pickle.loads(pickle.dumps([torch.zeros, torch.Tensor.cuda])) == [torch.zeros, torch.Tensor.cuda]
 
 
