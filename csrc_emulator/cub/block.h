@@ -1,4 +1,5 @@
-// CUB's reductions, scans, loads and stores over a block. Each has one algorithm here, whichever is asked for.
+// CUB's reductions, scans, loads, stores and exchanges over a block. Each has one algorithm here, whichever is asked
+// for.
 #pragma once
 
 #include "warp.h"
@@ -13,7 +14,9 @@ struct BlockTotals {
     T before, all;  // The first thread has nothing before it.
   };
 
-  cub::Uninitialized<T> totals[(kThreads + EMULATED_WARP - 1) / EMULATED_WARP], prefix;
+  // The last holds what comes before the block. Code puts its own data after these, and counts on a round size.
+  static constexpr int kSlots = ((kThreads + EMULATED_WARP - 1) / EMULATED_WARP + 8) / 8 * 8;
+  cub::Uninitialized<T> totals[kSlots];
 
   template <class Operation>
   Scanned scan(T value, Operation operation, int valid = kThreads) {
@@ -40,13 +43,19 @@ struct BlockTotals {
   T ask(Callback& callback, T all) {
     if (accelops::lanes::rank_in_block() < EMULATED_WARP) {
       const T answer = callback(all);
-      if (Warp::rank() == 0) prefix.Alias() = answer;
+      if (Warp::rank() == 0) totals[kSlots - 1].Alias() = answer;
     }
     __syncthreads();
-    const T answer = prefix.Alias();
+    const T answer = totals[kSlots - 1].Alias();
     __syncthreads();
     return answer;
   }
+};
+
+// Loads and stores need no room here. They ask for about as much as on a GPU, so that what follows it is as aligned.
+template <class T, int kCount>
+struct alignas(kCount ? 16 : 1) Tile {
+  unsigned char bytes[kCount ? kCount * sizeof(T) : 1];
 };
 
 // Where a thread's item lies in the block's tile.
@@ -176,7 +185,10 @@ class BlockScan {
 template <class T, int kX, int kItems, BlockLoadAlgorithm kAlgorithm = BLOCK_LOAD_DIRECT, int kY = 1, int kZ = 1,
           int = 0>
 struct BlockLoad {
-  struct TempStorage {};
+  using TempStorage = emulator::Tile < T,
+        kAlgorithm<BLOCK_LOAD_TRANSPOSE                                 ? 0
+                   : kAlgorithm == BLOCK_LOAD_WARP_TRANSPOSE_TIMESLICED ? 32 * kItems
+                                                                        : kX * kY * kZ * kItems>;
   BlockLoad() = default;
   BlockLoad(TempStorage&) {}
 
@@ -199,7 +211,10 @@ struct BlockLoad {
 template <class T, int kX, int kItems, BlockStoreAlgorithm kAlgorithm = BLOCK_STORE_DIRECT, int kY = 1, int kZ = 1,
           int = 0>
 struct BlockStore {
-  struct TempStorage {};
+  using TempStorage = emulator::Tile < T,
+        kAlgorithm<BLOCK_STORE_TRANSPOSE                                 ? 0
+                   : kAlgorithm == BLOCK_STORE_WARP_TRANSPOSE_TIMESLICED ? 32 * kItems
+                                                                         : kX * kY * kZ * kItems>;
   BlockStore() = default;
   BlockStore(TempStorage&) {}
 
@@ -212,6 +227,29 @@ struct BlockStore {
       if (place < valid) tile[place] = items[i];
     }
   }
+};
+
+template <class T, int kX, int kItems, bool kTimeSliced = false, int kY = 1, int kZ = 1, int = 0>
+class BlockExchange {
+ public:
+  using TempStorage = emulator::Tile<T, kX * kY * kZ * kItems>;
+  BlockExchange(TempStorage& storage) : tile_(reinterpret_cast<T*>(&storage)) {}
+
+  void BlockedToStriped(const T (&items)[kItems], T (&results)[kItems]) { exchange<false>(items, results); }
+  void StripedToBlocked(const T (&items)[kItems], T (&results)[kItems]) { exchange<true>(items, results); }
+  void BlockedToStriped(T (&items)[kItems]) { exchange<false>(items, items); }
+  void StripedToBlocked(T (&items)[kItems]) { exchange<true>(items, items); }
+
+ private:
+  template <bool kFromStriped>
+  void exchange(const T* items, T* results) {
+    for (int i = 0; i < kItems; ++i) tile_[emulator::place_in_tile<kItems, kFromStriped>(i)] = items[i];
+    __syncthreads();
+    for (int i = 0; i < kItems; ++i) results[i] = tile_[emulator::place_in_tile<kItems, !kFromStriped>(i)];
+    if (kTimeSliced) __syncthreads();
+  }
+
+  T* tile_;
 };
 
 // One value of each thread, in segments that the threads of one warp each walk through.

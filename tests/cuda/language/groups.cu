@@ -25,7 +25,7 @@ FACTS(warps, 128) {
   EXPECT(__popc(__match_any_sync(0xffffffff, lane % 4)) == lanes / 4);
   EXPECT(__reduce_add_sync(0xffffffff, lane) == lanes * (lanes - 1) / 2);
   const auto odd = __ballot_sync(0xffffffff, lane % 2);
-  EXPECT((odd >> lane & 1) == lane % 2);
+  EXPECT(int(odd >> lane & 1) == lane % 2);
   if (lane % 2) {
     EXPECT(__reduce_min_sync(odd, lane) == 1);
   }

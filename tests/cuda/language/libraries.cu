@@ -10,6 +10,7 @@
 #include <thrust/sort.h>
 
 #include <cub/cub.cuh>
+#include <cuda/std/type_traits>
 
 #include "harness.h"
 
@@ -34,6 +35,9 @@ FACTS(collectives, 80) {
   using Chain = cub::BlockScan<uint2, 80, cub::BLOCK_SCAN_WARP_SCANS>;
   using Load = cub::BlockLoad<int, 80, 2, cub::BLOCK_LOAD_TRANSPOSE>;
   using Store = cub::BlockStore<int, 80, 2, cub::BLOCK_STORE_STRIPED>;
+  using Exchange = cub::BlockExchange<int, 80, 2>;
+  static_assert(sizeof(Load::TempStorage) % 16 == 0 && cuda::std::is_same<Load, Load>::value);
+  __shared__ Exchange::TempStorage exchange;
   __shared__ Reduce::TempStorage reduce;
   __shared__ Scan::TempStorage scan;
   __shared__ Chain::TempStorage chain;
@@ -67,8 +71,10 @@ FACTS(collectives, 80) {
   for (int each = 0; each <= self; ++each) expected = Compose()(expected, make_uint2(3, each));
   EXPECT(step.x == expected.x && step.y == expected.y);
 
-  items[0] = self;
-  items[1] = 80 + self;
+  items[0] = 2 * self;
+  items[1] = 2 * self + 1;
+  Exchange(exchange).BlockedToStriped(items, items);
+  EXPECT(items[0] == self && items[1] == 80 + self);
   Store(store).Store(failed + 1, items);
   __syncthreads();
   Load(load).Load(failed + 1, items, 101, -1);
