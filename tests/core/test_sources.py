@@ -22,6 +22,7 @@ from accelops.testing import check_operator
 from accelops.testing._parity import determinism
 from accelops_backends.builder import _cache
 from accelops_backends.runtime import _store
+from accelops_backends.runtime._user_library import UserLibrary
 from accelops_backends.runtime._user_sources import UserSources
 
 SOURCE = Path(__file__).with_suffix(".cu")
@@ -285,5 +286,7 @@ def test_the_vendors_compiler_builds_the_example_in_place(name, architecture, tm
     symbols = subprocess.check_output(["nm", "-D", "--defined-only", library], text=True)
     assert all(f" accelops_{symbol}\n" in symbols for symbol in ("forward", "backward", "supports", "fits"))
     assert not re.search(r" _*(cuda|hip)[A-Z]", symbols)
+    if name == "cuda":  # AMD's opens only beside its runtime.
+        assert UserLibrary(library).has_backward
     monkeypatch.setattr(_store, "sources", lambda: "a later release")
     assert _store.manifest(library)["architectures"] == [architecture.replace("8.0", "sm_80")]
