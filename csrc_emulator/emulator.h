@@ -16,7 +16,6 @@ struct dim3 {
   constexpr operator uint3() const { return {x, y, z}; }
 };
 
-#define EMULATOR_HIDDEN __attribute__((visibility("hidden")))
 #define EMULATOR_UNWATCHED __attribute__((no_sanitize("thread")))
 #define EMULATOR_REFUSES(what) __attribute__((error("accelops' emulator does not model " what)))
 
@@ -24,9 +23,10 @@ struct dim3 {
 #ifndef EMULATOR_READ_ONLY
 #define EMULATOR_READ_ONLY const
 #endif
-extern __thread EMULATOR_READ_ONLY uint3 threadIdx EMULATOR_HIDDEN, blockIdx EMULATOR_HIDDEN;
-extern __thread EMULATOR_READ_ONLY dim3 blockDim EMULATOR_HIDDEN, gridDim EMULATOR_HIDDEN;
-extern __thread EMULATOR_READ_ONLY int warpSize EMULATOR_HIDDEN;
+#define EMULATOR_BUILTIN \
+  extern __thread EMULATOR_READ_ONLY __attribute__((visibility("hidden"), tls_model("local-dynamic")))
+EMULATOR_BUILTIN uint3 threadIdx, blockIdx, blockDim, gridDim;
+EMULATOR_BUILTIN int warpSize;
 
 #pragma GCC visibility push(hidden)
 namespace emulator {

@@ -14,8 +14,7 @@
 #define ASAN_UNPOISON_MEMORY_REGION(...)
 #endif
 
-__thread uint3 threadIdx, blockIdx;
-__thread dim3 blockDim, gridDim;
+__thread uint3 threadIdx, blockIdx, blockDim, gridDim;
 __thread int warpSize = EMULATED_WARP;
 
 namespace emulator {

@@ -8,10 +8,12 @@ from pathlib import Path
 LEVELS = "basic", "strict", "all"
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 def _warn(message: bytes) -> None:
     remedy = "Hardware may tolerate this. ACCELOPS_EMULATOR_CHECKS=strict makes it an error."
     warnings.warn(f"{message.decode(errors='replace')}\n  {remedy}", RuntimeWarning, stacklevel=2)
+
+
+_WARN = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(_warn)
 
 
 class Control:
@@ -19,7 +21,7 @@ class Control:
         self._symbols = ctypes.CDLL(str(path))
         self._symbols.accelops_emulator_launches.restype = ctypes.c_char_p
         self._symbols.accelops_emulator_allow.argtypes = ctypes.c_void_p, ctypes.c_size_t
-        self._symbols.accelops_emulator_set_warn(_warn)
+        self._symbols.accelops_emulator_set_warn(_WARN)
 
     def launches(self) -> Counter[str]:
         """How often each kernel has run, under the name that its launch gives it."""

@@ -49,13 +49,19 @@ def host_flags(warp: int) -> list[str]:
 
 
 def kernel_flags(warp: int) -> list[str]:
-    """For a user's `.cu` file. The debugging information gives a fault its line."""
+    """For a user's `.cu` file. A fault's line comes from addr2line, which can misread the file names of DWARF 5."""
     macros = [f"-DEMULATED_{name}={value}" for name, value in _NVCC_MACROS.items()]
-    return [*host_flags(warp), *macros, "-O1", "-g1", *_watching(), _UNDEFINED, "-xc++"]
+    return [*host_flags(warp), *macros, "-O1", "-gdwarf-4", "-g1", *_watching(), _UNDEFINED, "-xc++"]
+
+
+def _optimised() -> list[str]:
+    """For the runtime, whose hooks read a thread-local variable at every access."""
+    has_descriptors = _facts()["machine"] == "x86_64" and "clang" not in _facts()["compiler"]
+    return ["-O2", *["-mtls-dialect=gnu2"] * has_descriptors]
 
 
 def runtime(warp: int) -> dict[Path, Sequence[str]]:
-    command = [*host_compiler(), "-std=c++17", *host_flags(warp), "-O2", "-fopenmp", "-Wall"]
+    command = [*host_compiler(), "-std=c++17", *host_flags(warp), *_optimised(), "-fopenmp", "-Wall"]
     return dict.fromkeys(sorted((SOURCES / "csrc_emulator").glob("*.cpp")), command)
 
 
@@ -85,6 +91,6 @@ def target(name: str, warp: int, headers: str, sanitize: Sequence[str] = (), roo
     folders = includes(headers, "csrc_cuda/include", root=root)
     compiler = [*host_compiler(), *_OWN, *[_AS_NVCC] * (warp == 32), *_common(warp, root), *folders, *sanitize]
     kernels = dict.fromkeys(gpu_sources(root), (*compiler, *([] if sanitize else _watching()), "-xc++"))
-    parts = dict.fromkeys(sorted((root / "csrc_emulator").glob("*.cpp")), (*compiler, "-O2"))
+    parts = dict.fromkeys(sorted((root / "csrc_emulator").glob("*.cpp")), (*compiler, *_optimised()))
     facts = _facts() | {"architectures": [f"warps of {warp}"]}
     return Target(f"libaccelops_{name}.so", kernels | parts, compiler, "a C++17 compiler (set CXX)", facts)

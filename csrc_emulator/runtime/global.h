@@ -15,47 +15,45 @@ void (*before_launch)() = nullptr;
 
 namespace {
 
-// Calls body(segment, begin) for each of this library's segments. Its thread-local one begins at this thread's copy.
-template <class Body>
-void each_segment(Body body) {
-  const auto visit = [](dl_phdr_info* library, size_t, void* given) {
-    bool is_ours = false;
-    for (int pass = 0; pass < 2; ++pass) {
-      for (int i = 0; i < library->dlpi_phnum; ++i) {
-        const ElfW(Phdr) & segment = library->dlpi_phdr[i];
-        const uintptr_t begin = library->dlpi_addr + segment.p_vaddr;
-        if (pass == 0) is_ours |= segment.p_type == PT_LOAD && uintptr_t(&before_launch) - begin < segment.p_memsz;
-        if (pass == 0 || !is_ours) continue;
-        (*static_cast<Body*>(given))(segment, segment.p_type == PT_TLS ? uintptr_t(library->dlpi_tls_data) : begin);
-      }
-    }
-    return int(is_ours);
-  };
-  dl_iterate_phdr(visit, &body);
+struct Segments {
+  std::vector<Range> loaded;  // They hold constants, and __device__ and __constant__ variables.
+  size_t thread_local_bytes = 0;
+};
+
+int take_if_ours(dl_phdr_info* library, size_t, void* found) {
+  Segments its;
+  bool is_ours = false;
+  for (int i = 0; i < library->dlpi_phnum; ++i) {
+    const ElfW(Phdr) & segment = library->dlpi_phdr[i];
+    const uintptr_t begin = library->dlpi_addr + segment.p_vaddr;
+    if (segment.p_type == PT_TLS) its.thread_local_bytes = segment.p_memsz;
+    if (segment.p_type != PT_LOAD) continue;
+    its.loaded.push_back({begin, begin + segment.p_memsz, bool(segment.p_flags & PF_W)});
+    is_ours |= its.loaded.back().holds(uintptr_t(&before_launch), 1);
+  }
+  if (is_ours) *static_cast<Segments*>(found) = its;
+  return is_ours;
 }
 
-// They hold constants, and __device__ and __constant__ variables.
-std::vector<Range> static_ranges() {
-  std::vector<Range> ranges;
-  each_segment([&](const ElfW(Phdr) & segment, uintptr_t begin) {
-    if (segment.p_type == PT_LOAD) ranges.push_back({begin, begin + segment.p_memsz, bool(segment.p_flags & PF_W)});
-  });
-  return ranges;
+const Segments& segments() {
+  static const Segments ours = [] {
+    Segments found;
+    dl_iterate_phdr(take_if_ours, &found);
+    return found;
+  }();
+  return ours;
 }
 
+// The references to shared memory lie here. The loader does not always say where the segment begins.
 Range thread_local_range() {
-  Range range;
-  each_segment([&](const ElfW(Phdr) & segment, uintptr_t begin) {
-    if (segment.p_type == PT_TLS) range = {begin, begin + segment.p_memsz};
-  });
-  return range;
+  const size_t bytes = segments().thread_local_bytes;
+  return {uintptr_t(&threadIdx) - bytes, uintptr_t(&threadIdx) + bytes};
 }
 
 std::vector<Range> allowed_ranges(Range arguments) {
   if (before_launch) before_launch();
-  static const std::vector<Range> statics = static_ranges();
   std::vector<Range> all = device().announced;
-  all.insert(all.end(), statics.begin(), statics.end());
+  all.insert(all.end(), segments().loaded.begin(), segments().loaded.end());
   all.push_back(arguments);
   for (const auto& [begin, bytes] : device().allocations) all.push_back({uintptr_t(begin), uintptr_t(begin) + bytes});
   std::sort(all.begin(), all.end(), [](const Range& a, const Range& b) { return a.begin < b.begin; });

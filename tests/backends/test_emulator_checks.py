@@ -84,7 +84,9 @@ def test_blocks_share_the_cores_may_wait_for_earlier_ones_and_are_counted(run, s
 
 def at(mark, what, block=r"\d+", thread=r"\d+", kernel=None):
     place = rf"in block \({block}, 0, 0\), thread \({thread}, 0, 0\) of the kernel {re.escape(kernel or mark)}"
-    return rf"(?s)kernels\.cu:{LINES[mark]}: {what}.*\n  {place}.*, launched at .*kernels\.cu:\d+"
+    return (
+        rf"(?s)(?<![\w/]){re.escape(str(SOURCE))}:{LINES[mark]}: {what}.*\n  {place}.*, launched at .*kernels\.cu:\d+"
+    )
 
 
 TOLERATED = {
