@@ -39,6 +39,7 @@
 #include "atomics.h"
 #include "warp.h"
 #include "runtime_api.h"
+#include "refusals.h"
 // clang-format on
 
 // The source pass has declared `type` as the variable was declared. Each core has its own shared memory.

@@ -5,6 +5,7 @@
 #include <ctime>
 #include <type_traits>
 
+#include "../csrc_common/cuda/wide_mask.h"
 #include "emulator.h"
 
 inline void __syncthreads(EMULATOR_CALLER) { emulator::barrier(false, site); }
@@ -22,11 +23,11 @@ inline long long clock64() { return clock(); }
 namespace emulator {
 
 // AMD's masks have 64 bits. There a full mask of 32 bits stands for the whole wavefront, as in `csrc_hip`.
-using Mask = std::conditional_t<kIsAmd, unsigned long long, unsigned>;
+using Mask = std::conditional_t<kIsAmd, accelops::lanes::WideMask, unsigned>;
 
 inline uint64_t lanes_of(uint64_t mask) {
   if (!mask) fail("the mask of a warp function has no lane");
-  return mask == 0xffffffff ? ~uint64_t(0) : mask;
+  return !kIsAmd && mask == 0xffffffff ? ~uint64_t(0) : mask;
 }
 
 // CUDA has no shuffle of an integer that is narrower than an int.

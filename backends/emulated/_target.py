@@ -51,7 +51,18 @@ def host_flags(warp: int) -> list[str]:
 def kernel_flags(warp: int) -> list[str]:
     """For a user's `.cu` file. A fault's line comes from addr2line, which can misread the file names of DWARF 5."""
     macros = [f"-DEMULATED_{name}={value}" for name, value in _NVCC_MACROS.items()]
-    return [*host_flags(warp), *macros, "-O1", "-gdwarf-4", "-g1", *_watching(), _UNDEFINED, "-xc++"]
+    as_lenient_as_nvcc = [] if "clang" in _facts()["compiler"] else ["-fpermissive"]
+    return [
+        *host_flags(warp),
+        *macros,
+        *as_lenient_as_nvcc,
+        "-O1",
+        "-gdwarf-4",
+        "-g1",
+        *_watching(),
+        _UNDEFINED,
+        "-xc++",
+    ]
 
 
 def _optimised() -> list[str]:
