@@ -283,24 +283,28 @@ def compiled_autograd_key(ctx: Any) -> tuple[int]:
     return (ctx._autograd_function_id,)
 
 
-# What `accelops run --cuda-as` changes in torch.
+# What `accelops run --cuda-as` changes in torch. These are looked for only under that option.
 
-_CUDA_AS = "--cuda-as"
-_register_builtin = _needed_by(_CUDA_AS, "torch.jit._builtins:_register_builtin")
-_find_builtin = _needed_by(_CUDA_AS, "torch.jit._builtins:_find_builtin")
-function_modes = _needed_by(_CUDA_AS, "torch.overrides:_get_current_function_mode_stack")
-_DeviceContext = _find("torch.utils._device:DeviceContext", _CUDA_AS)
+
+@cache
+def _for_cuda_as(name: str) -> Any:
+    return _find(name, "--cuda-as") or refuse("--cuda-as")
 
 
 def device_context() -> Any:
-    """The mode behind `with torch.device` and `torch.set_default_device`."""
-    return _DeviceContext or refuse(_CUDA_AS)
+    """The class of the mode behind `with torch.device` and `torch.set_default_device`."""
+    return _for_cuda_as("torch.utils._device:DeviceContext")
+
+
+def function_modes() -> Sequence[Any]:
+    """This thread's, the innermost last."""
+    return list(_for_cuda_as("torch.overrides:_get_current_function_mode_stack")())
 
 
 def script_as(wrapper: object, original: object) -> None:
     """TorchScript knows a function of torch by its identity, so it has to be told of a wrapper."""
-    if name := _find_builtin(original):
-        _register_builtin(wrapper, name)
+    if name := _for_cuda_as("torch.jit._builtins:_find_builtin")(original):
+        _for_cuda_as("torch.jit._builtins:_register_builtin")(wrapper, name)
 
 
 def on_starting_cuda(call: Callable[[], None]) -> None:

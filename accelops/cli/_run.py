@@ -54,6 +54,8 @@ def _cuda_as(name: str) -> dict[str, str]:
     if name == "npu":
         notice = "CUDA calls go to the NPU, through torch-npu's transfer_to_npu"
     elif backends.serves(backend, torch.device("cpu")):
+        if backend.automatic and (reason := backend.unfit(torch.device("cpu"))):
+            raise ValueError(f"--cuda-as {name!r} is unusable: {reason}")
         home = _toolkit.home()
         settings["CUDA_HOME"] = str(home)
         settings["PATH"] = os.pathsep.join([str(home / "bin"), os.environ.get("PATH", os.defpath)])

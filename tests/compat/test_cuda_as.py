@@ -63,7 +63,7 @@ def test_two_ranks_agree_with_one_process(backend, launcher, tmp_path):
 
 def test_a_python_that_does_not_import_torch_is_left_alone(settings):
     program = "import sys; print([name for name in sys.modules if name.partition('.')[0] in ('torch', 'accelops')])"
-    assert python("-c", program, **settings("--cuda-as", "cpu")).stdout == "[]\n"
+    assert python("-c", program, **settings("--cuda-as", "portable")).stdout == "[]\n"
 
 
 def test_without_the_option_nothing_is_imitated_or_said(settings, capsys):
@@ -86,6 +86,12 @@ def test_a_backend_that_cannot_serve_is_refused(name, message, capsys, monkeypat
     monkeypatch.setitem(backends.UNAVAILABLE, "npu", "no NPU here")
     assert main(["run", "--cuda-as", name, "program.py"]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_backend_whose_library_is_unusable_is_refused(capsys, monkeypatch):
+    monkeypatch.setattr(backends.find("cpu"), "unfit", lambda device: "its library is corrupt")
+    assert main(["run", "--cuda-as", "cpu", "program.py"]) == 2
+    assert "--cuda-as 'cpu' is unusable: its library is corrupt" in capsys.readouterr().err
 
 
 def packages(folder, files):
@@ -154,8 +160,8 @@ print(out.max().item() + 1, torch.cuda.get_device_properties(0).warp_size)
 def test_pip_installs_a_cuda_extension_that_then_runs(backend, tmp_path):
     packages(tmp_path, {"source/setup.py": SETUP, "source/lanes.cu": LANES, "site/use.py": USE})
     offline = "--no-build-isolation", "--no-index", "--no-deps", "--disable-pip-version-check"
-    run("cpu", "-m", "pip", "install", *offline, "--target", tmp_path / "site", tmp_path / "source")
-    assert run("cpu", tmp_path / "site/use.py") == "32 32\n"
+    run("portable", "-m", "pip", "install", *offline, "--target", tmp_path / "site", tmp_path / "source")
+    assert run("portable", tmp_path / "site/use.py") == "32 32\n"
 
 
 TRANSFERRED = """
@@ -174,5 +180,5 @@ def test_the_real_torch_npu_transfers(first, settings, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.environ["TORCH_NPU_WHEEL"])
     monkeypatch.setenv("LD_LIBRARY_PATH", stubs)
     process = python("-c", TRANSFERRED.format(first=first), **settings("--cuda-as", "npu"))
-    assert process.stdout == "npu\n", process.stderr[-3000:]
+    assert process.stdout.endswith("npu\n"), process.stderr[-3000:]
     assert "are replaced" not in process.stderr

@@ -119,6 +119,8 @@ def _cuda_extension(name: str, sources: Sequence[str], *args: object, **kwargs: 
         kwargs.pop(option, None)
     extension = import_module("setuptools").Extension(name, _listed(sources), *args, **kwargs)
     extension.for_cuda = True
+    # `setup.py develop` starts pip, whose isolated build would have no torch. To pip, 0 here means no isolation.
+    os.environ.setdefault("PIP_NO_BUILD_ISOLATION", "0")
     return extension
 
 
