@@ -49,7 +49,7 @@ def host_flags(warp: int) -> list[str]:
 
 
 def kernel_flags(warp: int) -> list[str]:
-    """For a user's `.cu` file. A fault's line comes from addr2line, which can misread the file names of DWARF 5."""
+    """For a user's `.cu` file. A fault's line comes from addr2line, which can misread DWARF 5."""
     macros = [f"-DEMULATED_{name}={value}" for name, value in _NVCC_MACROS.items()]
     as_lenient_as_nvcc = [] if "clang" in _facts()["compiler"] else ["-fpermissive"]
     return [

@@ -173,7 +173,8 @@ void* dynamic_shared() {
 }
 
 void* static_shared(size_t bytes, const char* name) {
-  Worker& worker = running("a function with __shared__ memory");
+  Worker& worker = watched ? *watched : own_worker();
+  dynamic_shared();  // It comes first.
   if (worker.variables.back().end + 2 * kMostShared + bytes > Worker::kSharedBytes) {
     fail("the library's kernels have more than 3 MB of static shared memory in all, which the emulator cannot hold");
   }
