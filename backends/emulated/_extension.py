@@ -9,6 +9,7 @@ import shlex
 import sys
 import threading
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
@@ -19,7 +20,7 @@ from ..runtime import _store
 from . import _extension_headers as headers
 from . import _source, _target
 from ._control import Control
-from ._extension_devices import on_cpu_tensors
+from ._extension_devices import SET_ASIDE, on_cpu_tensors
 from ._extension_flags import Options, for_compiler, for_linker
 from ._extension_steps import Step, made
 
@@ -43,6 +44,7 @@ _ONCE = (
 
 _LOADING = threading.RLock()
 _controls: dict[Path, Control] = {}
+_libraries: list[torch.library.Library] = []  # A registration lasts as long as its library.
 _modules: dict[tuple[Path, bool], ModuleType] = {}
 
 
@@ -143,6 +145,7 @@ def load(name: str, library: Path, *, is_python_module: bool = True, checks: str
     with _LOADING:
         if library not in _controls:
             _open(name, library)
+            _serve_cpu_only_operators()
             _controls[library] = Control(library)
         _controls[library].checks(checks)
         if (library, is_python_module) not in _modules:
@@ -164,11 +167,24 @@ def _open(name: str, library: Path) -> None:
             raise RuntimeError(f"cannot register the operators of {name}. {_ONCE}\n{reason}")
 
 
+def _serve_cpu_only_operators() -> None:
+    """An operator with no implementation for CUDA gets back the one that it has for the CPU."""
+    set_aside = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, SET_ASIDE))
+    for name in torch._C._dispatch_get_all_op_names():
+        has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
+        if not name.startswith("aten::") and has(SET_ASIDE) and not has("CPU"):
+            space, operator, overload, *_ = *re.split(r"::|\.", name), "default"
+            found = getattr(getattr(getattr(torch.ops, space), operator), overload)
+            _libraries.append(torch.library.Library(space, "IMPL"))
+            _libraries[-1].impl(found, partial(found.redispatch, set_aside), "CPU")
+
+
 def _imported(name: str, library: Path) -> ModuleType:
     # Python and pybind11 remember modules by name, and would answer with an earlier build.
     unique = f"accelops_{hashlib.sha256(bytes(library)).hexdigest()[:16]}.{name.rpartition('.')[2]}"
     spec = importlib.util.spec_from_file_location(unique, library)
-    assert spec is not None and spec.loader is not None
+    assert spec is not None
+    assert spec.loader is not None
     try:
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)

@@ -5,6 +5,7 @@ next. So an assertion about a device passes whichever it demands, while every ot
 """
 
 import re
+from functools import lru_cache
 
 _COMMENT_OR_LITERAL = re.compile(
     r"""//[^\n]*|/\*.*?\*/|R"(\w*)\(.*?\)\1"|"(?:\\.|[^"\\\n])*"|'(?:\\.[^'\n]*|[^'\\\n])'""", re.DOTALL
@@ -20,12 +21,13 @@ _DEVICE = re.compile(
 )
 _OTHER = {"cuda": "cpu", "cpu": "cuda", "CUDA": "CPU", "CPU": "CUDA"}
 
-# The CPU's implementation of an operator serves only where there is none for CUDA.
+# The CPU's implementation of an operator is set aside, under a dispatch key that no tensor has.
+SET_ASIDE = "PrivateUse3"
 _KEYS = {
     "CUDA": "CPU",
-    "CPU": "CompositeExplicitAutograd",
+    "CPU": SET_ASIDE,
     "AutogradCUDA": "AutogradCPU",
-    "AutogradCPU": "AutogradCUDA",
+    "AutogradCPU": f"Autograd{SET_ASIDE}",
 }
 _KEY = re.compile(rf"(?:\bTORCH_LIBRARY_IMPL\w*\s*\(\s*\w+\s*,\s*)({'|'.join(_KEYS)})\b")
 _NAMED_KEY = re.compile(rf"\bDispatchKey::({'|'.join(_KEYS)})\b")
@@ -46,6 +48,7 @@ _SPELLINGS = {
 }
 
 
+@lru_cache(maxsize=2048)  # An extension's sources share their headers.
 def on_cpu_tensors(text: str) -> str:
     """The same lines, with the devices changed."""
     code = _COMMENT_OR_LITERAL.sub(lambda found: " " * len(found[0]), text)
@@ -67,7 +70,7 @@ def on_cpu_tensors(text: str) -> str:
         elif comparison:
             edits[found.span("device")] = _OTHER[found["device"]]
         elif found["device"] == "CPU" and any(found.start() in call for call in registrations):
-            edits[found.span()] = f"c10::DispatchKey::{_KEYS['CPU']}"
+            edits[found.span()] = f"c10::DispatchKey::{SET_ASIDE}"
         else:
             edits[found.span("device")] = "CPU"
 
@@ -86,7 +89,7 @@ def on_cpu_tensors(text: str) -> str:
 
 
 def _calls(opening: re.Pattern[str], code: str) -> list[range]:
-    """Where the arguments of these calls lie. Those of a call that holds statements, such as a lambda's, do not count."""
+    """Where the arguments of these calls lie, up to the first statement in them, such as a lambda has."""
     spans = []
     for found in opening.finditer(code):
         depth = 1

@@ -45,7 +45,9 @@ def _conversions() -> dict[str, dict[str, str]]:
     return {
         f"{folder}/{torchs}.h": {
             r"(?<=\n)(?=namespace c10 \{)": f"struct {cudas}; ",
-            rf"struct alignas\(2\) {torchs} \{{": rf"\g<0> {torchs}(const {cudas}&); {explicit} operator {cudas}() const;",
+            rf"struct alignas\(2\) {torchs} \{{": (
+                rf"\g<0> {torchs}(const {cudas}&); {explicit} operator {cudas}() const;"
+            ),
         }
         for torchs, cudas, explicit in types
     }
