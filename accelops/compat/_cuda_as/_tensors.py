@@ -61,7 +61,7 @@ def install() -> None:
 
 
 def _side(tensor: Tensor) -> str | None:
-    if torch.jit.is_tracing():  # type: ignore[attr-defined]
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         return None  # A trace is checked on copies of its inputs, which have no marks.
     with suppress(RuntimeError, ValueError):  # A sparse, lazy or transformed tensor has no storage.
         return getattr(tensor.untyped_storage(), "accelops_side", None)
