@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import subprocess
 from functools import cache
 
@@ -150,7 +151,7 @@ def test_what_is_not_modelled_is_refused_by_name_file_and_line(backend, tmp_path
     (source := tmp_path / "refused.cu").write_text(f"#include <{header}>\nvoid kernel(float* out) {{ {statement} }}\n")
     command = [*_build.host_compiler(), "-std=c++17", *_target.kernel_flags(32), "-c", source, "-o", tmp_path / "out"]
     errors = subprocess.run(command, capture_output=True, text=True, check=False).stderr
-    assert any("refused.cu:2:" in line and "error" in line and name in line for line in errors.splitlines()), errors
+    assert re.search(rf"refused\.cu:2:\d+: error: .*{name}", errors, re.DOTALL), errors
 
 
 def compile_only(command, programs, folder):
