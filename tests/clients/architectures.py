@@ -65,7 +65,7 @@ ARCHITECTURES = {
     "nfnet": partial(image_model, "test_nfnet"),
     "vit": partial(image_model, "vit_tiny_patch16_224", img_size=64, depth=3, embed_dim=96),
     "swin": partial(image_model, "swinv2_tiny_window8_256", img_size=64, depths=(2, 2), embed_dim=48, drop_path_rate=0),
-    "poolformer": partial(image_model, "poolformer_s12", depths=(1, 1, 2, 1), dims=(16, 32, 48, 64)),
+    "mambaout": partial(image_model, "test_mambaout"),
     "bert": partial(transformer, "BertForMaskedLM", "BertConfig", text, **WIDE),
     "gpt2": partial(transformer, "GPT2LMHeadModel", "GPT2Config", text, **SMALL, **EAGER, **TOKENS),
     "llama": partial(transformer, "LlamaForCausalLM", "LlamaConfig", text, **WIDE, num_key_value_heads=2),

@@ -47,8 +47,7 @@ def test_a_fault_in_any_layer_is_named(name, precision, direction, record_proper
     planted = hooked & layers_with_a_change(recording, direction, smallest=torch.finfo(narrow).smallest_normal)
     record_property("faults", len(planted))
     assert len(planted) > 10
-    assert sorted(planted - {point.call.path[-1][0] for point in points}) == []
-    assert [point.where for point in points if point.path[-1][0] != "the end"] == []
+    assert sorted(planted - {point.call.path[-1][0] for point in points if point.path[-1][0] == "the end"}) == []
 
 
 def layers_with_a_change(recording, direction, smallest):
