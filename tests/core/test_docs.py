@@ -7,7 +7,7 @@ from importlib import import_module
 
 import pytest
 import torch
-from samples import ROOT
+from samples import OPERATORS, ROOT
 
 import accelops
 
@@ -67,3 +67,9 @@ def test_every_link_leads_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], target
+
+
+def test_the_health_check_has_a_case_of_each_operator():
+    page = (ROOT / "docs/cluster.md").read_text(encoding="utf-8")
+    names = re.search(r"timeout \d+ accelops verify --case (.*?) --", page)[1].split()
+    assert [name for name, each in OPERATORS.items() if not any(case.name in names for case in each.suite.cases)] == []
