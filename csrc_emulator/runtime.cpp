@@ -47,6 +47,15 @@ Checks checks() {
   throw Fault("ACCELOPS_EMULATOR_CHECKS is '" + name + "'; set it to basic, strict or all");
 }
 
+// `cudaLaunchKernel` knows its kernel only by an address and by the types of its parameters.
+Kernel& counter_of(const Launch& launch) {
+  if (kOwnKernels || !launch.function) return launch.kernel;
+  static std::map<const void*, Kernel*> by_address;
+  Kernel*& kernel = by_address[launch.function];
+  if (!kernel) kernel = &enrol(strdup(name_of(launch).c_str()));
+  return *kernel;
+}
+
 Worker& join(Run& run) {
   Worker& worker = own_worker();
   const Launch& launch = run.launch;
@@ -140,7 +149,7 @@ void launch(const Launch& launch) {
     throw Fault("a device would refuse " + title(launch) + ": " + reason);
   }
   use_stream(launch.stream);
-  ++launch.kernel.launches;
+  ++counter_of(launch).launches;
   Journal journal;
   Run run{launch, kOwnKernels ? Checks::kBasic : checks(), kOwnKernels ? Order::kShuffled : Order::kAscending,
           EMULATED_WARP};

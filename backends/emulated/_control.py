@@ -29,7 +29,7 @@ class Control:
         for line in self._symbols.accelops_emulator_launches().decode(errors="replace").splitlines():
             count, _, name = line.partition(" ")
             counts[name] += int(count)
-        return counts
+        return +counts
 
     def checks(self, level: str | None) -> None:
         """None leaves the level to ACCELOPS_EMULATOR_CHECKS."""

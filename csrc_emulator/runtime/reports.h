@@ -97,13 +97,14 @@ std::string source_line(const std::vector<void*>& calls) {
   return "";
 }
 
+std::string name_of(const Launch& launch) {
+  if (!launch.function) return launch.kernel.name;
+  const std::vector<std::string>& lines = look_up(launch.function, "--functions --demangle");
+  return lines.empty() ? launch.kernel.name : lines[0];
+}
+
 std::string title(const Launch& launch) {
-  std::string name = launch.kernel.name;
-  if (launch.function) {
-    const std::vector<std::string>& lines = look_up(launch.function, "--functions --demangle");
-    if (!lines.empty()) name = lines[0];
-  }
-  return "the kernel " + name + ", launched at " + text(launch.site);
+  return "the kernel " + name_of(launch) + ", launched at " + text(launch.site);
 }
 
 std::string described(const Report& report, const Launch& launch) {

@@ -97,11 +97,13 @@ void check_cell(Worker& worker, size_t place, const SharedAccess& access) {
   Cell& cell = reinterpret_cast<Cell*>(worker.cells.data())[place];
   const auto thread = [&](unsigned flat) { return "thread " + text(worker.threads[flat].index); };
   const bool both_atomic = cell.atomic && access.kind == Access::kAtomic;
-  if (access.kind != Access::kWrite && !both_atomic &&
-      races_with(worker, cell.writer, cell.written, access.is_volatile)) {
+  // Threads that run one statement often all store the same flag. If they do not, a repeat in another order shows it.
+  const bool same_store = access.kind == Access::kWrite && cell.write_call == access.call;
+  if (!both_atomic && !same_store && races_with(worker, cell.writer, cell.written, access.is_volatile)) {
     const auto what = [&] {
-      return "a barrier is missing: nothing orders this read of shared memory, at " + place_in(access.variable, place) +
-             ", after the write of " + thread(cell.writer);
+      return std::string("a barrier is missing: nothing orders this ") +
+             (access.kind == Access::kRead ? "read of" : "write to") + " shared memory, at " +
+             place_in(access.variable, place) + ", after the write of " + thread(cell.writer);
     };
     finding(worker, what, {}, cell.write_call);
   }

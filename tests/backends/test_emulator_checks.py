@@ -79,7 +79,10 @@ def test_blocks_share_the_cores_may_wait_for_earlier_ones_and_are_counted(run, s
     assert run("waits", 7)[1][0] == 7 * 40
     x, y = run("tiles", 2**16, size=2**16)
     torch.testing.assert_close(y.view(-1, 16, 16), x.view(-1, 16, 16).mT + x.view(-1, 256).flip(1).view(-1, 16, 16))
-    assert (run.control.launches() - before)["chained"] == 1
+    assert {name.partition("(")[0]: count for name, count in (run.control.launches() - before).items()} == {
+        "chained": 1,
+        "transpose": 1,
+    }
 
 
 def at(mark, what, block=r"\d+", thread=r"\d+", kernel=None):
@@ -92,6 +95,7 @@ def at(mark, what, block=r"\d+", thread=r"\d+", kernel=None):
 TOLERATED = {
     "missing_barrier": (at("reversing", "a barrier is missing: nothing orders this read"), lambda x: x[:128].flip(0)),
     "missing_second_barrier": (at("reusing", "a barrier is missing"), lambda x: x[:3].sum().expand(128)),
+    "missing_between_writes": (at("overwriting", "a barrier is missing: .* after the write of thread"), None),
     "uninitialised": (at("forgetting", "a read of uninitialised shared memory, at byte 36 of staged", 1, 54), None),
     "early_exit": (at("leaving", "only some threads of a block reached a barrier", 0, 41), lambda x: torch.ones(41)),
     "wrong_mask": (at("halving", "only some lanes of a warp reached a shuffle", 0, 16), lambda x: x[0].expand(16)),

@@ -151,6 +151,15 @@ __global__ void reusing(const float* x, float* y) {
 }
 LAUNCHER(missing_second_barrier) { reusing<<<1, 128>>>(x, y); }
 
+__global__ void overwriting(const float* x, float* y) {
+  __shared__ float staged[64];
+  if (threadIdx.x >= 16) staged[threadIdx.x] = 0;  // here: overwriting
+  staged[threadIdx.x + 15] = x[threadIdx.x];
+  __syncthreads();
+  y[threadIdx.x] = staged[threadIdx.x + 15];
+}
+LAUNCHER(missing_between_writes) { overwriting<<<1, 32>>>(x, y); }
+
 __global__ void forgetting(float* y) {
   __shared__ float staged[64];
   if (threadIdx.x != 9 || blockIdx.x != 1) staged[threadIdx.x] = 1;
