@@ -47,10 +47,15 @@ _SPELLINGS = {
     r"\b(PyObject)\s*\*\s*PyInit_": '__attribute__((visibility("default"))) PyObject',
 }
 
+# Every pattern above has one of these words. Most headers of a large library have none, and looking is quick.
+_ANY_OF_THESE = re.compile(r"CUDA|CPU|cuda|cpu|_memory|device|THC|C10_|PyInit_|RegisterOperators")
+
 
 @lru_cache(maxsize=2048)  # An extension's sources share their headers.
 def on_cpu_tensors(text: str) -> str:
     """The same lines, with the devices changed."""
+    if not _ANY_OF_THESE.search(text):
+        return text
     code = _COMMENT_OR_LITERAL.sub(lambda found: " " * len(found[0]), text)
     assertions = _calls(_ASSERTION, code)
     registrations = _calls(_REGISTRATION, code)

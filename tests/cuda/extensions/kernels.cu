@@ -24,6 +24,7 @@ __global__ void scale_kernel(const Matrix<T> input, Matrix<T> output, at::acc_ty
 
 at::Tensor scale_cuda(at::Tensor input, double factor) {
   const at::cuda::CUDAGuard guard(input.get_device());
+  C10_CUDA_CHECK(c10::cuda::MaybeSetDevice(input.get_device()));
   const at::Device device(at::kCUDA, input.get_device());
   at::Tensor output = at::empty(input.sizes(), at::dtype(input.scalar_type()).device(device));
   AT_DISPATCH_FLOATING_TYPES_AND_HALF(input.type(), "scale", [&] {

@@ -1,0 +1,1 @@
+#error "accelops' emulator does not model torch's CUDA generator"

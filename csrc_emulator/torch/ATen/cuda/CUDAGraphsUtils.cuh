@@ -1,0 +1,1 @@
+#error "accelops' emulator does not model CUDA graphs, or torch's CUDA generator"
