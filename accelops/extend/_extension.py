@@ -42,7 +42,7 @@ def load_extension(
         extra_ldflags: Options for the linker.
         extra_include_paths: Folders of headers.
         is_python_module: False for a library that only adds to `torch.ops`. The module then has none of its functions.
-        verbose: Whether to print the compiler's commands and warnings.
+        verbose: Whether to print the compiler's commands and messages.
         checks: How hard an emulator looks for bugs: "basic", "strict" or "all". None leaves it to the environment
             variable `ACCELOPS_EMULATOR_CHECKS`.
     """

@@ -9,7 +9,7 @@ import shlex
 import sys
 import threading
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 
@@ -111,7 +111,7 @@ def _object(name: str, source: Path, warp: int, options: Options, platform: str,
     ours = [*_target.kernel_flags(warp)] if kernels else [*_target.host_flags(warp), "-O0"]
     common = [*options.others, f"-std=c++{max(options.standard, headers.standard())}", "-w", *headers.flags()]
     needs = []
-    prelude = ["-include", "cuda_runtime.h"] if kernels else []
+    prelude = ["-include", "emulated/nvcc.h"] if kernels else []
     if any(header.startswith(_TORCH_FOLDERS) for header in included):
         frontend = not kernels or any(header in _FRONTEND for header in included)
         names = headers.EVERYTHING if frontend else headers.TENSORS
@@ -126,12 +126,22 @@ def _object(name: str, source: Path, warp: int, options: Options, platform: str,
         *ours,
         *common,
         *prelude,
-        *(_PLAIN_HALVES if kernels else ()),
+        *([*_PLAIN_HALVES, _lenient_returns()] if kernels else ()),
         f"-DTORCH_EXTENSION_NAME={name}",
         *options.macros,
         *("-c", str(mirror.sources[0])),
     ]
     return Step(f"{source.name}.o", command, reads=platform + _store.sources() + shims + mirror.digest, needs=needs)
+
+
+@cache
+def _compiler(*command: str) -> str:
+    return str(about(command)["compiler"])
+
+
+def _lenient_returns() -> str:
+    """Some launchers lack their `return`. nvcc leaves those unoptimised, but here they would crash without this."""
+    return "-fno-strict-return" if "clang" in _compiler(*host_compiler()) else "-fsanitize=unreachable"
 
 
 def _precompiled(flags: Sequence[str], files: dict[str, str], platform: str) -> Step:

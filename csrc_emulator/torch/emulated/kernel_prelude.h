@@ -3,8 +3,8 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
-#include <cuda_runtime.h>
 
+#include "nvcc.h"
 #include "prelude.h"
 
 inline c10::Half::Half(const __half& value) : x(__half_as_ushort(value)) {}

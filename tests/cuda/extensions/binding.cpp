@@ -8,7 +8,7 @@
 at::Tensor scale_cuda(at::Tensor input, double factor);
 at::Tensor histogram(at::Tensor bins, at::Tensor weights, int64_t count);
 at::Tensor warp_sums(at::Tensor input);
-void fill(at::Tensor output, int count);
+int fill(at::Tensor output, int count);
 void fill_freed();
 at::Tensor reversed_without_barrier(at::Tensor input);
 int edition();

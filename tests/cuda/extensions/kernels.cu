@@ -87,7 +87,8 @@ __global__ void fill_kernel(float* output) {
   output[blockIdx.x * blockDim.x + threadIdx.x] = 1;  // This has no bound.
 }
 
-void fill(at::Tensor output, int count) { fill_kernel<<<1, count>>>(output.data_ptr<float>()); }
+// It also lacks its `return`, which nvcc forgives.
+int fill(at::Tensor output, int count) { fill_kernel<<<1, count>>>(output.data_ptr<float>()); }
 
 void fill_freed() {
   float* output = at::empty({4}, at::device(at::Device("cuda"))).data_ptr<float>();
