@@ -1,6 +1,7 @@
 """Torch's headers as an emulated extension reads them: a few of them amended, and all of them precompiled."""
 
 import re
+import sys
 import sysconfig
 from functools import cache
 from pathlib import Path
@@ -75,7 +76,9 @@ def standard() -> int:
 
 def flags() -> list[str]:
     """They find torch and Python, and choose torch's own ABI."""
-    folders = TORCH / "include", TORCH / "include/torch/csrc/api/include", sysconfig.get_path("include")
+    folders = [TORCH / "include", TORCH / "include/torch/csrc/api/include", Path(sysconfig.get_path("include"))]
+    if not (TORCH / "include/pybind11").is_dir():  # In conda it is a package of its own.
+        folders += [TORCH.parent / "pybind11/include", Path(sys.prefix, "include")]
     found = [f"-isystem{folder}" for folder in folders]
     found += ["-DTORCH_API_INCLUDE_EXTENSION_H", f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}"]
     for name in "PYBIND11_COMPILER_TYPE", "PYBIND11_STDLIB", "PYBIND11_BUILD_ABI":
