@@ -26,7 +26,7 @@ namespace emulator {
 using Mask = std::conditional_t<kIsAmd, accelops::lanes::WideMask, unsigned>;
 
 inline uint64_t lanes_of(uint64_t mask) {
-  if (!mask) fail("the mask of a warp function has no lane");
+  if (!mask) fail("the mask of a warp function has no lane; C++ leaves (1 << 32) - 1 undefined, and here it is 0");
   return !kIsAmd && mask == 0xffffffff ? ~uint64_t(0) : mask;
 }
 

@@ -155,9 +155,8 @@ class _Emulated(Gpu):
 @cache
 def _builder() -> str:
     """It names the Python that has rewritten and compiled a library's sources."""
-    return _store.digest(Path(__file__).with_name(name) for name in ("_source.py", "_translation.py", "_target.py"))[
-        :16
-    ]
+    files = [Path(__file__).with_name(name) for name in ("_source.py", "_translation.py", "_target.py")]
+    return _store.digest(files)[:16]
 
 
 class CudaEmulated(_Emulated):

@@ -6,6 +6,7 @@ itself: what it cannot rewrite becomes an error of the compiler, if that ever re
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 _NOT_CODE = re.compile(
@@ -34,6 +35,7 @@ class _Edit(NamedTuple):
     text: str
 
 
+@lru_cache(maxsize=4096)  # The sources of one extension share their headers.
 def translated(text: str) -> str:
     code = _NOT_CODE.sub(lambda match: re.sub(r"\\\n|(.)", lambda m: " " if m[1] else m[0], match[0]), text)
     edits = [*_launches(code), *_shared(code), *_bounds(code), *_assembly(text, code), *_words(code), *_casts(code)]
