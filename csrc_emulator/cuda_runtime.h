@@ -49,13 +49,13 @@
   static thread_local type& name = *static_cast<type*>(emulator::dynamic_shared());
 
 // This stands for `kernel<<<...>>>`, with the kernel in parentheses. The arguments follow it.
-#define EMULATOR_LAUNCH(kernel, ...)                                                          \
-  emulator::launcher(                                                                         \
-      []() -> emulator::Kernel& {                                                             \
-        static emulator::Kernel& emulated_kernel = emulator::enrol(EMULATOR_TEXT kernel);     \
-        return emulated_kernel;                                                               \
-      }(),                                                                                    \
-      emulator::Site{__FILE__, __LINE__},                                                     \
-      [&](auto&... emulated_arguments) EMULATOR_UNWATCHED { kernel(emulated_arguments...); }, \
+#define EMULATOR_LAUNCH(kernel, ...)                                                                 \
+  emulator::launcher(                                                                                \
+      []() -> emulator::Kernel& {                                                                    \
+        static emulator::Kernel& emulated_kernel = emulator::enrol(EMULATOR_TEXT kernel);            \
+        return emulated_kernel;                                                                      \
+      }(),                                                                                           \
+      emulator::Site{__FILE__, __LINE__},                                                            \
+      [&](auto&... emulated_arguments) EMULATOR_CALLS_THE_KERNEL { kernel(emulated_arguments...); }, \
       emulator::Configuration(__VA_ARGS__))
 #define EMULATOR_TEXT(...) #__VA_ARGS__

@@ -17,6 +17,7 @@ struct dim3 {
 };
 
 #define EMULATOR_UNWATCHED __attribute__((no_sanitize("thread")))
+#define EMULATOR_CALLS_THE_KERNEL __attribute__((no_sanitize("thread"), always_inline))
 #define EMULATOR_REFUSES(what) __attribute__((error("accelops' emulator does not model " what)))
 
 // To a kernel these are constants, whose reads need no check. The runtime defines this macro as nothing.
@@ -89,7 +90,10 @@ void check_extent(const void* begin, size_t bytes, const char* function);  // It
 // For a running thread.
 
 [[noreturn]] void fail(const char* fault);
-void launch_bounds(unsigned threads, unsigned blocks = 0, unsigned clusters = 0);
+[[noreturn]] void exceeds_its_bounds(unsigned threads);
+__attribute__((always_inline)) inline void launch_bounds(unsigned threads, unsigned = 0, unsigned = 0) {
+  if (blockDim.x * blockDim.y * blockDim.z > threads) exceeds_its_bounds(threads);
+}
 void* dynamic_shared();
 void* static_shared(size_t bytes, const char* name);
 

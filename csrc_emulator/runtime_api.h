@@ -342,7 +342,7 @@ struct Launcher {
   template <class... Arguments>
   void operator()(Arguments... arguments) {
     static_assert((sizeof(Arguments) + ... + 0) <= (kOwnKernels ? 4096 : 32764), "a kernel's arguments are too large");
-    auto thread = [&]() EMULATOR_UNWATCHED { body(arguments...); };
+    auto thread = [&]() EMULATOR_CALLS_THE_KERNEL { body(arguments...); };
     const auto run = [](void* closure) EMULATOR_UNWATCHED { (*static_cast<decltype(thread)*>(closure))(); };
     const uintptr_t begin = std::min({UINTPTR_MAX, uintptr_t(&arguments)...});
     const uintptr_t end = std::max({uintptr_t(0), uintptr_t(&arguments + 1)...});
@@ -364,7 +364,7 @@ inline Kernel& kernel_taking = enrol(typeid(void(Parameters...)).name());
 template <class... Parameters, size_t... places>
 void launch_from(void (*function)(Parameters...), Configuration configuration, void** arguments, Site site,
                  std::index_sequence<places...>) {
-  const auto body = [function](auto&... each) EMULATOR_UNWATCHED { function(each...); };
+  const auto body = [function](auto&... each) EMULATOR_CALLS_THE_KERNEL { function(each...); };
   auto ready = launcher(kernel_taking<Parameters...>, site, body, configuration);
   ready.function = reinterpret_cast<const void*>(function);
   ready(*static_cast<std::remove_reference_t<Parameters>*>(arguments[places])...);

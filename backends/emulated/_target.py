@@ -10,7 +10,7 @@ from ..builder._build import AVX2, Target, about, gpu_sources, host_compiler, in
 from ..runtime._store import SOURCES
 from ._source import mirrored
 
-_FLAGS = "-ffp-contract=off -fno-strict-aliasing -fPIC -fvisibility=hidden -Wno-unknown-pragmas -Wno-psabi"
+_FLAGS = "-ffp-contract=off -fno-strict-aliasing -fPIC -fno-plt -fvisibility=hidden -Wno-unknown-pragmas -Wno-psabi"
 _OWN = "-std=c++17", "-O1", "-Wall", "-DEMULATED_OWN_KERNELS"
 _AS_NVCC = "-D__CUDA_ARCH__=900"
 # These only make the compiler call the hooks in `csrc_emulator/runtime/hooks.h`. No sanitizer's runtime is linked.

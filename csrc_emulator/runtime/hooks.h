@@ -10,7 +10,7 @@
 namespace emulator {
 namespace {
 
-struct Traits {
+struct alignas(4) Traits {  // So it is passed as one constant.
   bool aligned = false, is_volatile = false, inexact = false;
 };
 

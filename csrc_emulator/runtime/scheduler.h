@@ -208,9 +208,8 @@ void fail(const char* what) {
   fault(*watched, [=] { return what; });
 }
 
-void launch_bounds(unsigned threads, unsigned, unsigned) {
-  if (!watched || watched->count <= threads) return;
-  Worker& worker = *watched;
+void exceeds_its_bounds(unsigned threads) {
+  Worker& worker = running("a kernel");
   fault(worker, [&] {
     return "a device would refuse this launch: a block has " + text(worker.count) +
            " threads, and the kernel's __launch_bounds__ allow " + text(threads);
