@@ -1,11 +1,13 @@
 """Builds the native libraries. They know nothing of torch or Python, so one wheel serves every version of both."""
 
+import shutil
 import sys
 from pathlib import Path
 
 from setuptools import Distribution, find_packages, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 
 ROOT = Path(__file__).resolve().parent
 sys.path.insert(0, str(ROOT))
@@ -24,6 +26,15 @@ class BuildNative(build_ext):
         install(ROOT / "backends" if in_place else Path(self.build_lib, "accelops_backends"), ROOT / "build/native")
 
 
+class BuildAfresh(build_py):
+    """A source that an earlier build left behind would make the libraries look as if built from other sources."""
+
+    def run(self) -> None:
+        for copied in Path(self.build_lib, "accelops_backends").glob("csrc_*"):
+            shutil.rmtree(copied)
+        super().run()
+
+
 class AnyPythonWheel(bdist_wheel):
     def get_tag(self) -> tuple[str, str, str]:
         return "py3", "none", super().get_tag()[2]
@@ -40,5 +51,5 @@ def packages() -> list[str]:
 setup(
     packages=packages(),
     distclass=NativeDistribution,
-    cmdclass={"build_ext": BuildNative, "bdist_wheel": AnyPythonWheel},
+    cmdclass={"build_py": BuildAfresh, "build_ext": BuildNative, "bdist_wheel": AnyPythonWheel},
 )
