@@ -85,6 +85,15 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
 
 
+def keeping_saved_tensors() -> AbstractContextManager[object]:
+    """A compiled backward pass may otherwise reuse their memory, and then refuses `retain_graph`."""
+    try:
+        changed: AbstractContextManager[object] = import_module("torch._functorch.config").patch(donated_buffer=False)
+    except (ImportError, AttributeError):
+        return nullcontext()
+    return changed
+
+
 def is_compiled(module: torch.nn.Module) -> bool:
     return hasattr(module, "_orig_mod")
 

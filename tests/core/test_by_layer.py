@@ -329,7 +329,7 @@ def test_pytorchs_layers_pass(name, gradients, dtype):
 def test_a_compiled_module_is_one_layer():
     inner = nn.Sequential(nn.Linear(8, 8), nn.ReLU())
     model, x = (
-        nn.Sequential(nn.Linear(8, 8), torch.compile(inner, backend="aot_eager", fullgraph=True)),
+        nn.Sequential(nn.Linear(8, 8), torch.compile(inner, backend="aot_eager", fullgraph=True, dynamic=True)),
         torch.randn(9, 8),
     )
     on_the_cpu(model, x, dtype=torch.float16)

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
+from ..._core import torch_private
 from .. import _nearness
 from .._comparison import Comparison, Verdict
 from ._difference import Difference
@@ -39,7 +40,7 @@ def _both_sides(comparison: Comparison) -> tuple[Recording, Exact]:
     left_out: set[Path] = set()
     while True:
         recording = Recording(comparison.on_the_device(), comparison.device, left_out)
-        with comparison.on_its_backend():
+        with comparison.on_its_backend(), torch_private.keeping_saved_tensors():
             recording.run()
         exact = Exact(comparison, recording)
         exact.run()
