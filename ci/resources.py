@@ -1,6 +1,9 @@
-"""Build the GPU kernels with a real compiler, and fail on a spill or on vector accesses that have gone missing.
+"""Compile the GPU kernels with a real compiler, and say what each needs: registers, occupancy, spills and round trips.
 
-python ci/resources.py cuda|rocm|hip-headers DIRECTORY, with the architectures in the usual variables.
+python ci/resources.py cuda|rocm|hip-headers DIRECTORY builds the library, for the architectures in the usual variables.
+python ci/resources.py sm_90|gfx942|... SOURCE... compiles only those sources' device code, into build/machine.
+
+It fails on a spill, on vector accesses that have gone missing, and on a tuned kernel whose loads are serial on gfx942.
 """
 
 import os
@@ -8,12 +11,13 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from backends.builder import _build, _hipcc, _nvcc, _toolkits
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+from backends.builder import _build, _hipcc, _nvcc, _toolkits  # noqa: E402
+from ci.machine import reports, waits  # noqa: E402
 
 # The accesses, with their widths in bytes, that each tuned kernel must have. Tiles take half types a span at a time.
 _REQUIRED = {
@@ -25,71 +29,107 @@ _REQUIRED = {
     r"(TilePartials|StripPartials)<": "load16 tile16",
     r"(TiledVolume|TiledGather|TileFilter|TilePartials)<float": "load8",
 }
-_KINDS = {"ld.global": "load", "st.global": "store", "st.shared": "tile"}
-_KINDS |= {"global_load": "load", "global_store": "store", "ds_write": "tile", "ds_store": "tile"}
+_TUNED_FOR = "gfx942"
+_MOST_SERIAL = 2  # one load may well need another's result, as an index
+_NVCC_FLAGS = ["--keep", "--resource-usage", "--Werror=all-warnings"]
 
 
-class Kernel(NamedTuple):
-    architecture: str
-    name: str
-    registers: int
-    spilled: int  # bytes of each thread's own memory, which also counts arrays that left the registers
-    accesses: set[str]
+def faults(kernel: reports.Kernel) -> Iterator[str]:
+    if kernel.spilled:
+        yield f"spills {kernel.spilled} bytes"
+    for pattern, required in _REQUIRED.items():
+        if re.search(pattern, kernel.name) and (missing := set(required.split()) - kernel.accesses):
+            yield f"has no {' or '.join(sorted(missing))}"
 
 
-def _name(symbol: str) -> str:
-    plain = subprocess.check_output(["c++filt", symbol], text=True)
-    return re.sub(r"\w+::|^void |grid_stride<|\s*>\(.*|\s(?=>)", "", plain).strip()
+def tuning_faults(kernel: reports.Kernel) -> Iterator[str]:
+    if kernel.architecture != _TUNED_FOR:
+        return
+    if kernel.spilled_sgprs or kernel.spilled_vgprs:
+        yield f"spills {kernel.spilled_sgprs} SGPRs and {kernel.spilled_vgprs} VGPRs"
+    tuned = any(re.search(pattern, kernel.name) for pattern in _REQUIRED)
+    if tuned and (trips := waits.serial(kernel.batches)) > _MOST_SERIAL:
+        yield f"waits for {trips} loads one after another"
 
 
-def nvidia(log: str, directory: Path) -> Iterator[Kernel]:
-    accesses = {}
-    for path in directory.glob("*.ptx"):
-        architecture = re.findall(r"\.target (\w+)", text := path.read_text())[0]
-        for symbol, body in re.findall(r"\.entry (\w+)(.*?)^}", text, re.DOTALL | re.MULTILINE):
-            shapes = re.findall(r"(ld\.global|st\.global|st\.shared)[\w.:]*\.v(\d)\.[a-z](\d+)", body)
-            accesses[architecture, symbol] = {f"{_KINDS[kind]}{int(n) * int(bits) // 8}" for kind, n, bits in shapes}
-    report = r"entry function '(\w+)' for '(\w+)'.*?(\d+) bytes stack frame.*?Used (\d+) registers"
-    for symbol, architecture, stack, registers in re.findall(report, log, re.DOTALL):
-        yield Kernel(architecture, _name(symbol), int(registers), int(stack), accesses[architecture, symbol])
-
-
-def amd(log: str, directory: Path) -> Iterator[Kernel]:
-    for path in directory.glob("*-amdgcn-*.s"):
-        report = r"^(_Z\w+):(.*?); NumVgprs: (\d+).*?; ScratchSize: (\d+)"
-        for symbol, body, registers, scratch in re.findall(report, path.read_text(), re.DOTALL | re.MULTILINE):
-            shapes = re.findall(r"(global_load|global_store|ds_write|ds_store)_(?:dwordx(\d)|b(\d+))", body)
-            accesses = {f"{_KINDS[kind]}{4 * int(words) if words else int(bits) // 8}" for kind, words, bits in shapes}
-            yield Kernel(re.findall(r"gfx\w+", path.name)[0], _name(symbol), int(registers), int(scratch), accesses)
-
-
-def faults(kernels: list[Kernel]) -> Iterator[str]:
-    for kernel in kernels:
-        if kernel.spilled:
-            yield f"{kernel.name} spills {kernel.spilled} bytes on {kernel.architecture}"
-        for pattern, required in _REQUIRED.items():
-            if re.search(pattern, kernel.name) and (missing := set(required.split()) - kernel.accesses):
-                yield f"{kernel.name} has no {' or '.join(sorted(missing))} on {kernel.architecture}"
+def absent(kernels: Sequence[reports.Kernel]) -> Iterator[str]:
     for operator in "TiledVolume", "Sample<.*Vectors", "Band<Vectors", "StripFilter":
         if not any(re.search(operator, kernel.name) for kernel in kernels):
             yield f"the compiler's report has no {operator}"
 
 
-def _with_hip_headers() -> _build.Target:
+def table(kernels: Sequence[reports.Kernel]) -> str:
+    lines = [
+        "target   registers occupancy instructions spilled: bytes SGPRs VGPRs  kernel [loads x bytes of each wait]"
+    ]
+    for k in kernels:
+        needs = f"{k.architecture:8} {k.registers:9} {k.occupancy:9} {k.instructions:12}"
+        spills = f"{k.spilled:14} {k.spilled_sgprs:5} {k.spilled_vgprs:5}"
+        batches = f" [{' '.join(map(str, k.batches))}]" if k.batches else ""
+        lines.append(f"{needs} {spills}  {k.name}{batches}")
+    return "\n".join(lines) + "\n"
+
+
+def _clang(architectures: Sequence[str]) -> list[str]:
     """Clang with the headers in HIP_INCLUDE and the bitcode in HIP_DEVICE_LIB_PATH, where there is no whole ROCm."""
-    architectures = _toolkits.listed("PYTORCH_ROCM_ARCH")
-    clang = [os.environ["HIP_CLANG"], "-xhip", "-nogpuinc", f"-isystem{os.environ['HIP_INCLUDE']}"]
-    clang += ["-include__clang_hip_runtime_wrapper.h", "-D__HIP_PLATFORM_AMD__", "-save-temps"]
-    compiler = [*clang, *_hipcc.FLAGS, *(f"--offload-arch={name}" for name in architectures)]
-    compilers = dict.fromkeys(_build.gpu_sources(), compiler)
+    toolchains = ROOT / "build/toolchains"
+    os.environ.setdefault("HIP_DEVICE_LIB_PATH", str(toolchains / "rocm/lib/amdgcn/bitcode"))
+    headers = os.environ.get("HIP_INCLUDE", toolchains / "triton/backends/amd/include")
+    clang = [os.environ.get("HIP_CLANG", "clang++-19"), "-xhip", "-nogpuinc", f"-isystem{headers}"]
+    clang += ["-include__clang_hip_runtime_wrapper.h", "-D__HIP_PLATFORM_AMD__"]
+    return [*clang, *_hipcc.FLAGS, *(f"--offload-arch={name}" for name in architectures)]
+
+
+def _with_hip_headers() -> _build.Target:
+    compilers = dict.fromkeys(_build.gpu_sources(), (*_clang(_toolkits.listed("PYTORCH_ROCM_ARCH")), "-save-temps"))
     return _build.Target("libaccelops_rocm.so", compilers, _build.host_compiler(), "Clang and HIP's headers", {})
 
 
-def main(toolchain: str, folder: str) -> int:
-    target, parse = {
-        "cuda": (lambda: _nvcc.target(flags=["--keep", "--resource-usage", "--Werror=all-warnings"]), nvidia),
-        "rocm": (lambda: _hipcc.target(flags=["-save-temps"]), amd),
-        "hip-headers": (_with_hip_headers, amd),
+def _is_current(folder: Path) -> bool:
+    if not (folder / "log").exists():
+        return False
+    inputs = map(Path, re.findall(r"(?<=\s)/\S+", (folder / "inputs").read_text()))
+    return all(path.exists() and path.stat().st_mtime < (folder / "started").stat().st_mtime for path in inputs)
+
+
+def device_code(architecture: str, source: Path, directory: Path = ROOT / "build/machine") -> Path:
+    """The folder with one source's machine code and its compiler's log. Only a change is compiled again."""
+    folder = directory / architecture / source.stem
+    if _is_current(folder):
+        return folder
+    if architecture.startswith("sm_"):
+        nvcc = next(iter(_nvcc.target([architecture], _NVCC_FLAGS).compilers.values()))
+        command = [*nvcc, "-cubin", "-o", f"{source.stem}.{architecture}.cubin"]
+    else:
+        command = [*_clang([architecture]), "--cuda-device-only", "-S", "-o", f"{source.stem}-amdgcn-{architecture}.s"]
+        command.append("-Wno-unused-command-line-argument")
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    (folder / "started").touch()
+    command += ["-MMD", "-MF", "inputs", str(source.absolute())]
+    compiled = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    if compiled.returncode:
+        raise SystemExit(compiled.stdout + compiled.stderr)
+    (folder / "log").write_text(compiled.stdout + compiled.stderr)
+    return folder
+
+
+def kernels_in(folder: Path) -> list[reports.Kernel]:
+    kernels = [*reports.nvidia((folder / "log").read_text(), folder), *reports.amd(folder)]
+    return sorted(kernels, key=lambda kernel: (kernel.architecture, kernel.name))
+
+
+def check_sources(architecture: str, *sources: str) -> list[str]:
+    kernels = [kernel for source in sources for kernel in kernels_in(device_code(architecture, Path(source)))]
+    print(table(kernels))
+    return [f"{kernel.name} {fault}" for kernel in kernels for fault in (*faults(kernel), *tuning_faults(kernel))]
+
+
+def check_library(toolchain: str, folder: str) -> list[str]:
+    target = {
+        "cuda": lambda: _nvcc.target(flags=_NVCC_FLAGS),
+        "rocm": lambda: _hipcc.target(flags=["-save-temps"]),
+        "hip-headers": _with_hip_headers,
     }[toolchain]
     directory = Path(folder).absolute()
     shutil.rmtree(directory, ignore_errors=True)  # a compiler that has nothing to do reports nothing
@@ -98,17 +138,27 @@ def main(toolchain: str, folder: str) -> int:
         try:
             _build.build([target()], directory, log)
         except RuntimeError as error:
-            print((directory / "log").read_text()[-6000:], error, sep="\n")
-            return 1
-    kernels = sorted(parse((directory / "log").read_text(), directory))
-    table = [f"{k.architecture:8} {k.registers:4} registers {k.spilled:4} spilled  {k.name}\n" for k in kernels]
-    (directory / "resources.txt").write_text("".join(table))
+            return [(directory / "log").read_text()[-6000:], str(error)]
+    kernels = kernels_in(directory)
+    (directory / "resources.txt").write_text(table(kernels))
     for architecture in dict.fromkeys(kernel.architecture for kernel in kernels):
         registers = [kernel.registers for kernel in kernels if kernel.architecture == architecture]
         print(f"{architecture}: {len(registers)} kernels, compiled only, with at most {max(registers)} registers")
-    print(*(found := list(faults(kernels))), f"{len(found)} faults; see {directory / 'resources.txt'}", sep="\n")
+    print(f"see {directory / 'resources.txt'}")
+    found = [f"{kernel.name} {fault} on {kernel.architecture}" for kernel in kernels for fault in faults(kernel)]
+    return [*found, *absent(kernels)]
+
+
+def main(arguments: Sequence[str]) -> int:
+    if len(arguments) == 2 and arguments[0] in ("cuda", "rocm", "hip-headers"):
+        found = check_library(*arguments)
+    elif len(arguments) >= 2 and arguments[0].startswith(("sm_", "gfx")):
+        found = check_sources(*arguments)
+    else:
+        raise SystemExit(__doc__)
+    print(*found, f"{len(found)} faults", sep="\n")
     return bool(found)
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,1 @@
+"""Reading and executing the machine code that the vendors' compilers make of the GPU kernels."""
