@@ -44,6 +44,16 @@ __device__ __forceinline__ T read_only(const T* address) {
   return *address;
 }
 
+// Nothing writes this. Were it const, it would lie in another address space, and loads that may meet it would be flat.
+[[maybe_unused]] static __device__ uint4 zeros_in_memory;
+
+// Zeros unless `inside`, and then the address may be anything. A load that only some lanes make needs a branch here,
+// at whose end the compiler often waits for it. So every lane loads, and a run of these is under way together.
+template <class T>
+__device__ __forceinline__ T read_only_if(bool inside, const T* address) {
+  return *(inside ? address : reinterpret_cast<const T*>(&zeros_in_memory));
+}
+
 template <class T>
 __device__ __forceinline__ void write_global(T* address, T value) {
   *address = value;

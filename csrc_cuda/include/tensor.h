@@ -101,7 +101,7 @@ struct Vectors {
   DEVICE Vectors operator+(Index distance) const { return {data + distance}; }
 
   DEVICE Bits load() const { return split(read_only(reinterpret_cast<const Access*>(data))); }
-  DEVICE Bits load_if(bool inside) const { return inside ? load() : Bits{}; }
+  DEVICE Bits load_if(bool inside) const { return split(read_only_if(inside, reinterpret_cast<const Access*>(data))); }
   DEVICE void store_bits(const Bits& bits) const { write_global(reinterpret_cast<Access*>(data), join(bits)); }
   DEVICE void store(const Values& values) const { store_bits(narrow(values)); }
 };
@@ -138,16 +138,18 @@ struct Scalars {
   }
 
   // Both half types share one load, so that nothing here needs a branch.
-  DEVICE S operator[](Index index) const {
+  DEVICE S at_if(Index index, bool inside) const {
     if constexpr (sizeof(S) == 4) {
       const bool half = dtype != ACCELOPS_FLOAT32;
-      const unsigned narrow = (as<Float16, 1>() + index).load_if(half).words[0];
-      const unsigned wide = (as<float, 1>() + index).load_if(!half).words[0];
+      const unsigned narrow = (as<Float16, 1>() + index).load_if(inside && half).words[0];
+      const unsigned wide = (as<float, 1>() + index).load_if(inside && !half).words[0];
       return dtype == ACCELOPS_FLOAT16 ? from_float16(narrow) : __uint_as_float(narrow << 16 | wide);
     } else {
-      return (as<S, 1>() + index).load()[0];
+      return (as<S, 1>() + index).load_if(inside)[0];
     }
   }
+
+  DEVICE S operator[](Index index) const { return at_if(index, true); }
 
   DEVICE void set(Index index, S value) const {
     typed<1>([&](auto elements) { (elements + index).store({value}); });
@@ -155,7 +157,7 @@ struct Scalars {
 
   static DEVICE Values widen(const Bits& bits) { return bits; }
   DEVICE Bits load() const { return {(*this)[0]}; }
-  DEVICE Bits load_if(bool inside) const { return inside ? load() : Bits{}; }
+  DEVICE Bits load_if(bool inside) const { return {at_if(0, inside)}; }
   DEVICE void store(const Values& values) const { set(0, values[0]); }
 };
 

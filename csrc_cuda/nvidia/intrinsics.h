@@ -30,6 +30,12 @@ __device__ __forceinline__ T read_only(const T* address) {
   return __ldg(address);
 }
 
+// Zeros unless `inside`, and then the address may be anything. This is one predicated instruction.
+template <class T>
+__device__ __forceinline__ T read_only_if(bool inside, const T* address) {
+  return inside ? __ldg(address) : T{};
+}
+
 // nvcc splits the assignment of a vector into single words wherever it merges branches, so stores are spelled out.
 template <class T>
 __device__ __forceinline__ void write_global(T* address, T value) {
