@@ -8,8 +8,8 @@
 // caller has checked them all, no input is empty, and outputs are dense. A tensor that is left out or not needed has
 // null data.
 //
-// A GPU's library ignores the strides: it takes contiguous tensors on 16-byte boundaries. It never allocates or
-// synchronises, and leaves `device` current.
+// A GPU's library takes contiguous tensors on 16-byte boundaries, and channels-last ones only where it asks for them
+// (see `layouts.h`). It never allocates or synchronises, and leaves `device` current.
 #pragma once
 
 #include <stdint.h>

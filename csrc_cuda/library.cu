@@ -1,8 +1,17 @@
 // What the loader asks of a library before it runs a kernel.
+#include <utility>
+
 #include "launch.h"
 
 namespace accelops {
+
 __global__ void probe(int) {}
+
+Chooser& this_threads_chooser() {
+  static thread_local Chooser chooser = nullptr;
+  return chooser;
+}
+
 }  // namespace accelops
 
 ACCELOPS_EXPORT int accelops_abi_version() { return ACCELOPS_ABI_VERSION; }
@@ -15,6 +24,10 @@ ACCELOPS_EXPORT int accelops_fits(accelops_call* call) {
     accelops::check(cudaFuncGetAttributes(&attributes, accelops::probe));
     return "";
   });
+}
+
+ACCELOPS_EXPORT accelops::Chooser accelops_exchange_chooser(accelops::Chooser chooser) {
+  return std::exchange(accelops::this_threads_chooser(), chooser);
 }
 
 ACCELOPS_EXPORT int accelops_driver_version() {

@@ -96,6 +96,12 @@ def assert_agrees(backend, operator, case, dtype, seed=0):
     return result
 
 
+def assert_agrees_flipped(backend, trial, choice):
+    with backend.choosing(choice):
+        result, _ = trial.run(backend, backend.device)
+    assert result.status == "pass", f"{result.op} {result.case} {result.dtype}, {choice} flipped: {result.message}"
+
+
 def python(*arguments, **environment):
     """Run Python in a process of its own, with none of our settings but these."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("ACCELOPS_")}

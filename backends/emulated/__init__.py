@@ -130,7 +130,8 @@ class _Emulated(Gpu):
         if not operator.sources:
             if "::" not in operator.name:
                 self.library(device)
-            yield
+            with super().checking(operator, device):
+                yield
             return
         library = self.user_library(operator, device)
         assert isinstance(library, _Watched)

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
@@ -13,6 +13,8 @@ from torch import Tensor
 from accelops.extend import Backend, Declaration, Plan, Tensors
 
 from . import _store
+from ._choices import Choices
+from ._layouts import layouts_of
 from ._library import Library
 from ._user_library import UserLibrary
 from ._user_sources import UserSources
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 
 class Gpu(Backend):
     def __init__(self) -> None:
+        self._choices = Choices(self.capturing)
         self._user_libraries: WeakKeyDictionary[Declaration, dict[torch.device, UserLibrary]] = WeakKeyDictionary()
 
     def library(self, device: torch.device) -> Library:
@@ -50,38 +53,47 @@ class Gpu(Backend):
             return self.user_library(plan.operator, plan.device).supports(plan)
         return "::" not in plan.kernel and self.library(plan.device).has(plan.kernel)
 
+    def capturing(self) -> bool:
+        """Whether the current stream is being captured in a graph."""
+        return False
+
     @contextmanager
     def checking(self, operator: Declaration, device: torch.device) -> Iterator[None]:
+        """No plain kernel may pass in the place of a wrong one that uses the matrix units."""
         if operator.sources:
             self.user_library(operator, device)
-        yield
+        with self.choosing():
+            yield
+
+    def choosing(self, *flipped: str) -> AbstractContextManager[dict[str, bool]]:
+        """Flip these choices in the calls of every thread. It gives each choice that they meet, with its usual answer.
+
+        The calls get just what is asked, so the matrix units are used without their check.
+        """
+        return self._choices.flipping(flipped)
 
     def run(self, plan: Plan, inputs: Tensors) -> tuple[Tensors, str]:
-        if all(spec is None or spec.memory_format == torch.contiguous_format for spec in plan.outputs):
-            outputs = plan.allocate()
-            return outputs, self._launch(plan, inputs, outputs)
-        results = [
-            None if spec is None else torch.empty(spec.shape, dtype=spec.dtype, device=plan.device)
-            for spec in plan.outputs
-        ]
-        kernel = self._launch(plan, inputs, results)
-        pairs = zip(plan.allocate(), results, strict=True)
-        return [None if output is None or result is None else output.copy_(result) for output, result in pairs], kernel
-
-    def _launch(self, plan: Plan, inputs: Tensors, outputs: Tensors) -> str:
-        dense = [_dense(t) if read and t is not None else None for t, read in zip(inputs, plan.reads, strict=True)]
-        library: Library
-        if plan.operator.sources:
-            library = self.user_library(plan.operator, plan.device)
-            # A user's entry takes a tensor without data for one that was left out.
+        sources = plan.operator.sources
+        library = self.user_library(plan.operator, plan.device) if sources else self.library(plan.device)
+        layouts = layouts_of(library, plan)
+        outputs = plan.allocate()
+        results = layouts.results(outputs)
+        dense = layouts.inputs(inputs)
+        if sources:  # A user's entry takes a tensor without data for one that was left out.
             dense = [
                 _unread(t) if t is not None and each is None else each for t, each in zip(inputs, dense, strict=True)
             ]
-        else:
-            library = self.library(plan.device)
         with self.current(plan.device):
-            call = library.launch(plan, [*dense, *outputs], stream=self.stream(plan.device))
-        return str(call.message.decode()) or plan.kernel
+            stream = self.stream(plan.device)
+            if sources:
+                call = library.launch(layouts.plan, [*dense, *results], stream=stream)
+            else:
+                call = self._choices.launch(library, layouts.plan, [*dense, *results], stream)
+        if results is not outputs:
+            for output, result in zip(outputs, results, strict=True):
+                if output is not None and result is not None and output is not result:
+                    output.copy_(result)
+        return outputs, str(call.message.decode()) or plan.kernel
 
     def user_library(self, operator: Declaration, device: torch.device) -> UserLibrary:
         """The library of the operator's own sources: from its package, or from the cache, or else built now."""
@@ -141,10 +153,3 @@ class Gpu(Backend):
 
 def _unread(tensor: Tensor) -> Tensor:
     return torch.empty_like(tensor, memory_format=torch.contiguous_format)
-
-
-def _dense(tensor: Tensor) -> Tensor:
-    """One copy at the speed of memory lets every layout have the tuned kernels."""
-    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)

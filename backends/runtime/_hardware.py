@@ -176,6 +176,9 @@ class Hardware(Gpu):
     def stream(self, device: torch.device) -> int:
         return int(torch.cuda.current_stream(device).cuda_stream)
 
+    def capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
     def describe(self, device: torch.device) -> dict[str, str | None]:
         library = self.library(device)
         return {

@@ -6,6 +6,7 @@
 
 #include "block.h"
 #include "entry.h"
+#include "layouts.h"
 
 namespace accelops {
 
@@ -47,6 +48,10 @@ inline void check(cudaError_t status) {
   throw Failure{cudaGetErrorString(status)};
 }
 
+// It takes a choice's name and its usual answer. `_choices.py` installs one around a thread's call.
+using Chooser = int (*)(const char* name, int usually);
+Chooser& this_threads_chooser();
+
 class Launch : public LaunchBase {
  public:
   explicit Launch(accelops_call& call) : LaunchBase(call) {
@@ -70,6 +75,13 @@ class Launch : public LaunchBase {
 
   // So many tasks that the last few do not leave the device idle for long.
   Index enough_tasks() const { return 32 * processors_; }
+
+  // Decides between two plausible designs. `accelops bench` times the other one too, and the tests run both. Ask only
+  // where both can serve the call. The answer to "matrix_units" is no until that kernel has matched the other one.
+  bool chooses(const char* name, bool usually) const {
+    const Chooser chooser = this_threads_chooser();
+    return chooser ? chooser(name, usually) : usually;
+  }
 
   void fill(void* data, int byte, Index bytes) { check(cudaMemsetAsync(data, byte, bytes, stream())); }
 

@@ -10,7 +10,7 @@ from collections import Counter
 
 import pytest
 import torch
-from samples import OPERATORS, ROOT, named, python
+from samples import OPERATORS, ROOT, assert_agrees_flipped, named, python
 
 from accelops.cli._main import main
 from accelops.testing._parity import Trial
@@ -34,8 +34,20 @@ def test_verify_passes_reaches_every_kernel_and_outgrows_every_grid(backend, mon
         return call
 
     monkeypatch.setattr(library, "launch", launch)
-    code = main(["verify", "--backend", backend.name, "--json", str(tmp_path / "report.json")])
+    choices = []
+
+    def run(trial, *arguments, original=Trial.run):
+        with backend.choosing() as met:
+            outcome = original(trial, *arguments)
+        choices.extend((trial, name) for name in met)
+        return outcome
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trial, "run", run)
+        code = main(["verify", "--backend", backend.name, "--json", str(tmp_path / "report.json")])
     assert code == 0, capsys.readouterr().out
+    for trial, name in choices:
+        assert_agrees_flipped(backend, trial, name)
     assert len(before) > 70
     assert not set(before) - set(launches(backend) - before), "no parity case reaches these kernels"
     assert not [name for name, most in passes.items() if most < 2], "no block of these took a second task"

@@ -23,7 +23,7 @@ from samples import (
 import accelops
 from accelops._core.audit import audit as audited
 from accelops.testing._parity import determinism
-from accelops_backends.runtime import _nvidia
+from accelops_backends.runtime import _layouts, _nvidia
 
 pytestmark = pytest.mark.accel("cuda*", "rocm*")
 on_hardware = pytest.mark.accel("cuda", "rocm")
@@ -76,7 +76,7 @@ def test_workspace_is_at_most_the_inputs_in_float32_and_two_words_for_a_sorted_t
 
 def test_an_input_that_no_gradient_reads_is_not_copied(device, monkeypatch):
     copied = []
-    monkeypatch.setattr("accelops_backends.runtime._gpu._dense", lambda tensor: copied.append(tensor.shape) or tensor)
+    monkeypatch.setattr(_layouts, "_dense", lambda tensor, layout: copied.append(tensor.shape) or tensor)
     input, weight = torch.ones(2, 3, 8, 8, device=device), torch.ones(3, 1, 3, 3, device=device)
     output = accelops.depthwise_conv2d(input.requires_grad_(), weight)
     copied.clear()
