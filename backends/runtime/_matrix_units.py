@@ -101,7 +101,7 @@ def _first_example(plan: Plan) -> Plan:
 
 
 def _small_integers(plan: Plan) -> Sequence[Tensor | None]:
-    """Their sums are exact in any order, so two right kernels give equal results. It leaves torch's generators alone."""
+    """Their sums are exact in any order, so two right kernels give equal results. No global generator is used."""
     sizes = [math.prod(spec.shape) if spec and read else 0 for spec, read in zip(plan.inputs, plan.reads, strict=True)]
     period = torch.randint(-2, 3, [_PERIOD], generator=torch.Generator().manual_seed(0), device="cpu")
     periods = math.ceil((max(sizes) + _SHIFT * len(sizes)) / _PERIOD)
