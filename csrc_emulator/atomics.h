@@ -15,8 +15,10 @@ Vector add_each_atomically(Vector* address, Vector value) {
   if (reinterpret_cast<uintptr_t>(address) % sizeof(Vector)) fail("misaligned address in the atomicAdd of a vector");
   float* const sums = reinterpret_cast<float*>(address);
   float* const elements = reinterpret_cast<float*>(&value);
+  begin_atomic(address, sizeof(Vector), true);
   for (size_t i = 0; i < sizeof(Vector) / sizeof(float); ++i) {
-    elements[i] = add_atomically(sums + i, [term = elements[i]](float old) { return old + term; });
+    auto add = [term = elements[i]](float old) { return old + term; };
+    elements[i] = update_atomically(sums + i, add);
   }
   return value;
 }

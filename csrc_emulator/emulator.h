@@ -79,6 +79,8 @@ Kernel& enrol(const char* name);
 void launch(const Launch& launch);  // It throws a Fault.
 void use_stream(void* stream);
 void permit_shared(size_t bytes);
+int multiprocessors();
+void count_copy(const char* function, size_t read, size_t written);
 
 void allow(const void* begin, size_t bytes);
 void forget();
@@ -108,6 +110,7 @@ struct Offer {
   uint64_t mask;  // With no lane in it, the exchange is among the lanes that have come to the same place.
   uint64_t value;
   unsigned source;  // This is the lane that a shuffle reads.
+  unsigned bytes = 0;
 };
 struct Answer {
   uint64_t value, members;

@@ -3,6 +3,8 @@
 //
 // Its parts are headers, so that the checks of an access are inlined into their hooks.
 #define EMULATOR_READ_ONLY
+#include <cxxabi.h>
+
 #include "abi.h"
 #include "runtime/hooks.h"
 #include "runtime/repeats.h"
@@ -48,7 +50,7 @@ Checks checks() {
 }
 
 // `cudaLaunchKernel` knows its kernel only by an address and by the types of its parameters.
-Kernel& counter_of(const Launch& launch) {
+Kernel& kernel_of(const Launch& launch) {
   if (kOwnKernels || !launch.function) return launch.kernel;
   static std::map<const void*, Kernel*> by_address;
   Kernel*& kernel = by_address[launch.function];
@@ -60,6 +62,7 @@ Worker& join(Run& run) {
   Worker& worker = own_worker();
   const Launch& launch = run.launch;
   worker.run = &run;
+  worker.thread_index = &threadIdx;
   worker.failed = false;
   worker.spins = 0;
   worker.run_time = ++worker.time;
@@ -74,7 +77,7 @@ Worker& join(Run& run) {
   blockDim = launch.block;
   warpSize = run.warp;
   std::fill(std::begin(worker.recent), std::end(worker.recent), Range{});
-  if (!worker.thread_locals.end) worker.thread_locals = thread_local_range();
+  worker.thread_locals = thread_local_range();
   begin_shared(worker);
   return worker;
 }
@@ -82,6 +85,8 @@ Worker& join(Run& run) {
 // Where a barrier is missing, some thread is as far ahead of the others as it can be.
 void run_own_kernel(Run& run) {
   Worker& worker = join(run);
+  own_launch.stacks = worker.stacks.range();
+  own_launch.checked_reads = run.counter ? Range{0, UINTPTR_MAX} : worker.shared.range();
   Variable& shared = dynamic_variable(worker);
   ASAN_POISON_MEMORY_REGION(worker.shared.data() + shared.end, kMostShared);
   in_order(run.order, volume(run.launch.grid), [&](uint64_t block) {
@@ -100,7 +105,7 @@ void run_grid(Run& run) {
   const uint64_t chunk = std::clamp<uint64_t>(blocks / 1024, 1, 1 + 4096 / volume(launch.block));
   std::atomic<uint64_t> next = 0;
   std::atomic<bool> out_of_memory = false;
-#pragma omp parallel if (blocks > 1 && !run.journal)
+#pragma omp parallel if (blocks > 1 && !run.journal && !run.counter)
   try {
     Worker& worker = join(run);
     for (uint64_t begin = 0; !worker.failed && (begin = next.fetch_add(chunk)) < blocks;) {
@@ -140,6 +145,21 @@ void run_again(const Run& first) {
   require_the_same(first, first.order, other, "the result depends on the warp size: with " + text(other) + " lanes");
 }
 
+// accelops' own kernels are all one function, and differ in the type of its parameter.
+void report_counts(const Launch& launch, const Kernel& kernel, const Counts* counts) {
+  const std::unique_ptr<char, void (*)(void*)> type(
+      kOwnKernels ? abi::__cxa_demangle(kernel.name, nullptr, nullptr, nullptr) : nullptr, std::free);
+  const size_t argument_bytes = launch.arguments_end ? launch.arguments_end - launch.arguments_begin : 0;
+  const Counted counted{type ? type.get() : kernel.name,
+                        launch.grid,
+                        launch.block,
+                        launch.shared_bytes,
+                        reinterpret_cast<const void*>(launch.arguments_begin),
+                        argument_bytes,
+                        counts};
+  device().count(&counted);
+}
+
 }  // namespace
 
 void launch(const Launch& launch) {
@@ -149,10 +169,14 @@ void launch(const Launch& launch) {
     throw Fault("a device would refuse " + title(launch) + ": " + reason);
   }
   use_stream(launch.stream);
-  ++counter_of(launch).launches;
+  Kernel& kernel = kernel_of(launch);
+  ++kernel.launches;
   Journal journal;
   Run run{launch, kOwnKernels ? Checks::kBasic : checks(), kOwnKernels ? Order::kShuffled : Order::kAscending,
           EMULATED_WARP};
+  const auto counter = device().count ? std::make_unique<Counter>() : nullptr;
+  run.counter = counter.get();
+  if (counter) report_counts(launch, kernel, nullptr);
   if (kOwnKernels) {
     run_own_kernel(run);
   } else {
@@ -163,7 +187,20 @@ void launch(const Launch& launch) {
   if (run.fault) throw Fault(described(*run.fault, launch));
   for (const auto& each : run.findings) warn(described(each.second, launch));
   if (run.journal) run_again(run);
+  if (!counter) return;
+  const Counts counts = counter->total();
+  report_counts(launch, kernel, &counts);
 }
+
+void count_copy(const char* function, size_t read, size_t written) {
+  const std::lock_guard<std::recursive_mutex> hold(device().lock);
+  const Counts counts = counts_of_a_copy(read, written);
+  const Counted counted{function, {}, {}, 0, nullptr, 0, &counts};
+  if (device().count) device().count(&counted);
+}
+
+// With few, small cases outgrow a grid that is sized by them.
+int multiprocessors() { return device().multiprocessors ? device().multiprocessors : kOwnKernels ? 1 : 4; }
 
 Kernel& enrol(const char* name) {
   const std::lock_guard<std::recursive_mutex> hold(device().lock);
@@ -191,6 +228,18 @@ ACCELOPS_EXPORT const char* accelops_emulator_launches() {
 // A negative level leaves the choice to the environment.
 ACCELOPS_EXPORT void accelops_emulator_set_checks(int level) {
   emulator::device().checks = level < 0 ? std::nullopt : std::optional(emulator::Checks(level));
+}
+
+// With a null function it stops counting. Only GCC can be told to keep the access of a vector whole.
+ACCELOPS_EXPORT bool accelops_emulator_set_count(void (*count)(const void*), int multiprocessors) {
+#ifdef __clang__
+  return false;
+#else
+  const std::lock_guard<std::recursive_mutex> hold(emulator::device().lock);
+  emulator::device().count = count;
+  emulator::device().multiprocessors = multiprocessors;
+  return true;
+#endif
 }
 
 ACCELOPS_EXPORT void accelops_emulator_set_warn(void (*warn)(const char*)) { emulator::device().warn = warn; }

@@ -61,12 +61,12 @@ inline const char* cudaGetErrorString(cudaError_t error) {
 }
 inline const char* cudaGetErrorName(cudaError_t error) { return error ? cudaGetErrorString(error) : "cudaSuccess"; }
 
-// The device. With few multiprocessors, small cases outgrow a grid that is sized by them.
+// The device.
 
 struct cudaDeviceProp {
   char name[256] = "accelops emulator";
   int major = 9, minor = 0;
-  int multiProcessorCount = emulator::kOwnKernels ? 1 : 4;
+  int multiProcessorCount = emulator::multiprocessors();
   int warpSize = EMULATED_WARP;
   int maxThreadsPerBlock = emulator::kMostThreads;
   int maxThreadsPerMultiProcessor = 2048;
@@ -101,8 +101,8 @@ enum cudaDeviceAttr {
 };
 
 inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int device) {
-  static constexpr cudaDeviceProp its;
-  static constexpr int values[] = {
+  const cudaDeviceProp its;
+  const int values[] = {
       its.major,
       its.minor,
       its.multiProcessorCount,
@@ -235,6 +235,7 @@ inline cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
 inline cudaError_t cudaMemsetAsync(void* data, int byte, size_t bytes, cudaStream_t stream = nullptr) {
   emulator::use_stream(stream);
   emulator::check_extent(data, bytes, "cudaMemset");
+  emulator::count_copy("cudaMemset", 0, bytes);
   if (data) std::memset(data, byte, bytes);
   return emulator::unless(data || !bytes, cudaErrorInvalidValue);
 }
@@ -243,6 +244,7 @@ inline cudaError_t cudaMemset(void* data, int byte, size_t bytes) { return cudaM
 inline cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind) {
   emulator::check_extent(to, bytes, "cudaMemcpy");
   emulator::check_extent(from, bytes, "cudaMemcpy");
+  emulator::count_copy("cudaMemcpy", bytes, bytes);
   if (to && from) std::memmove(to, from, bytes);
   return emulator::unless((to && from) || !bytes, cudaErrorInvalidValue);
 }

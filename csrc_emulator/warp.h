@@ -57,7 +57,8 @@ Shuffled<T> shuffle(uint64_t mask, T given, unsigned operand, int width, Site si
   if (from == From::kBelow) source = step >= 0 && self - step >= first ? self - step : self;
   if (from == From::kFlipped) source = step >= 0 && (self ^ step) < first + width ? self ^ step : self;
   Shuffled<T> value = given;
-  const uint64_t bits = exchange({Exchange::kShuffle, mask, bits_of(value), unsigned(source)}, site).value;
+  const uint64_t bits =
+      exchange({Exchange::kShuffle, mask, bits_of(value), unsigned(source), sizeof(value)}, site).value;
   std::memcpy(static_cast<void*>(&value), &bits, sizeof(value));
   return value;
 }

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from .._core import audit
 from .._core.signature import parameter_names
@@ -17,6 +19,7 @@ from . import measure
 from .measure import Work
 
 Record = dict[str, object]
+ACCELERATOR_BATCH = 16  # times a row's own, which would not fill the device
 _PASSES = "forward", "forward+backward"
 
 
@@ -112,26 +115,31 @@ class Bench:
         return records
 
 
+class Passes:
+    """The two passes of a function that takes the definition's arguments. All that can be prepared is."""
+
+    def __init__(self, function: Callable[..., Any], sample: Sample, differentiable: bool) -> None:
+        leaves = {each: sample.operands[each].detach().requires_grad_(differentiable) for each in sample.variables}
+        positional, named, own_names = sample.arguments(leaves)
+        if "precision" in parameter_names(function) and "precision" not in own_names:
+            named = {**named, "precision": sum_dtype(sample.plan().dtype)}
+        self.forward: Callable[[], Tensor | Sequence[Tensor]] = partial(function, *positional, **named)
+        self.leaves = list(leaves.values())
+        self._grads = sample.grads
+        self._results = [result.name for result in sample.operator.signature.results]
+        self._visible = sample.operator.signature.visible_names
+
+    def backward(self, returned: Tensor | Sequence[Tensor]) -> object:
+        if not isinstance(returned, Tensor):  # A peer may return the auxiliary results too.
+            names = self._results if len(returned) == len(self._results) else self._visible
+            by_name = dict(zip(names, returned, strict=True))
+            returned = [by_name[each] for each in self._grads]
+        return torch.autograd.grad(returned, self.leaves, list(self._grads.values()), allow_unused=True)
+
+
 def work(function: Callable[..., Any], sample: Sample, name: str) -> Work:
-    """One pass of a function that takes the definition's arguments. All that can be prepared is."""
-    leaves = {each: sample.operands[each].detach().requires_grad_(name != "forward") for each in sample.variables}
-    positional, named, own_names = sample.arguments(leaves)
-    if "precision" in parameter_names(function) and "precision" not in own_names:
-        named = {**named, "precision": sum_dtype(sample.plan().dtype)}
-    if name == "forward":
-        return lambda: function(*positional, **named)
-    inputs, grads = list(leaves.values()), list(sample.grads.values())
-    results = [result.name for result in sample.operator.signature.results]
-    visible = sample.operator.signature.visible_names
-
-    def step() -> object:
-        returned = function(*positional, **named)
-        if not isinstance(returned, torch.Tensor):  # A peer may return the auxiliary results too.
-            by_name = dict(zip(results if len(returned) == len(results) else visible, returned, strict=True))
-            returned = [by_name[each] for each in sample.grads]
-        return torch.autograd.grad(returned, inputs, grads, allow_unused=True)
-
-    return step
+    passes = Passes(function, sample, differentiable=name != "forward")
+    return passes.forward if name == "forward" else lambda: passes.backward(passes.forward())
 
 
 def _runs(work: Work, entry: Record) -> bool:

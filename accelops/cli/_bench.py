@@ -1,17 +1,18 @@
-"""Time each operator beside the best that PyTorch can do without it."""
+"""Time each operator beside the best that PyTorch can do without it, or count its work on an emulator."""
 
 import argparse
 import itertools
 import statistics
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 
-from .._benchmark import measure
-from .._benchmark.rows import Bench, laid_out, overhead
+from .._benchmark import costs, measure
+from .._benchmark.rows import ACCELERATOR_BATCH, Bench, laid_out, overhead
 from .._benchmark.steps import Step
 from .._benchmark.steps import steps as all_steps
 from .._core import backends
@@ -20,9 +21,9 @@ from ..compat._finder import ORIGIN
 from ..extend._installed import installed
 from ..testing._parity import dtype_name
 from . import _files, _report, _selection, _terminal
-from ._bench_tables import print_tables
+from ._bench_tables import print_counts, print_tables
 
-_ACCELERATOR_BATCH = 16  # times a row's own, which would not fill the device
+_UNFINISHED = "bench was cut off, so some rows are missing"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,11 +39,14 @@ def run(args: argparse.Namespace) -> int:
     if len(targets) != 1:
         raise ValueError(f"{len(targets)} backends fit these options; name one with --backend")
     backend, device = targets[0]
-    if backend.execution != "hardware":
+    if backend.execution != "hardware" and not isinstance(backend, costs.Counting):
         raise ValueError(f"backend {backend.name!r} is emulated, so its times say nothing of a GPU; name another")
+    counts = isinstance(backend, costs.Counting)
+    if counts and args.scaling:
+        raise ValueError(f"--scaling compares times, and backend {backend.name!r} has only counts; leave it out")
     operators = _selection.operators(args)
-    rows = [(op, row) for op in operators for row in op.suite.rows if row.on_cpu or device.type != "cpu"]
-    steps = [step for step in all_steps() if step.op in [operator.name for operator in operators]]
+    rows = [(op, row) for op in operators for row in op.suite.rows if row.on_cpu or counts or device.type != "cpu"]
+    steps = [step for step in all_steps() if step.op in [operator.name for operator in operators] and not counts]
     names = _selection.matching("--row", args.row, [*(row.name for _, row in rows), *(s.name for s in steps)])
     rows, steps = [each for each in rows if each[1].name in names], [s for s in steps if s.name in names]
     layouts = _selection.matching("--layout", args.layout or ["usual"], ["usual", "other"])
@@ -52,33 +56,51 @@ def run(args: argparse.Namespace) -> int:
 
     measure.prepare()
     torch.manual_seed(args.seed % 2**64)
-    limits = report["limits"] = measure.machine_limits(device)
-    print(f"limits: {limits['bytes_per_second'] / 1e9:.0f} GB/s, {limits['operations_per_second'] / 1e9:.0f} GFLOP/s")
-    copies = report["batch_factor"] = 1 if device.type == "cpu" else _ACCELERATOR_BATCH
-    if copies > 1:
-        print(f"each row that has a batch axis runs at {copies} times its batch")
-    report["results"], report["scaling"] = [], []
+    report |= {"results": [], "scaling": [], "steps": [], "overhead": [], "means": [], "problems": [_UNFINISHED]}
     benches = [
         Bench(operator, laid_out(operator, row, layout), dtype, device, args.seed)
         for dtype, layout, (operator, row) in itertools.product(dtypes, layouts, rows)
     ]
+    saving = _saving(benches, report, path)
     with backends.using(backend):
-        for bench in _terminal.progress(benches, lambda bench: " ".join(bench.key.values())):
-            peers = [
-                p for p in bench.operator.suite.peers if _installed(p.requires) and not (p.compiles and args.no_compile)
-            ]
-            report["results"] += bench.compare(peers, limits, copies)
-            report["scaling"] += bench.scale() if args.scaling else []
-        jobs = _terminal.progress(list(itertools.product(dtypes, steps)), lambda job: job[1].name)
-        report["steps"] = [_step(step, dtype, device) for dtype, step in jobs]
-        report["overhead"] = [overhead(operator, device) for operator in dict(rows) if operator.suite.tiny]
-    report["means"] = _means(report["results"])
-    print_tables(report)
+        if isinstance(backend, costs.Counting):
+            report["counts"] = []
+            for bench in saving:
+                report["counts"] += costs.count(bench, backend)
+            print_counts(report["counts"])
+        else:
+            _time_rows(saving, device, args, report)
+            jobs = _terminal.progress(list(itertools.product(dtypes, steps)), lambda job: job[1].name)
+            report["steps"] = [_step(step, dtype, device) for dtype, step in jobs]
+            report["overhead"] = [overhead(operator, device) for operator in dict(rows) if operator.suite.tiny]
+            print_tables(report)
     report["problems"] = list(installed().failures.values())
     for problem in report["problems"]:
         print(f"accelops bench: {problem}", file=sys.stderr)
     _files.write(dumps(report), path)
     return 2 if report["problems"] else 0
+
+
+def _saving(benches: Sequence[Bench], report: Record, path: Path | None) -> Iterator[Bench]:
+    """The report is saved after each row, so that a run that is cut off keeps what it has."""
+    for bench in _terminal.progress(benches, lambda bench: " ".join(bench.key.values())):
+        yield bench
+        _files.write_provisionally(dumps(report), path)
+
+
+def _time_rows(benches: Iterable[Bench], device: torch.device, args: argparse.Namespace, report: Record) -> None:
+    limits = report["limits"] = measure.machine_limits(device)
+    print(f"limits: {limits['bytes_per_second'] / 1e9:.0f} GB/s, {limits['operations_per_second'] / 1e9:.0f} GFLOP/s")
+    copies = report["batch_factor"] = 1 if device.type == "cpu" else ACCELERATOR_BATCH
+    if copies > 1:
+        print(f"each row that has a batch axis runs at {copies} times its batch")
+    for bench in benches:
+        peers = [
+            p for p in bench.operator.suite.peers if _installed(p.requires) and not (p.compiles and args.no_compile)
+        ]
+        report["results"] += bench.compare(peers, limits, copies)
+        report["scaling"] += bench.scale() if args.scaling else []
+        report["means"] = _means(report["results"])
 
 
 def _installed(module: str) -> bool:

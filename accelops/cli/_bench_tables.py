@@ -1,7 +1,9 @@
 """A benchmark's report, as tables for the terminal."""
 
 from collections.abc import Iterator, Sequence
+from textwrap import shorten
 
+from .._benchmark.counts import PASS_BYTES, SECTOR_BYTES, Counts
 from .._fleet.record import Record
 from ._terminal import print_table
 
@@ -29,6 +31,50 @@ def print_tables(report: Record) -> None:
     growth = "operations", "time", "memory"
     lines = [[*_cells(r, (*key, "grown")), *(f"{r[name]:.1f}x" for name in growth)] for r in report["scaling"]]
     print_table((*key, "grown", *growth), lines, text_columns=4)
+
+
+def print_counts(records: Sequence[Record]) -> None:
+    print("\nThese are counts from an emulator, not times. Each x is over the compulsory amount.")
+    key = "op", "row", "dtype", "layout", "pass"
+    header = "sectors read", "sectors written", "atomic bytes", "shared passes", "conflicts", "shuffles", "all passes"
+    lines = []
+    for record in records:
+        for launch in record["launches"]:
+            counts = Counts(*(launch[name] for name in Counts._fields))
+            lines.append(
+                [
+                    " ".join(_cells(record, key)),
+                    shorten(launch["kernel"], 60, placeholder=" ..."),
+                    *_of_a_kernel(counts),
+                ]
+            )
+    print_table(("row", "kernel", *header), lines, text_columns=2)
+
+    ratios = "reads", "stores", "atomics", "passes"
+    lines = [
+        [*_cells(r, key), str(len(r["launches"])), r["copies"], *(f"{r['ratios'][name]:.2f}x" for name in ratios)]
+        for r in records
+        if r["launches"]
+    ]
+    print_table((*key, "launches", "copies", *ratios), lines, text_columns=len(key))
+    for record in records:
+        if not record["launches"]:
+            print(f"{' '.join(_cells(record, key))} launched no kernel; it ran {', '.join(record['kernels'])}")
+
+
+def _of_a_kernel(counts: Counts) -> list[str]:
+    """A kernel's compulsory bytes are those that it touches."""
+
+    def over(count: int, unit: int, compulsory: int) -> str:
+        return f"{count:,} ({count * unit / compulsory:.2f}x)" if compulsory else "0"
+
+    return [
+        over(counts.sectors_read, SECTOR_BYTES, counts.bytes_read),
+        over(counts.sectors_written, SECTOR_BYTES, counts.bytes_written),
+        over(counts.atomic_bytes, 1, counts.bytes_updated),
+        *(f"{count:,}" for count in (counts.shared_passes, counts.bank_conflicts, counts.shuffles)),
+        over(counts.passes, PASS_BYTES, counts.bytes_read + counts.bytes_written + counts.bytes_updated),
+    ]
 
 
 def _cells(record: Record, names: Sequence[str]) -> list[str]:

@@ -12,7 +12,7 @@ from .._core import backends
 
 _GPUS = "cuda", "rocm"
 _EMULATORS = "cuda-emulated", "rocm-emulated"
-_CHECKS = "basic", "strict", "all"
+LEVELS = "basic", "strict", "all"
 
 
 def load_extension(
@@ -31,7 +31,8 @@ def load_extension(
     """Build a torch C++/CUDA extension as it is written, or find it in the cache, and return its module.
 
     On an emulator it needs no GPU, no CUDA toolkit and no CUDA build of torch. The module then takes CPU tensors and
-    runs its CUDA code on them, and `module.emulated_launches()` counts the launches of each kernel so far.
+    runs its CUDA code on them, and `module.emulated_launches()` counts the launches of each kernel so far. Inside
+    `with module.emulated_counts() as launches:` that list gains each launch, with what it asks of a GPU's memory.
 
     Args:
         name: The module's name, which the sources see as `TORCH_EXTENSION_NAME`.
@@ -48,8 +49,8 @@ def load_extension(
     """
     if backend not in (*_EMULATORS, *_GPUS):
         raise ValueError(f"backend is {backend!r}; choose one of {', '.join((*_EMULATORS, *_GPUS))}")
-    if checks not in (None, *_CHECKS):
-        raise ValueError(f"checks is {checks!r}; choose one of {', '.join(_CHECKS)}")
+    if checks not in (None, *LEVELS):
+        raise ValueError(f"checks is {checks!r}; choose one of {', '.join(LEVELS)}")
     if not isinstance(name, str) or not (name.isidentifier() and name.isascii()):
         raise ValueError(f"name is {name!r}; give an identifier, such as 'my_extension'")
     files = _strings("sources", [sources] if isinstance(sources, str | os.PathLike) else sources)

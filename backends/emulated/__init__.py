@@ -5,7 +5,7 @@ import platform
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,7 @@ from ..runtime._gpu import Gpu
 from ..runtime._library import Call, Library
 from ..runtime._user_library import UserLibrary
 from ..runtime._user_sources import UserSources
+from ._control import Control
 
 if TYPE_CHECKING:
     from ..builder._build import Target
@@ -38,15 +39,13 @@ class _Poisoning(Library):
                 output.fill_(torch.nan)
         return super().launch(plan, tensors, *arguments, **named)
 
+    @cached_property
+    def control(self) -> Control:
+        return Control(self.path)
+
 
 class _Watched(_Poisoning, UserLibrary):
     """A user's kernels may touch the call's tensors and its workspaces, and not a byte beside them."""
-
-    def __init__(self, path: Path) -> None:
-        from ._control import Control
-
-        super().__init__(path)
-        self.control = Control(path)
 
     def workspace(self, size: int, device: torch.device) -> Tensor:
         workspace = super().workspace(size, device)
@@ -133,13 +132,17 @@ class _Emulated(Gpu):
             with super().checking(operator, device):
                 yield
             return
-        library = self.user_library(operator, device)
-        assert isinstance(library, _Watched)
-        library.control.checks(None if os.environ.get("ACCELOPS_EMULATOR_CHECKS") else "strict")
+        control = self.control(operator)
+        control.checks(None if os.environ.get("ACCELOPS_EMULATOR_CHECKS") else "strict")
         try:
             yield
         finally:
-            library.control.checks(None)
+            control.checks(None)
+
+    def control(self, operator: Declaration) -> Control:
+        library = self.user_library(operator, self.device) if operator.sources else self.library(self.device)
+        assert isinstance(library, _Poisoning)
+        return library.control
 
     def current(self, device: torch.device) -> AbstractContextManager[object]:
         return _DEVICE

@@ -9,13 +9,13 @@ import shlex
 import sys
 import threading
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
 import torch
 
-from ..builder._build import about, host_compiler
+from ..builder._build import host_compiler
 from ..runtime import _store
 from . import _extension_headers as headers
 from . import _source, _target
@@ -70,7 +70,7 @@ def build(
     folders = [f"-I{os.path.abspath(folder)}" for folder in extra_include_paths]
     for_kernels = for_compiler([*extra_cuda_cflags, *map(shlex.quote, folders)], nvcc=True)
     for_host = for_compiler([*extra_cflags, *map(shlex.quote, folders)], nvcc=False)
-    platform = repr((about(host_compiler()), torch.__version__, torch.version.git_version, sys.version))
+    platform = repr((_target.facts(), torch.__version__, torch.version.git_version, sys.version))
     shims = _store.digest(sorted(path for path in _SHIMS.rglob("*") if path.is_file()))
 
     # Where several files have an inline function, the linker keeps the first, which must be the one that is checked.
@@ -134,14 +134,9 @@ def _object(name: str, source: Path, warp: int, options: Options, platform: str,
     return Step(f"{source.name}.o", command, reads=platform + _store.sources() + shims + mirror.digest, needs=needs)
 
 
-@cache
-def _compiler(*command: str) -> str:
-    return str(about(command)["compiler"])
-
-
 def _lenient_returns() -> str:
     """Some launchers lack their `return`. nvcc leaves those unoptimised, but here they would crash without this."""
-    return "-fno-strict-return" if "clang" in _compiler(*host_compiler()) else "-fsanitize=unreachable"
+    return "-fno-strict-return" if _target.is_clang() else "-fsanitize=unreachable"
 
 
 def _precompiled(flags: Sequence[str], files: dict[str, str], platform: str) -> Step:
@@ -160,7 +155,9 @@ def load(name: str, library: Path, *, is_python_module: bool = True, checks: str
         _controls[library].checks(checks)
         if (library, is_python_module) not in _modules:
             module = _imported(name, library) if is_python_module else ModuleType(name)
-            vars(module).update(__file__=str(library), emulated_launches=_controls[library].launches)
+            control = _controls[library]
+            vars(module).update(__file__=str(library), emulated_launches=control.launches)
+            vars(module).update(emulated_counts=control.counting)
             _modules[library, is_python_module] = module
         return _modules[library, is_python_module]
 

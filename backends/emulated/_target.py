@@ -15,6 +15,7 @@ _OWN = "-std=c++17", "-O1", "-Wall", "-DEMULATED_OWN_KERNELS"
 _AS_NVCC = "-D__CUDA_ARCH__=900"
 # These only make the compiler call the hooks in `csrc_emulator/runtime/hooks.h`. No sanitizer's runtime is linked.
 _WATCHED = "-fsanitize=thread"
+_WHOLE_VECTORS = "-fno-tree-sra"  # Without this, the hooks would see the access of a float4 as four of floats.
 _UNDEFINED = "-fsanitize=integer-divide-by-zero,shift-exponent,float-cast-overflow,bounds"
 _WRAPPED = "memcpy", "memmove", "memset", "__assert_fail"
 # The source pass gives these names to nvcc's macros in the user's files, so that torch's headers do not see them.
@@ -26,21 +27,26 @@ def _about(compiler: tuple[str, ...]) -> dict[str, str]:
     return about(compiler)
 
 
-def _facts() -> dict[str, str]:
+def facts() -> dict[str, str]:
     return _about(tuple(host_compiler()))
 
 
+def is_clang() -> bool:
+    return "clang" in facts()["compiler"]
+
+
 def _common(warp: int, root: Path = SOURCES) -> list[str]:
-    quick = _facts()["machine"] == "x86_64" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    quick = facts()["machine"] == "x86_64" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     return [*_FLAGS.split(), *AVX2 * quick, f"-DEMULATED_WARP={warp}", *includes("csrc_emulator", root=root)]
 
 
 def _watching() -> list[str]:
-    if "clang" in _facts()["compiler"]:
+    if is_clang():
         options = "-tsan-distinguish-volatile=1", "-tsan-instrument-func-entry-exit=0"
         reads = "-tsan-instrument-read-before-write=1"
         return [_WATCHED, *(word for option in (*options, reads) for word in ("-mllvm", option))]
-    return [_WATCHED, "--param=tsan-distinguish-volatile=1", "--param=tsan-instrument-func-entry-exit=0", "-Wno-tsan"]
+    parameters = "--param=tsan-distinguish-volatile=1", "--param=tsan-instrument-func-entry-exit=0"
+    return [_WATCHED, *parameters, "-Wno-tsan", _WHOLE_VECTORS]
 
 
 def host_flags(warp: int) -> list[str]:
@@ -51,7 +57,7 @@ def host_flags(warp: int) -> list[str]:
 def kernel_flags(warp: int) -> list[str]:
     """For a user's `.cu` file. A fault's line comes from addr2line, which can misread DWARF 5."""
     macros = [f"-DEMULATED_{name}={value}" for name, value in _NVCC_MACROS.items()]
-    as_lenient_as_nvcc = [] if "clang" in _facts()["compiler"] else ["-fpermissive"]
+    as_lenient_as_nvcc = [] if is_clang() else ["-fpermissive"]
     return [
         *host_flags(warp),
         *macros,
@@ -67,7 +73,7 @@ def kernel_flags(warp: int) -> list[str]:
 
 def _optimised() -> list[str]:
     """For the runtime, whose hooks read a thread-local variable at every access."""
-    has_descriptors = _facts()["machine"] == "x86_64" and "clang" not in _facts()["compiler"]
+    has_descriptors = facts()["machine"] == "x86_64" and not is_clang()
     return ["-O2", *["-mtls-dialect=gnu2"] * has_descriptors]
 
 
@@ -93,8 +99,8 @@ def user_target(
             else ["-O1", *host_flags(warp)]
         )
         compilers[source] = [*host_compiler(), "-std=c++17", *own, *mirror.flags, *flags]
-    facts = _facts() | {"architectures": [f"warps of {warp}"], "user_sources": mirror.digest}
-    return Target(library, runtime(warp) | compilers, linker(), "a C++17 compiler with OpenMP (set CXX)", facts)
+    manifest = facts() | {"architectures": [f"warps of {warp}"], "user_sources": mirror.digest}
+    return Target(library, runtime(warp) | compilers, linker(), "a C++17 compiler with OpenMP (set CXX)", manifest)
 
 
 def target(name: str, warp: int, headers: str, sanitize: Sequence[str] = (), root: Path = SOURCES) -> Target:
@@ -103,5 +109,5 @@ def target(name: str, warp: int, headers: str, sanitize: Sequence[str] = (), roo
     compiler = [*host_compiler(), *_OWN, *[_AS_NVCC] * (warp == 32), *_common(warp, root), *folders, *sanitize]
     kernels = dict.fromkeys(gpu_sources(root), (*compiler, *([] if sanitize else _watching()), "-xc++"))
     parts = dict.fromkeys(sorted((root / "csrc_emulator").glob("*.cpp")), (*compiler, *_optimised()))
-    facts = _facts() | {"architectures": [f"warps of {warp}"]}
-    return Target(f"libaccelops_{name}.so", kernels | parts, compiler, "a C++17 compiler (set CXX)", facts)
+    manifest = facts() | {"architectures": [f"warps of {warp}"]}
+    return Target(f"libaccelops_{name}.so", kernels | parts, compiler, "a C++17 compiler (set CXX)", manifest)

@@ -96,7 +96,8 @@ __attribute__((noinline)) void look_for(Worker& worker, uintptr_t address, size_
   }();
   const bool is_inside = address + bytes > address && range.holds(address, bytes);
   if (is_inside && (range.writable || access == Access::kRead)) {
-    worker.recent[worker.oldest++ % std::size(worker.recent)] = range;
+    // An access to a recent range is not looked at, so it could not be counted.
+    if (!worker.run->counter) worker.recent[worker.oldest++ % std::size(worker.recent)] = range;
     return;
   }
   // A GPU's allocations have slack, so a read just outside one often goes unnoticed. Within its pages it is safe here.

@@ -14,6 +14,18 @@ struct alignas(4) Traits {  // So it is passed as one constant.
   bool aligned = false, is_volatile = false, inexact = false;
 };
 
+// A kernel's arguments and constants reach it by other ways, and its library's variables lie among them.
+void count(Worker& worker, uintptr_t address, size_t bytes, Access access, void* call) {
+  const Unwatched unwatched;
+  const Launch& launch = worker.run->launch;
+  if (Range{launch.arguments_begin, launch.arguments_end}.holds(address) || worker.thread_locals.holds(address)) return;
+  for (const Range& segment : segments().loaded) {
+    if (segment.holds(address)) return;
+  }
+  const Space space = worker.shared.holds(address) ? Space::kShared : Space::kGlobal;
+  worker.run->counter->note(worker.self, space, access, address, bytes, call);
+}
+
 __attribute__((noinline)) void check_closely(Worker& worker, const void* pointer, size_t bytes, Access access,
                                              void* call, Traits traits) {
   const uintptr_t address = uintptr_t(pointer);
@@ -33,6 +45,7 @@ __attribute__((noinline)) void check_closely(Worker& worker, const void* pointer
   }
   if (!kOwnKernels && (traits.is_volatile || access == Access::kAtomic)) spin(worker, access);
   if (traits.inexact && worker.run->journal) worker.run->journal->inexact = true;
+  if (worker.run->counter) count(worker, address, bytes, access, call);
   if (worker.shared.holds(address)) {
     return check_shared(worker, worker.shared.offset(address), bytes, access, traits.is_volatile, call);
   }
@@ -48,14 +61,16 @@ __attribute__((noinline)) void check_closely(Worker& worker, const void* pointer
 // Most accesses are plain ones to a tensor that the last few went to, and end here.
 __attribute__((always_inline)) inline void check(const void* pointer, size_t bytes, Access access, void* call,
                                                  Traits traits) {
-  Worker* const worker = watched;
-  if (!worker) return;
   const uintptr_t address = uintptr_t(pointer);
   const bool is_plain = access != Access::kAtomic && !traits.is_volatile && !(traits.aligned && address % bytes);
-  if (is_plain && (access == Access::kRead || !worker->run->journal)) {
-    if (kOwnKernels ? access == Access::kRead && !worker->shared.holds(address)
-                    : is_recent(*worker, address, bytes, access))
-      return;
+  if constexpr (kOwnKernels) {
+    if (own_launch.stacks.holds(address)) return;
+    if (is_plain && access == Access::kRead && !own_launch.checked_reads.holds(address)) return;
+  }
+  Worker* const worker = watched;
+  if (!worker) return;
+  if (!kOwnKernels && is_plain && (access == Access::kRead || !worker->run->journal)) {
+    if (is_recent(*worker, address, bytes, access)) return;
   }
   check_closely(*worker, pointer, bytes, access, call, traits);
 }

@@ -26,6 +26,7 @@ struct Range {
   uintptr_t begin = 0, end = 0;
   bool writable = true;
   bool holds(uintptr_t address, size_t bytes) const { return address >= begin && address + bytes <= end; }
+  bool holds(uintptr_t address) const { return address - begin < end - begin; }
 };
 
 // Address space, of which only the pages that are used take memory. They start as zeros.
@@ -41,6 +42,7 @@ class Reserved {
   char* data() const { return static_cast<char*>(data_); }
   uintptr_t offset(uintptr_t address) const { return address - uintptr_t(data_); }
   bool holds(uintptr_t address) const { return offset(address) < bytes_; }
+  Range range() const { return {uintptr_t(data_), uintptr_t(data_) + bytes_}; }
 
  private:
   size_t bytes_;
@@ -75,6 +77,8 @@ struct Journal {
   bool full = false;
 };
 
+class Counter;
+
 // One pass over a launch's grid.
 struct Run {
   const Launch& launch;
@@ -84,6 +88,7 @@ struct Run {
   bool is_a_repeat = false;
   Journal* journal = nullptr;
   std::vector<Range> ranges = {};  // They are sorted, and do not overlap.
+  Counter* counter = nullptr;
 
   std::mutex lock = {};
   std::optional<Report> fault = {};
@@ -130,7 +135,7 @@ struct Worker {
   uint64_t block = 0;
   unsigned count = 0, self = 0;  // These count the threads of the block, and name the running one.
   char* stack_top = nullptr;
-  uint3* thread_index = &threadIdx;  // Finding a thread-local variable takes a call.
+  uint3* thread_index = nullptr;  // Finding a thread-local variable takes a call.
 
   State states[kMostThreads];
   Thread threads[kMostThreads];
@@ -160,6 +165,12 @@ struct Worker {
 // A kernel's own code is running on this core, and its accesses are checked.
 thread_local Worker* watched = nullptr;
 
+// Most accesses of accelops' own kernels need no check. The hooks tell which from these, without finding `watched`.
+struct {
+  Range stacks;
+  Range checked_reads;
+} own_launch;
+
 // The compiler takes memset and its kin to read no variable of ours, and would move this store past them.
 void watch(Worker* worker) {
   asm volatile("" ::: "memory");
@@ -186,6 +197,8 @@ struct Device {
   std::optional<Checks> checks;
   void (*warn)(const char*) = nullptr;
   void* last_stream = nullptr;
+  int multiprocessors = 0;  // With none, it has the usual few.
+  void (*count)(const void* counted) = nullptr;
 };
 
 // It is never destroyed, since a static object of the user's may free its memory at exit.
@@ -194,7 +207,12 @@ Device& device() {
   return *only;
 }
 
+// accelops' own kernels run on one core, so one worker serves them whichever thread launches.
 Worker& own_worker() {
+  if constexpr (kOwnKernels) {
+    static Worker* const only = new Worker;
+    return *only;
+  }
   thread_local const auto worker = std::make_unique<Worker>();
   return *worker;
 }

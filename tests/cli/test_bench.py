@@ -11,7 +11,6 @@ from samples import OPERATORS, as_users_call, drawn, named, python, results
 from accelops._benchmark.measure import peak_bytes
 from accelops._benchmark.rows import Bench
 from accelops._benchmark.steps import steps
-from accelops.cli._main import main
 from accelops.extend import Extent
 
 PEERS = [(op, row, peer) for op in OPERATORS.values() for row in op.suite.rows for peer in op.suite.peers]
@@ -72,11 +71,6 @@ def test_an_accelerators_batch_is_copies_of_the_rows(operator):
     bench = Bench(operator, case, torch.float32, torch.device("cpu"), 0)
     whole = bench.sample(case.replace(extent=case.extent._replace(batch=16 * case.extent.batch)))
     assert [each.shape for each in bench.sample(case, copies=16).tensors] == [each.shape for each in whole.tensors]
-
-
-def test_an_emulator_is_never_timed(capsys):
-    assert main(["bench", "--backend", "cuda-emulated"]) == 2
-    assert "is emulated, so its times say nothing of a GPU" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

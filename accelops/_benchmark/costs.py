@@ -1,0 +1,95 @@
+"""Counting one row of an operator on an emulator, against the bytes that any kernel must move."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Protocol, runtime_checkable
+
+import torch
+from torch import Tensor
+
+from .._core import audit
+from .._fleet.record import Record
+from ..extend import Case, Declaration
+from .counts import PASS_BYTES, SECTOR_BYTES, Launch, total
+from .rows import ACCELERATOR_BATCH, Bench, Passes
+
+_H100_MULTIPROCESSORS = 132
+_ENOUGH_ELEMENTS = 2**19  # of a row's first operand. Further samples of the batch only repeat the same counts.
+
+
+class _Control(Protocol):
+    def counting(self, multiprocessors: int) -> AbstractContextManager[list[Launch]]: ...
+
+
+@runtime_checkable
+class Counting(Protocol):
+    """A backend that can count."""
+
+    def control(self, operator: Declaration) -> _Control: ...
+
+
+def counted_part(bench: Bench) -> tuple[Case, int]:
+    """The row with fewer samples, and as many multiprocessors as an H100 has for those when it times the row."""
+    row = part = bench.row
+    share = 1.0
+    if row.draw and row.extent.batch > 1:
+        first, *_ = bench.sample(row.replace(extent=row.extent._replace(batch=1))).operands.values()
+        batch = min(row.extent.batch, max(_ENOUGH_ELEMENTS // max(first.numel(), 1), 1))
+        part = row.replace(extent=row.extent._replace(batch=batch))
+        share = batch / row.extent.batch
+    return part, max(round(_H100_MULTIPROCESSORS * share / ACCELERATOR_BATCH), 1)
+
+
+def count(bench: Bench, backend: Counting) -> list[Record]:
+    """A record for the forward pass, and one for the backward pass alone."""
+    part, multiprocessors = counted_part(bench)
+    sample = bench.sample(part)
+    control = backend.control(bench.operator)
+    passes = Passes(bench.operator.suite.timed or bench.operator, sample, differentiable=True)
+    records: list[Record] = []
+
+    @contextmanager
+    def counted(name: str, read: int, written: int) -> Iterator[None]:
+        profiler = torch.autograd.profiler.profile()
+        with audit.audit() as ran, profiler as profile, control.counting(multiprocessors) as launches:
+            yield
+        copies = sum(event.name == "aten::copy_" for event in profile.function_events)
+        facts = {"pass": name, "batch": part.extent.batch or None, "kernels": ran.kernels, "copies": copies}
+        records.append(bench.key | facts | against(launches, read=read, written=written))
+
+    operands = _bytes(sample.operands.values())
+    with counted("forward", read=operands, written=_bytes(sample.plan().allocate())):
+        returned = passes.forward()
+    if passes.leaves:
+        with counted("backward", read=operands + _bytes(sample.grads.values()), written=_bytes(passes.leaves)):
+            passes.backward(returned)
+    return records
+
+
+def against(launches: Sequence[Launch], read: int, written: int) -> Record:
+    """The launches' counts, their sums, and the sums over the compulsory bytes."""
+    counts = total(launches)
+    ratios = {
+        "reads": counts.sectors_read * SECTOR_BYTES / max(read, 1),
+        "stores": counts.sectors_written * SECTOR_BYTES / max(written, 1),
+        "atomics": counts.atomic_bytes / max(read + written, 1),
+        "passes": counts.passes * PASS_BYTES / max(read + written, 1),
+    }
+    listed = [
+        {"kernel": _short(each.kernel), "grid": each.grid, "block": each.block, **each.counts._asdict()}
+        for each in launches
+    ]
+    compulsory = {"read": read, "written": written}
+    return {"compulsory": compulsory, "ratios": ratios, "total": counts._asdict(), "launches": listed}
+
+
+def _bytes(tensors: Iterable[Tensor | None]) -> int:
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None)
+
+
+def _short(kernel: str) -> str:
+    """accelops' own kernels are named by the type of their one argument."""
+    if own := re.fullmatch(r"void \(accelops::Job<(.*?) ?>\)", kernel):
+        return re.sub(r"(\w+|\(anonymous namespace\))::| (?=>)", "", own[1])
+    return kernel
