@@ -70,6 +70,6 @@ struct accelops_call {
   int64_t workspace_bytes;  // in: what `workspace` holds; out: what the kernel needs
   const char* message;      // out: the variant that ran, or why it failed; in static storage
   int64_t tasks;            // out: the fewest pieces that any parallel phase was split into
-  int64_t passes;           // out: the most pieces that any block of a GPU took in turn
+  int64_t passes;           // out: the most rows that any grid of a GPU had
   void* data[];             // of each tensor; inline, so that a call costs its caller one allocation
 };

@@ -14,16 +14,14 @@ template <class Kernel>
 struct Job {
   Kernel kernel;
   Index tasks;
-  bool has_tiles;
 };
 
+// A block has one task. Out of a loop over tasks, compilers hoist every argument and mask into registers, and AMD's
+// then spills them.
 template <class Kernel>
 __global__ void ACCELOPS_LAUNCH_BOUNDS(Kernel::kThreads, Kernel::kBlocks) grid_stride(const Job<Kernel> job) {
-#pragma unroll 1
-  for (Index task = blockIdx.x; task < job.tasks; task += gridDim.x) {
-    if (job.has_tiles && task != blockIdx.x) __syncthreads();  // the last task's tiles have been read
-    job.kernel(task);
-  }
+  const Index task = Index(blockIdx.y) * gridDim.x + blockIdx.x;
+  if (task < job.tasks) job.kernel(task);
 }
 
 // The base of a kernel that gives each thread an item of its own, as `operator()(Index item)`.
@@ -87,15 +85,16 @@ class Launch : public LaunchBase {
 
   void clear(const TensorArgument& tensor) { fill(tensor.data, 0, tensor.bytes()); }
 
-  // The grid stays far below every vendor's limit, and blocks loop over what is left.
+  // The grid has rows, since AMD allows fewer than 2^32 threads along one axis.
   template <class Kernel>
   void blocks(const Kernel& kernel, Index tasks, Index tile_bytes = 0, int threads = Kernel::kThreads) {
     if (threads > Kernel::kThreads) throw Failure{"a block is larger than its kernel's launch bounds"};
-    const Index grid = lesser(tasks, 2 * enough_tasks());
-    call.passes = greater(call.passes, ceil_div(tasks, grid));
-    Job<Kernel> job{kernel, tasks, tile_bytes > 0};
+    const Index width = greater(even_size(tasks, 2 * enough_tasks()), ceil_div(tasks, kMostGridRows));
+    const dim3 grid(unsigned(width), unsigned(ceil_div(tasks, width)));
+    call.passes = greater(call.passes, Index(grid.y));
+    Job<Kernel> job{kernel, tasks};
     void* arguments[] = {&job};
-    check(cudaLaunchKernel(grid_stride<Kernel>, dim3(unsigned(grid)), dim3(threads), arguments, tile_bytes, stream()));
+    check(cudaLaunchKernel(grid_stride<Kernel>, grid, dim3(threads), arguments, tile_bytes, stream()));
   }
 
   template <class Kernel>
@@ -104,6 +103,8 @@ class Launch : public LaunchBase {
   }
 
  private:
+  static constexpr Index kMostGridRows = 65535;
+
   cudaStream_t stream() const { return static_cast<cudaStream_t>(call.stream); }
 
   Index processors_;

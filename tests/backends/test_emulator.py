@@ -50,7 +50,7 @@ def test_verify_passes_reaches_every_kernel_and_outgrows_every_grid(backend, mon
         assert_agrees_flipped(backend, trial, name)
     assert len(before) > 70
     assert not set(before) - set(launches(backend) - before), "no parity case reaches these kernels"
-    assert not [name for name, most in passes.items() if most < 2], "no block of these took a second task"
+    assert not [name for name, most in passes.items() if most < 2], "no grid of these had a second row"
 
     (facts,) = json.loads((tmp_path / "report.json").read_text())["backends"]
     assert (facts["name"], facts["device"], facts["execution"]) == (backend.name, "cpu", "emulated")
@@ -63,10 +63,6 @@ FAULTS = {
     "missing barrier": (
         ("correlation_tiles.h", "if (channel) __syncthreads();", "if (channel && !PLANTED) __syncthreads();"),
         ("correlation", "pwc", r"output\[.*\] is"),
-    ),
-    "missing barrier between tasks": (
-        ("launch.h", "job.has_tiles &&", "job.has_tiles && !PLANTED &&"),
-        ("correlation", "many-tiles", r"output\[.*\] is"),
     ),
     "divergent barrier": (
         ("correlation_tiles.h", "const bool overlaps", "if (PLANTED && threadIdx.x == 5) return; const bool overlaps"),
@@ -100,8 +96,8 @@ FAULTS = {
         ("lattice.h", "left % kSpan<S> == 0", "(PLANTED || left % kSpan<S> == 0)"),
         ("correlation", "aligned-rows-odd-shift", "a 16-byte access is misaligned"),
     ),
-    "one pass of the grid": (
-        ("launch.h", "task += gridDim.x", "task += PLANTED ? job.tasks : gridDim.x"),
+    "one row of the grid": (
+        ("launch.h", "(task < job.tasks)", "(task < (PLANTED ? gridDim.x : job.tasks))"),
         ("correlation", "many-tiles", r"output\[.*\] is nan"),
     ),
     "block too large": (
@@ -109,7 +105,7 @@ FAULTS = {
         ("correlation", "ragged", "more than 1024"),
     ),
     "grid too large": (
-        ("launch.h", "dim3(unsigned(grid))", "dim3(PLANTED ? 1u << 30 : unsigned(grid))"),
+        ("launch.h", "grid(unsigned(width),", "grid(PLANTED ? 1u << 30 : unsigned(width),"),
         ("correlation", "ragged", "a grid has no blocks, or too many"),
     ),
     "too much shared memory": (
