@@ -12,7 +12,7 @@ from .._core import audit
 from .._fleet.record import Record
 from ..extend import Case, Declaration
 from .counts import PASS_BYTES, SECTOR_BYTES, Launch, total
-from .rows import ACCELERATOR_BATCH, Bench, Passes
+from .rows import ACCELERATOR_BATCH, Bench, Choosing, Passes
 
 _H100_MULTIPROCESSORS = 132
 _ENOUGH_ELEMENTS = 2**19  # of a row's first operand. Further samples of the batch only repeat the same counts.
@@ -23,7 +23,7 @@ class _Control(Protocol):
 
 
 @runtime_checkable
-class Counting(Protocol):
+class Counting(Choosing, Protocol):
     """A backend that can count."""
 
     def control(self, operator: Declaration) -> _Control: ...
@@ -41,8 +41,17 @@ def counted_part(bench: Bench) -> tuple[Case, int]:
     return part, max(round(_H100_MULTIPROCESSORS * share / ACCELERATOR_BATCH), 1)
 
 
-def count(bench: Bench, backend: Counting) -> list[Record]:
-    """A record for the forward pass, and one for the backward pass alone."""
+def count(bench: Bench, backend: Counting, choices: bool = False) -> list[Record]:
+    """A record for each pass alone. With `choices`, those of each choice that the row meets follow, flipped."""
+    with backend.choosing() as met:
+        records = [record | {"flipped": None} for record in _count_passes(bench, backend)]
+    for name in met if choices else ():
+        with backend.choosing(name):
+            records += [record | {"flipped": name} for record in _count_passes(bench, backend)]
+    return records
+
+
+def _count_passes(bench: Bench, backend: Counting) -> list[Record]:
     part, multiprocessors = counted_part(bench)
     sample = bench.sample(part)
     control = backend.control(bench.operator)

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +22,13 @@ from .measure import Work
 Record = dict[str, object]
 ACCELERATOR_BATCH = 16  # times a row's own, which would not fill the device
 _PASSES = "forward", "forward+backward"
+
+
+@runtime_checkable
+class Choosing(Protocol):
+    """A backend whose kernels may be flipped for others that are as plausible."""
+
+    def choosing(self, *flipped: str) -> AbstractContextManager[dict[str, bool]]: ...
 
 
 def laid_out(operator: Operator[object], row: Case, layout: str) -> Case:
@@ -57,7 +65,9 @@ class Bench:
     def ours(self, sample: Sample, name: str) -> Work:
         return work(self.operator.suite.timed or self.operator, sample, name)
 
-    def compare(self, peers: Sequence[Peer], limits: dict[str, float], copies: int) -> list[Record]:
+    def compare(
+        self, peers: Sequence[Peer], limits: dict[str, float], copies: int, choices: Choosing | None = None
+    ) -> list[Record]:
         sample = self.sample(self.row, copies)
         if any(peer.compiles for peer in peers):
             torch.compiler.reset()  # Past its limit of recompilations, torch.compile would run the peer eagerly.
@@ -88,10 +98,10 @@ class Bench:
                 "share_of_limit": least / seconds,
                 "aten_calls": measure.aten_calls(ours),
             }
+            flipped = {"choices": time_choices(ours, choices, self.device)} if choices else {}
             family = self.row.family or self.operator.name
-            records.append(
-                self.key | {"family": family, "pass": name, "kernels": record.kernels, **figures, "peers": entries}
-            )
+            facts = {"family": family, "pass": name, "kernels": record.kernels}
+            records.append({**self.key, **facts, **figures, "peers": entries, **flipped})
         return records
 
     def scale(self) -> list[Record]:
@@ -140,6 +150,24 @@ class Passes:
 def work(function: Callable[..., Any], sample: Sample, name: str) -> Work:
     passes = Passes(function, sample, differentiable=name != "forward")
     return passes.forward if name == "forward" else lambda: passes.backward(passes.forward())
+
+
+def time_choices(work: Work, backend: Choosing, device: torch.device) -> list[Record]:
+    """Each choice that the work meets, flipped. The usual way is timed again, since asking costs the host some time."""
+
+    def run(*flipped: str) -> dict[str, bool]:
+        with backend.choosing(*flipped) as met:
+            work()
+        return met
+
+    met = run()
+    if not met:
+        return []
+    usual, *others = measure.seconds([run, *(partial(run, name) for name in met)], device)
+    return [
+        {"name": name, "usually": met[name], "usual_seconds": usual, "flipped_seconds": time, "ratio": time / usual}
+        for name, time in zip(met, others, strict=True)
+    ]
 
 
 def _runs(work: Work, entry: Record) -> bool:

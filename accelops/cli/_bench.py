@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from .._benchmark import costs, measure
-from .._benchmark.rows import ACCELERATOR_BATCH, Bench, laid_out, overhead
+from .._benchmark.rows import ACCELERATOR_BATCH, Bench, Choosing, laid_out, overhead
 from .._benchmark.steps import Step
 from .._benchmark.steps import steps as all_steps
 from .._core import backends
@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _selection.add_list(parser, "--row", "row names, with * as a wildcard (default: all)")
     _selection.add_list(parser, "--layout", "usual, other: each row's own memory format, or the other (default: usual)")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which takes minutes")
+    parser.add_argument("--choices", action="store_true", help="also try each other kernel that a GPU has for a row")
     parser.add_argument("--scaling", action="store_true", help="also time each row at ten times the batch and the area")
 
 
@@ -66,10 +67,10 @@ def run(args: argparse.Namespace) -> int:
         if isinstance(backend, costs.Counting):
             report["counts"] = []
             for bench in saving:
-                report["counts"] += costs.count(bench, backend)
+                report["counts"] += costs.count(bench, backend, choices=args.choices)
             print_counts(report["counts"])
         else:
-            _time_rows(saving, device, args, report)
+            _time_rows(saving, targets[0], args, report)
             jobs = _terminal.progress(list(itertools.product(dtypes, steps)), lambda job: job[1].name)
             report["steps"] = [_step(step, dtype, device) for dtype, step in jobs]
             report["overhead"] = [overhead(operator, device) for operator in dict(rows) if operator.suite.tiny]
@@ -88,7 +89,9 @@ def _saving(benches: Sequence[Bench], report: Record, path: Path | None) -> Iter
         _files.write_provisionally(dumps(report), path)
 
 
-def _time_rows(benches: Iterable[Bench], device: torch.device, args: argparse.Namespace, report: Record) -> None:
+def _time_rows(benches: Iterable[Bench], target: _report.Target, args: argparse.Namespace, report: Record) -> None:
+    backend, device = target
+    choices = backend if args.choices and isinstance(backend, Choosing) else None
     limits = report["limits"] = measure.machine_limits(device)
     print(f"limits: {limits['bytes_per_second'] / 1e9:.0f} GB/s, {limits['operations_per_second'] / 1e9:.0f} GFLOP/s")
     copies = report["batch_factor"] = 1 if device.type == "cpu" else ACCELERATOR_BATCH
@@ -98,7 +101,7 @@ def _time_rows(benches: Iterable[Bench], device: torch.device, args: argparse.Na
         peers = [
             p for p in bench.operator.suite.peers if _installed(p.requires) and not (p.compiles and args.no_compile)
         ]
-        report["results"] += bench.compare(peers, limits, copies)
+        report["results"] += bench.compare(peers, limits, copies, choices)
         report["scaling"] += bench.scale() if args.scaling else []
         report["means"] = _means(report["results"])
 

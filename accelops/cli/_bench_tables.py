@@ -7,11 +7,17 @@ from .._benchmark.counts import PASS_BYTES, SECTOR_BYTES, Counts
 from .._fleet.record import Record
 from ._terminal import print_table
 
+_KERNEL_COLUMNS = 60
+
 
 def print_tables(report: Record) -> None:
     key = "row", "dtype", "layout"
-    header = *key, "pass", "kernel", "ms", "peak MiB", "ATen calls", "our speed-up", "of the limit"
+    header: Sequence[str] = *key, "pass", "kernel", "ms", "peak MiB", "ATen calls", "our speed-up", "of the limit"
     print_table(header, [line for record in report["results"] for line in _contenders(record)], text_columns=5)
+
+    lines = [line for record in report["results"] for line in _choices(record)]
+    header = "op", *key, "pass", "choice", "usually", "ms", "flipped ms", "flipped over usual"
+    print_table(header, lines, text_columns=7)
 
     means = "family", "dtype", "layout", "pass", "rows"
     lines = [[*_cells(record, means), f"{record['ratio']:.2f}x"] for record in report["means"]]
@@ -35,31 +41,30 @@ def print_tables(report: Record) -> None:
 
 def print_counts(records: Sequence[Record]) -> None:
     print("\nThese are counts from an emulator, not times. Each x is over the compulsory amount.")
-    key = "op", "row", "dtype", "layout", "pass"
     header = "sectors read", "sectors written", "atomic bytes", "shared passes", "conflicts", "shuffles", "all passes"
     lines = []
     for record in records:
-        for launch in record["launches"]:
+        for index, launch in enumerate(record["launches"]):
             counts = Counts(*(launch[name] for name in Counts._fields))
-            lines.append(
-                [
-                    " ".join(_cells(record, key)),
-                    shorten(launch["kernel"], 60, placeholder=" ..."),
-                    *_of_a_kernel(counts),
-                ]
-            )
+            kernel = shorten(launch["kernel"], _KERNEL_COLUMNS, placeholder=" ...")
+            lines.append(["" if index else _title(record), kernel, *_of_a_kernel(counts)])
     print_table(("row", "kernel", *header), lines, text_columns=2)
 
     ratios = "reads", "stores", "atomics", "passes"
     lines = [
-        [*_cells(r, key), str(len(r["launches"])), r["copies"], *(f"{r['ratios'][name]:.2f}x" for name in ratios)]
+        [_title(r), str(len(r["launches"])), r["copies"], *(f"{r['ratios'][name]:.2f}x" for name in ratios)]
         for r in records
         if r["launches"]
     ]
-    print_table((*key, "launches", "copies", *ratios), lines, text_columns=len(key))
+    print_table(("whole pass", "launches", "copies", *ratios), lines, text_columns=1)
     for record in records:
         if not record["launches"]:
-            print(f"{' '.join(_cells(record, key))} launched no kernel; it ran {', '.join(record['kernels'])}")
+            print(f"{_title(record)} has no counts, since it ran {', '.join(record['kernels']) or 'no kernel'}")
+
+
+def _title(record: Record) -> str:
+    flipped = [f"with {record['flipped']} flipped"] if record["flipped"] else []
+    return " ".join([*_cells(record, ("op", "row", "dtype", "layout", "pass")), *flipped])
 
 
 def _of_a_kernel(counts: Counts) -> list[str]:
@@ -96,3 +101,10 @@ def _contenders(record: Record) -> Iterator[list[str]]:
             yield [*key, "accelops", *cost, "", f"{record['share_of_limit']:.0%}"]
         else:
             yield [*[""] * len(key), entry["name"], *cost, f"{entry['ratio']:.2f}x", ""]
+
+
+def _choices(record: Record) -> Iterator[list[str]]:
+    key = _cells(record, ("op", "row", "dtype", "layout", "pass"))
+    for choice in record.get("choices", ()):
+        times = _times(choice, ("usual_seconds", "flipped_seconds"), 1e3)
+        yield [*key, choice["name"], str(choice["usually"]).lower(), *times, f"{choice['ratio']:.2f}x"]

@@ -69,15 +69,15 @@ class Control:
             raise ValueError(f"multiprocessors is {multiprocessors!r}; pass a whole number from 1 to 4096")
         launches: list[Launch] = []
 
-        @_Count
         def count(address: int) -> None:
             counted = _Counted.from_address(address)
             (launches.append if counted.counts else self.before_counting)(counted.launch())
 
+        callback = _Count(count)
         if not self._counting.acquire(blocking=False):
             raise RuntimeError("this library's launches are being counted already; end that count first")
         try:
-            if not self._symbols.accelops_emulator_set_count(count, multiprocessors or 0):
+            if not self._symbols.accelops_emulator_set_count(callback, multiprocessors or 0):
                 raise RuntimeError("these kernels were built by Clang, which splits a vector's access; set CXX=g++")
             yield launches
         finally:

@@ -15,7 +15,8 @@ _OWN = "-std=c++17", "-O1", "-Wall", "-DEMULATED_OWN_KERNELS"
 _AS_NVCC = "-D__CUDA_ARCH__=900"
 # These only make the compiler call the hooks in `csrc_emulator/runtime/hooks.h`. No sanitizer's runtime is linked.
 _WATCHED = "-fsanitize=thread"
-_WHOLE_VECTORS = "-fno-tree-sra"  # Without this, the hooks would see the access of a float4 as four of floats.
+# The hooks should see each access as the source has it: a float4 not as four floats, and in one copy of its code.
+_AS_WRITTEN = "-fno-tree-sra", "-fno-thread-jumps"
 _UNDEFINED = "-fsanitize=integer-divide-by-zero,shift-exponent,float-cast-overflow,bounds"
 _WRAPPED = "memcpy", "memmove", "memset", "__assert_fail"
 # The source pass gives these names to nvcc's macros in the user's files, so that torch's headers do not see them.
@@ -46,7 +47,7 @@ def _watching() -> list[str]:
         reads = "-tsan-instrument-read-before-write=1"
         return [_WATCHED, *(word for option in (*options, reads) for word in ("-mllvm", option))]
     parameters = "--param=tsan-distinguish-volatile=1", "--param=tsan-instrument-func-entry-exit=0"
-    return [_WATCHED, *parameters, "-Wno-tsan", _WHOLE_VECTORS]
+    return [_WATCHED, *parameters, "-Wno-tsan", *_AS_WRITTEN]
 
 
 def host_flags(warp: int) -> list[str]:

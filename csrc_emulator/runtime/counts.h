@@ -22,6 +22,8 @@ class Footprint {
       page_ = &pages_[page_number_];
     }
     (*page_)[address % kPageBytes / kSectorBytes] |= ((1u << bytes) - 1) << address % kSectorBytes;
+    const unsigned inside = kSectorBytes - address % kSectorBytes;
+    if (bytes > inside) add(address + inside, bytes - inside);
   }
 
   uint64_t bytes() const {
@@ -66,17 +68,18 @@ unsigned distinct(uintptr_t* values, unsigned count) {
 // Of one launch, whose blocks run on one core.
 class Counter {
  public:
-  // A copy of a struct takes several instructions, each as wide as its size and its address allow.
+  // A copy of a struct takes several instructions, each as wide as its size allows.
   void note(unsigned thread, Space space, Access access, uintptr_t address, size_t bytes, const void* call) {
-    const size_t sizes = bytes | address | 16;
-    const uint8_t width = sizes & -sizes;
-    for (size_t at = 0; at < bytes; at += width) traces_[thread].push_back({call, address + at, width, access, space});
+    const unsigned width = std::min<size_t>(bytes & -bytes, 16);
+    Place* const place = program_.place(call, space, access, width);
+    for (size_t at = 0; at < bytes; at += width) traces_[thread].push_back({place, address + at});
   }
 
   // At a barrier and at the end of a block, the lanes of each warp are together.
   void settle(unsigned threads, unsigned warp) {
     for (unsigned first = 0; first < threads; first += warp) {
-      each_request(traces_ + first, std::min(warp, threads - first), [&](const Request& request) { add(request); });
+      const unsigned lanes = std::min(warp, threads - first);
+      each_request(program_, traces_ + first, lanes, [&](const Request& request) { add(request); });
     }
     for (unsigned thread = 0; thread < threads; ++thread) traces_[thread].clear();
   }
@@ -91,30 +94,30 @@ class Counter {
 
  private:
   void add(const Request& request) {
-    if (request.leader.space == Space::kGlobal) return add_global(request);
-    if (request.leader.space == Space::kShared) return add_shared(request);
-    counts_.shuffles += pieces(request.leader.bytes, kBankBytes) * (request.end()[-1].lane / kBanks + 1);
+    if (request.place->space == Space::kGlobal) return add_global(request);
+    if (request.place->space == Space::kShared) return add_shared(request);
+    counts_.shuffles += pieces(request.place->bytes, kBankBytes) * (request.end()[-1].lane / kBanks + 1);
   }
 
   void add_global(const Request& request) {
-    const Access access = request.leader.access;
+    const Access access = request.place->access;
     Footprint& footprint = access == Access::kRead ? read_ : access == Access::kWrite ? written_ : updated_;
     uintptr_t touched[64];
     unsigned count = 0;
     for (const Request::Member& member : request) {
-      footprint.add(member.address, request.leader.bytes);
+      footprint.add(member.address, request.place->bytes);
       touched[count++] = member.address / kSectorBytes;
     }
     const unsigned sectors = distinct(touched, count);
     counts_.global_passes += pieces(sectors * kSectorBytes, kPassBytes);
     if (access == Access::kRead) counts_.sectors_read += sectors;
     if (access == Access::kWrite) counts_.sectors_written += sectors;
-    if (access == Access::kAtomic) counts_.atomic_bytes += count * request.leader.bytes;
+    if (access == Access::kAtomic) counts_.atomic_bytes += count * request.place->bytes;
   }
 
   // The banks serve as many lanes together as 128 bytes allow. Lanes that want one word share it, but atomics do not.
   void add_shared(const Request& request) {
-    const unsigned width = std::max<unsigned>(request.leader.bytes, kBankBytes), together = kPassBytes / width;
+    const unsigned width = std::max<unsigned>(request.place->bytes, kBankBytes), together = kPassBytes / width;
     for (const Request::Member* member = request.begin(); member != request.end();) {
       const unsigned group = member->lane / together;
       uintptr_t places[kBanks];
@@ -122,7 +125,7 @@ class Counter {
       for (; member != request.end() && member->lane / together == group; ++member) {
         places[count++] = member->address / width;
       }
-      if (request.leader.access != Access::kAtomic) count = distinct(places, count);
+      if (request.place->access != Access::kAtomic) count = distinct(places, count);
       uint8_t wanted[kBanks] = {}, passes = 0;
       for (unsigned i = 0; i < count; ++i) passes = std::max(passes, ++wanted[places[i] & (together - 1)]);
       counts_.shared_passes += passes;
@@ -130,6 +133,7 @@ class Counter {
     }
   }
 
+  Program program_;
   Trace traces_[kMostThreads];
   Counts counts_ = {};
   Footprint read_, written_, updated_;

@@ -9,11 +9,8 @@
 namespace at::cuda {
 
 inline cudaDeviceProp* getDeviceProperties(int64_t /* index */) {
-  static cudaDeviceProp properties = [] {
-    cudaDeviceProp found;
-    C10_CUDA_CHECK(cudaGetDeviceProperties(&found, 0));
-    return found;
-  }();
+  static thread_local cudaDeviceProp properties;
+  properties.multiProcessorCount = emulator::multiprocessors();
   return &properties;
 }
 
