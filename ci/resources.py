@@ -1,6 +1,6 @@
 """Compile the GPU kernels with a real compiler, and say what each needs: registers, occupancy, spills and round trips.
 
-python ci/resources.py cuda|rocm|hip-headers DIRECTORY builds the library, for the architectures in the usual variables.
+python ci/resources.py cuda|rocm DIRECTORY builds the library, for the architectures in the usual variables.
 python ci/resources.py sm_90|gfx942|... SOURCE... compiles only those sources' device code, into build/machine.
 
 It fails on a spill, on vector accesses that have gone missing, and on a tuned kernel whose loads are serial on gfx942.
@@ -16,7 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
-from backends.builder import _build, _hipcc, _nvcc, _toolkits  # noqa: E402
+from backends.builder import _build, _hipcc, _nvcc  # noqa: E402
 from ci.machine import reports, waits  # noqa: E402
 
 # The accesses, with their widths in bytes, that each tuned kernel must have. Tiles take half types a span at a time.
@@ -70,21 +70,6 @@ def table(kernels: Sequence[reports.Kernel]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _clang(architectures: Sequence[str]) -> list[str]:
-    """Clang with the headers in HIP_INCLUDE and the bitcode in HIP_DEVICE_LIB_PATH, where there is no whole ROCm."""
-    toolchains = ROOT / "build/toolchains"
-    os.environ.setdefault("HIP_DEVICE_LIB_PATH", str(toolchains / "rocm/lib/amdgcn/bitcode"))
-    headers = os.environ.get("HIP_INCLUDE", toolchains / "triton/backends/amd/include")
-    clang = [os.environ.get("HIP_CLANG", "clang++-19"), "-xhip", "-nogpuinc", f"-isystem{headers}"]
-    clang += ["-include__clang_hip_runtime_wrapper.h", "-D__HIP_PLATFORM_AMD__"]
-    return [*clang, *_hipcc.FLAGS, *(f"--offload-arch={name}" for name in architectures)]
-
-
-def _with_hip_headers() -> _build.Target:
-    compilers = dict.fromkeys(_build.gpu_sources(), (*_clang(_toolkits.listed("PYTORCH_ROCM_ARCH")), "-save-temps"))
-    return _build.Target("libaccelops_rocm.so", compilers, _build.host_compiler(), "Clang and HIP's headers", {})
-
-
 def _is_current(folder: Path) -> bool:
     if not (folder / "log").exists():
         return False
@@ -101,7 +86,9 @@ def device_code(architecture: str, source: Path, directory: Path = ROOT / "build
         nvcc = next(iter(_nvcc.target([architecture], _NVCC_FLAGS).compilers.values()))
         command = [*nvcc, "-cubin", "-o", f"{source.stem}.{architecture}.cubin"]
     else:
-        command = [*_clang([architecture]), "--cuda-device-only", "-S", "-o", f"{source.stem}-amdgcn-{architecture}.s"]
+        os.environ.setdefault("ROCM_PATH", str(ROOT / "build/toolchains/rocm7"))
+        clang = next(iter(_hipcc.target([architecture]).compilers.values()))
+        command = [*clang, "--cuda-device-only", "-S", "-o", f"{source.stem}-amdgcn-{architecture}.s"]
         command.append("-Wno-unused-command-line-argument")
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
@@ -129,7 +116,6 @@ def check_library(toolchain: str, folder: str) -> list[str]:
     target = {
         "cuda": lambda: _nvcc.target(flags=_NVCC_FLAGS),
         "rocm": lambda: _hipcc.target(flags=["-save-temps"]),
-        "hip-headers": _with_hip_headers,
     }[toolchain]
     directory = Path(folder).absolute()
     shutil.rmtree(directory, ignore_errors=True)  # a compiler that has nothing to do reports nothing
@@ -150,7 +136,7 @@ def check_library(toolchain: str, folder: str) -> list[str]:
 
 
 def main(arguments: Sequence[str]) -> int:
-    if len(arguments) == 2 and arguments[0] in ("cuda", "rocm", "hip-headers"):
+    if len(arguments) == 2 and arguments[0] in ("cuda", "rocm"):
         found = check_library(*arguments)
     elif len(arguments) >= 2 and arguments[0].startswith(("sm_", "gfx")):
         found = check_sources(*arguments)

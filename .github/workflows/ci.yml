@@ -28,6 +28,7 @@ jobs:
           - cpu
           - cuda-compile
           - rocm-compile
+          - cost
           - cuda-emulated
           - rocm-emulated
           - npu-mock
@@ -37,6 +38,7 @@ jobs:
           - torch-newest
     env:
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu # torch-npu refuses a CUDA build of torch
+      PYTORCH_ROCM_ARCH: gfx908 gfx90a gfx942 gfx950 gfx1030 gfx1100 gfx1101 gfx1102 gfx1150 gfx1151 gfx1200 gfx1201
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2

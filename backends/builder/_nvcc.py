@@ -49,7 +49,7 @@ def candidates(asked: Sequence[str] = (), flags: Sequence[str] = (), for_this_ma
     homes = [*_toolkits.from_pip("nvidia/cu[0-9]*"), *_toolkits.versions("/usr/local/cuda", oldest=12)]
     gpus = _nvidia.capabilities() if for_this_machine else []
     driver = _nvidia.driver_version() if for_this_machine else None
-    tools = _toolkits.find_tools("nvcc", "CUDA_HOME", homes)
+    tools = _toolkits.find_tools(["nvcc"], "CUDA_HOME", homes)
     found = _toolkits.usable(tools, partial(_target, asked=asked, flags=flags, gpus=gpus))
 
     def drawbacks(each: Target) -> tuple[bool, ...]:

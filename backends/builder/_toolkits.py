@@ -41,15 +41,23 @@ def versions(home: str, oldest: int) -> list[Path]:
     return [usual, *sorted((path for path in found if found[path][0] >= oldest), key=found.__getitem__, reverse=True)]
 
 
-def find_tools(name: str, variable: str, homes: Sequence[Path]) -> list[str]:
-    """A compiler under the folder that the variable names; or else those on the PATH and in their usual places."""
+def find_tools(names: Sequence[str], variable: str, homes: Sequence[Path]) -> list[str]:
+    """A compiler under the folder that the variable names; or else those on the PATH and in their usual places.
+
+    Each folder gives the first of these names that it has.
+    """
+
+    def first_in(folder: str) -> str | None:
+        return next(filter(None, (shutil.which(name, path=folder) for name in names)), None)
+
     if home := os.environ.get(variable):
-        if not (tool := shutil.which(name, path=f"{home}/bin")):
-            raise RuntimeError(f"{variable} is {home!r}, which has no bin/{name}; unset it, or point it at the toolkit")
+        if not (tool := first_in(f"{home}/bin")):
+            lacking = " or ".join(f"bin/{name}" for name in names)
+            raise RuntimeError(f"{variable} is {home!r}, which has no {lacking}; unset it, or point it at the toolkit")
         return [tool]
     folders = [*os.get_exec_path(), *(str(home / "bin") for home in homes)]
     tools: dict[str, str] = {}
-    for tool in filter(None, (shutil.which(name, path=folder) for folder in folders)):
+    for tool in filter(None, map(first_in, folders)):
         tools.setdefault(os.path.realpath(tool), tool)
     return list(tools.values())
 

@@ -39,19 +39,33 @@ def test_nvcc_builds_for_the_list_or_else_the_devices_or_else_all(
     assert target.library == f"libaccelops_cuda{toolkit[8:10]}.so"
 
 
+HIP_VERSIONS = {
+    "hipcc": "HIP version: 6.4.43482-0f2d60242",
+    "amdclang++": "#define HIP_VERSION_PATCH 43482\n#define HIP_VERSION_MINOR 4\n#define HIP_VERSION_MAJOR 6",
+}
+
+
+@pytest.mark.parametrize("compiler", HIP_VERSIONS)
 @pytest.mark.parametrize(
-    ("version", "listed", "expected"),
+    ("unknown", "listed", "expected"),
     [
-        ("5.2.21153-0", "", "gfx908 gfx90a gfx1030"),
-        ("7.1.25424", "", "gfx908 gfx90a gfx1030 gfx942 gfx1100"),
-        ("6.4.1", "gfx942;gfx90a:xnack-", "gfx942 gfx90a:xnack-"),
+        ("gfx9[45]?|*=gfx1[12]??", "", "gfx908 gfx90a gfx1030"),
+        ("gfx11??", "", "gfx908 gfx90a gfx942 gfx950 gfx1030 gfx1200 gfx1201"),
+        ("gfx9??|*=gfx1?3?|*=gfx12??", "", "gfx1100 gfx1101 gfx1102 gfx1150 gfx1151"),
+        ("gfx950", "gfx942;gfx90a:xnack-", "gfx942 gfx90a:xnack-"),
     ],
 )
-def test_hipcc_builds_for_the_list_or_else_what_its_version_knows(tool, monkeypatch, version, listed, expected):
-    tool("hipcc", f"HIP version: {version}")
+def test_rocm_builds_for_the_list_or_else_what_it_knows(node, monkeypatch, compiler, unknown, listed, expected):
+    node.script(f"bin/{compiler}", f'echo "{HIP_VERSIONS[compiler]}"; case "$*" in *={unknown}) exit 1 ;; esac')
     monkeypatch.setenv("PYTORCH_ROCM_ARCH", listed)
     facts = _hipcc.target().manifest
-    assert (facts["runtime"], facts["architectures"]) == (version[:3], sorted(expected.split()))
+    assert (facts["runtime"], facts["architectures"]) == ("6.4", sorted(expected.split()))
+
+
+def test_a_rocm_without_device_libraries_is_refused(tool):
+    tool("hipcc", "HIP version: 6.4.1", code=1)
+    with pytest.raises(RuntimeError, match=r"can build for none of gfx908, .*; install ROCm's device libraries"):
+        _hipcc.target()
 
 
 @pytest.fixture

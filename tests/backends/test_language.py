@@ -175,13 +175,7 @@ def test_nvcc_compiles_the_language(tmp_path):
 
 
 @needs("BUILT_ROCM", "rocm-compile")
-def test_hipcc_compiles_the_language(tmp_path):
-    command = next(iter(_hipcc.target(["gfx90a", "gfx1030"]).compilers.values()))
+def test_rocm_compiles_the_language(tmp_path):
+    """With the compiler in ROCM_PATH, for the architectures in PYTORCH_ROCM_ARCH."""
+    command = next(iter(_hipcc.target().compilers.values()))
     compile_only([*command, "-O1"], ["numbers.cu", "groups.cu"], tmp_path)
-
-
-@needs("HIP_INCLUDE", "rocm-compile")
-def test_hip_headers_compile_the_language(tmp_path):
-    command = [os.environ["HIP_CLANG"], "-xhip", "-nogpuinc", f"-isystem{os.environ['HIP_INCLUDE']}"]
-    command += ["-include__clang_hip_runtime_wrapper.h", "-D__HIP_PLATFORM_AMD__", "--offload-arch=gfx942"]
-    compile_only([*command, *_hipcc.FLAGS, "-O1"], ["numbers.cu", "groups.cu"], tmp_path)
