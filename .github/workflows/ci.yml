@@ -59,7 +59,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        leg: [cpu-full, package, clients]
+        leg: [cpu-full, package, clients, visit-emulated]
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2
@@ -90,6 +90,7 @@ jobs:
       - run: ci/leg "$LEG"
         env:
           LEG: ${{ matrix.leg }}
+          VISIT_SECONDS: 1500
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:

@@ -1,0 +1,1 @@
+"""The legs that run on hardware, within a limit of time."""
