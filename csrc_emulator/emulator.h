@@ -24,8 +24,13 @@ struct dim3 {
 #ifndef EMULATOR_READ_ONLY
 #define EMULATOR_READ_ONLY const
 #endif
-#define EMULATOR_BUILTIN \
-  extern __thread EMULATOR_READ_ONLY __attribute__((visibility("hidden"), tls_model("local-dynamic")))
+// accelops' own kernels run on one core.
+#ifdef EMULATED_OWN_KERNELS
+#define EMULATOR_ON_EACH_CORE
+#else
+#define EMULATOR_ON_EACH_CORE __thread __attribute__((tls_model("local-dynamic")))
+#endif
+#define EMULATOR_BUILTIN extern EMULATOR_ON_EACH_CORE EMULATOR_READ_ONLY __attribute__((visibility("hidden")))
 EMULATOR_BUILTIN uint3 threadIdx, blockIdx, blockDim, gridDim;
 EMULATOR_BUILTIN int warpSize;
 

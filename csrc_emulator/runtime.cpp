@@ -16,8 +16,8 @@
 #define ASAN_UNPOISON_MEMORY_REGION(...)
 #endif
 
-__thread uint3 threadIdx, blockIdx, blockDim, gridDim;
-__thread int warpSize = EMULATED_WARP;
+EMULATOR_ON_EACH_CORE uint3 threadIdx, blockIdx, blockDim, gridDim;
+EMULATOR_ON_EACH_CORE int warpSize = EMULATED_WARP;
 
 namespace emulator {
 namespace {
@@ -85,9 +85,11 @@ Worker& join(Run& run) {
 // Where a barrier is missing, some thread is as far ahead of the others as it can be.
 void run_own_kernel(Run& run) {
   Worker& worker = join(run);
+  own_launch.worker = &worker;
   own_launch.stacks = worker.stacks.range();
   own_launch.checked_reads = run.counter ? Range{0, UINTPTR_MAX} : worker.shared.range();
   Variable& shared = dynamic_variable(worker);
+  own_launch.dynamic_shared = worker.shared.data() + shared.begin;
   ASAN_POISON_MEMORY_REGION(worker.shared.data() + shared.end, kMostShared);
   in_order(run.order, volume(run.launch.grid), [&](uint64_t block) {
     clear(worker, shared);
@@ -95,6 +97,7 @@ void run_own_kernel(Run& run) {
     return !worker.failed;
   });
   ASAN_UNPOISON_MEMORY_REGION(worker.shared.data() + shared.end, kMostShared);
+  own_launch.worker = nullptr;
   exclusive::end_launch();
 }
 

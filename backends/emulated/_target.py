@@ -11,6 +11,7 @@ from ..runtime._store import SOURCES
 from ._source import mirrored
 
 _FLAGS = "-ffp-contract=off -fno-strict-aliasing -fPIC -fno-plt -fvisibility=hidden -Wno-unknown-pragmas -Wno-psabi"
+_CALL_PATHS = "-fno-omit-frame-pointer"  # The counters tell accesses apart by the calls that have led to them.
 _OWN = "-std=c++17", "-O1", "-Wall", "-DEMULATED_OWN_KERNELS"
 _AS_NVCC = "-D__CUDA_ARCH__=900"
 # These only make the compiler call the hooks in `csrc_emulator/runtime/hooks.h`. No sanitizer's runtime is linked.
@@ -38,7 +39,13 @@ def is_clang() -> bool:
 
 def _common(warp: int, root: Path = SOURCES) -> list[str]:
     quick = facts()["machine"] == "x86_64" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return [*_FLAGS.split(), *AVX2 * quick, f"-DEMULATED_WARP={warp}", *includes("csrc_emulator", root=root)]
+    return [
+        *_FLAGS.split(),
+        _CALL_PATHS,
+        *AVX2 * quick,
+        f"-DEMULATED_WARP={warp}",
+        *includes("csrc_emulator", root=root),
+    ]
 
 
 def _watching() -> list[str]:

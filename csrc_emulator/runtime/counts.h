@@ -69,19 +69,20 @@ unsigned distinct(uintptr_t* values, unsigned count) {
 class Counter {
  public:
   // A copy of a struct takes several instructions, each as wide as its size allows.
-  void note(unsigned thread, Space space, Access access, uintptr_t address, size_t bytes, const void* call) {
+  void note(unsigned thread, Space space, Access access, uintptr_t address, size_t bytes, uint64_t call_path) {
     const unsigned width = std::min<size_t>(bytes & -bytes, 16);
-    Place* const place = program_.place(call, space, access, width);
+    Place* const place = program_.place(call_path, space, access, width);
     for (size_t at = 0; at < bytes; at += width) traces_[thread].push_back({place, address + at});
   }
 
-  // At a barrier and at the end of a block, the lanes of each warp are together.
-  void settle(unsigned threads, unsigned warp) {
-    for (unsigned first = 0; first < threads; first += warp) {
-      const unsigned lanes = std::min(warp, threads - first);
-      each_request(program_, traces_ + first, lanes, [&](const Request& request) { add(request); });
-    }
-    for (unsigned thread = 0; thread < threads; ++thread) traces_[thread].clear();
+  void note_shuffle(unsigned bytes, unsigned warp) { counts_.shuffles += pieces(bytes, kBankBytes) * warp / kBanks; }
+
+  // The lanes of this warp are together: at a barrier, at a shuffle or a vote, or at the end of their block.
+  void settle(unsigned first, unsigned lanes) {
+    each_request(program_, traces_ + first, lanes, [&](const Request& request) {
+      request.place->space == Space::kGlobal ? add_global(request) : add_shared(request);
+    });
+    for (unsigned lane = 0; lane < lanes; ++lane) traces_[first + lane].clear();
   }
 
   Counts total() const {
@@ -93,12 +94,6 @@ class Counter {
   }
 
  private:
-  void add(const Request& request) {
-    if (request.place->space == Space::kGlobal) return add_global(request);
-    if (request.place->space == Space::kShared) return add_shared(request);
-    counts_.shuffles += pieces(request.place->bytes, kBankBytes) * (request.end()[-1].lane / kBanks + 1);
-  }
-
   void add_global(const Request& request) {
     const Access access = request.place->access;
     Footprint& footprint = access == Access::kRead ? read_ : access == Access::kWrite ? written_ : updated_;

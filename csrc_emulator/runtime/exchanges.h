@@ -3,12 +3,14 @@
 
 #include <cstring>
 
+#include "counts.h"
 #include "reports.h"
 
 namespace emulator {
 namespace {
 
 Worker& running(const char* what) {
+  if (kOwnKernels && own_launch.worker) return *own_launch.worker;
   if (!watched) throw Fault(std::string(what) + " was called outside a kernel");
   return *watched;
 }
@@ -18,7 +20,7 @@ bool is_the_same(Site a, Site b) { return a.line == b.line && (a.file == b.file 
 class Warp {
  public:
   Warp(Worker& worker, unsigned first, unsigned lanes)
-      : worker_(worker), first_(first), threads_(worker.threads + first) {
+      : worker_(worker), first_(first), lanes_(lanes), threads_(worker.threads + first) {
     for (unsigned lane = 0; lane < lanes; ++lane) {
       const State state = worker.states[first + lane];
       waiting_ |= uint64_t(state == State::kAtExchange) << lane;
@@ -71,6 +73,10 @@ class Warp {
       const auto what = [] { return "only some lanes of a warp reached a shuffle or a vote, and not this one"; };
       finding(worker_, what, leader.site);
     }
+    if (Counter* const counter = worker_.run->counter) {
+      if (members == alive_) counter->settle(first_, lanes_);
+      if (leader.offer.kind == Exchange::kShuffle) counter->note_shuffle(leader.offer.bytes, worker_.run->warp);
+    }
     const uint64_t votes = leader.offer.kind == Exchange::kBallot ? offering(1, members) : 0;
     ++worker_.time;
     for (uint64_t rest = members; rest; rest &= rest - 1) {
@@ -99,7 +105,7 @@ class Warp {
   }
 
   Worker& worker_;
-  const unsigned first_;
+  const unsigned first_, lanes_;
   Thread* const threads_;
   uint64_t waiting_ = 0, alive_ = 0;
   bool yielded_ = false;

@@ -47,7 +47,7 @@ const Segments& segments() {
 // The references to shared memory lie here. The loader does not always say where the segment begins.
 Range thread_local_range() {
   const size_t bytes = segments().thread_local_bytes;
-  return {uintptr_t(&threadIdx) - bytes, uintptr_t(&threadIdx) + bytes};
+  return {uintptr_t(&watched) - bytes, uintptr_t(&watched) + bytes};
 }
 
 std::vector<Range> allowed_ranges(Range arguments) {

@@ -14,8 +14,23 @@ struct alignas(4) Traits {  // So it is passed as one constant.
   bool aligned = false, is_volatile = false, inexact = false;
 };
 
+// It names the calls that have led here, since a GPU's compiler gives each caller its own copy of a function.
+uint64_t call_path(const Worker& worker) {
+  struct Frame {
+    const Frame* outer;
+    uintptr_t call;
+  };
+  uint64_t path = 0;
+  const Frame* frame = static_cast<const Frame*>(__builtin_frame_address(0));
+  for (; worker.stacks.holds(uintptr_t(frame)) && frame->call; frame = frame->outer) {
+    path = (path ^ frame->call) * 0x9e3779b97f4a7c15;
+    if (frame->outer <= frame) break;
+  }
+  return path;
+}
+
 // A kernel's arguments and constants reach it by other ways, and its library's variables lie among them.
-void count(Worker& worker, uintptr_t address, size_t bytes, Access access, void* call) {
+void count(Worker& worker, uintptr_t address, size_t bytes, Access access) {
   const Unwatched unwatched;
   const Launch& launch = worker.run->launch;
   if (Range{launch.arguments_begin, launch.arguments_end}.holds(address) || worker.thread_locals.holds(address)) return;
@@ -23,7 +38,7 @@ void count(Worker& worker, uintptr_t address, size_t bytes, Access access, void*
     if (segment.holds(address)) return;
   }
   const Space space = worker.shared.holds(address) ? Space::kShared : Space::kGlobal;
-  worker.run->counter->note(worker.self, space, access, address, bytes, call);
+  worker.run->counter->note(worker.self, space, access, address, bytes, call_path(worker));
 }
 
 __attribute__((noinline)) void check_closely(Worker& worker, const void* pointer, size_t bytes, Access access,
@@ -45,7 +60,7 @@ __attribute__((noinline)) void check_closely(Worker& worker, const void* pointer
   }
   if (!kOwnKernels && (traits.is_volatile || access == Access::kAtomic)) spin(worker, access);
   if (traits.inexact && worker.run->journal) worker.run->journal->inexact = true;
-  if (worker.run->counter) count(worker, address, bytes, access, call);
+  if (worker.run->counter) count(worker, address, bytes, access);
   if (worker.shared.holds(address)) {
     return check_shared(worker, worker.shared.offset(address), bytes, access, traits.is_volatile, call);
   }

@@ -13,7 +13,7 @@
 namespace emulator {
 namespace {
 
-enum class Space : uint8_t { kGlobal, kShared, kShuffle };
+enum class Space : uint8_t { kGlobal, kShared };
 
 // A place in the code, with what it does there.
 struct Place {
@@ -34,9 +34,9 @@ using Trace = std::vector<Event>;
 // The places of one kernel, in the order of its source.
 class Program {
  public:
-  Place* place(const void* call, Space space, Access access, unsigned bytes) {
-    const uintptr_t key = uintptr_t(call) << 10 | bytes << 4 | unsigned(space) << 2 | unsigned(access);
-    auto& recent = recent_[uintptr_t(call) % std::size(recent_)];
+  Place* place(uint64_t call_path, Space space, Access access, unsigned bytes) {
+    const uint64_t key = call_path ^ (bytes << 4 | unsigned(space) << 2 | unsigned(access));
+    auto& recent = recent_[key % std::size(recent_)];
     if (recent.first != key) recent = {key, &places_.try_emplace(key, Place{space, access, bytes}).first->second};
     return recent.second;
   }
@@ -65,8 +65,8 @@ class Program {
     for (size_t i = rank; i < order_.size(); ++i) order_[i]->rank = i;
   }
 
-  std::unordered_map<uintptr_t, Place> places_;
-  std::pair<uintptr_t, Place*> recent_[1021] = {};
+  std::unordered_map<uint64_t, Place> places_;
+  std::pair<uint64_t, Place*> recent_[1021] = {};
   std::vector<Place*> order_;
 };
 
@@ -100,7 +100,9 @@ struct Request {
 template <class Body>
 void each_request(Program& program, const Trace* traces, unsigned count, Body body) {
   const auto is_shorter = [](const Trace& a, const Trace& b) { return a.size() < b.size(); };
-  program.learn(*std::max_element(traces, traces + count, is_shorter));  // It has skipped the least.
+  const Trace& longest = *std::max_element(traces, traces + count, is_shorter);
+  if (longest.empty()) return;
+  program.learn(longest);  // It has skipped the least.
   Lane lanes[64];
   for (unsigned i = 0; i < count; ++i) {
     program.learn(traces[i]);

@@ -5,7 +5,6 @@
 #include <numeric>
 #include <random>
 
-#include "counts.h"
 #include "exchanges.h"
 #include "exclusive.h"
 #include "fiber.h"
@@ -170,7 +169,9 @@ void run_block(Worker& worker, uint64_t block) {
     worker.yielded = 0;
     in_order(run.order, (worker.count + run.warp - 1) / run.warp, run_one);
     if (worker.failed || worker.yielded) continue;
-    if (run.counter) run.counter->settle(worker.count, run.warp);
+    for (unsigned first = 0; run.counter && first < worker.count; first += run.warp) {
+      run.counter->settle(first, std::min(run.warp, worker.count - first));
+    }
     if (worker.ended < worker.count) release_barrier(worker);
   }
 }
@@ -193,10 +194,6 @@ Answer exchange(Offer offer, Site site) {
   if (offer.mask && !(offer.mask >> lane() & 1)) {
     finding(worker, [] { return "this thread is not in the mask that it gave to a warp function"; }, site);
     offer.mask = 0;
-  }
-  if (Counter* const counter = worker.run->counter; counter && offer.kind == Exchange::kShuffle) {
-    const Unwatched unwatched;
-    counter->note(worker.self, Space::kShuffle, Access::kRead, 0, offer.bytes, __builtin_return_address(0));
   }
   self.site = site;
   self.offer = offer;

@@ -169,6 +169,7 @@ void check_shared(Worker& worker, size_t place, size_t bytes, Access kind, bool 
 }  // namespace
 
 void* dynamic_shared() {
+  if (kOwnKernels && own_launch.dynamic_shared) return own_launch.dynamic_shared;
   Worker& worker = watched ? *watched : own_worker();
   const Unwatched unwatched;
   return worker.shared.data() + dynamic_variable(worker).begin;

@@ -165,8 +165,10 @@ struct Worker {
 // A kernel's own code is running on this core, and its accesses are checked.
 thread_local Worker* watched = nullptr;
 
-// Most accesses of accelops' own kernels need no check. The hooks tell which from these, without finding `watched`.
+// accelops' own kernels have one worker, so what they need most often can be found without a thread-local variable.
 struct {
+  Worker* worker = nullptr;
+  void* dynamic_shared = nullptr;
   Range stacks;
   Range checked_reads;
 } own_launch;

@@ -53,6 +53,7 @@ BY_HAND = [
     ("guarded", 8, {"sectors_read": 8 * 3 * 8, "sectors_written": 8}),
     ("uneven_loops", 4, {"sectors_read": 4 * (1 + 3) * 8, "sectors_written": 4 * 8}),
     ("branches", 4, {"sectors_read": 4 * 3 * 8, "sectors_written": 4 * 2 * 8}),
+    ("two_calls", 0, {"sectors_read": 2 * 8}),
     ("banks", 0, {"shared_passes": 66 + 2, "bank_conflicts": 0}),
     ("banks", 1, {"shared_passes": 66 + 2, "bank_conflicts": 0}),
     ("banks", 2, {"shared_passes": 66 + 4, "bank_conflicts": 2}),

@@ -71,6 +71,14 @@ KERNEL(branches, 1, 64) {
   }
 }
 
+__device__ __noinline__ float guarded_read(const float* x, bool inside) { return inside ? x[threadIdx.x] : 0; }
+
+// Half of the lanes skip the first call, and must not make their second with the others' first.
+KERNEL(two_calls, 1, 64) {
+  const float first = guarded_read(x, threadIdx.x % 2);
+  y[threadIdx.x] = first + guarded_read(x + 64, true);
+}
+
 KERNEL(banks, 1, 64) {
   __shared__ float tile[64 * 33];
   for (int i = threadIdx.x; i < 64 * 33; i += 64) tile[i] = i;
