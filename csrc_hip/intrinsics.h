@@ -61,6 +61,19 @@ __device__ __forceinline__ void write_global(T* address, T value) {
 
 __device__ __forceinline__ void write_shared(uint4* address, uint4 value) { *address = value; }
 
+// The running kernel's own struct, which must be the start of the launch's arguments. The compiler loads every member
+// before a loop that uses it, and then spills scalar registers. What is used through this is loaded here instead.
+template <class Kernel>
+__device__ __forceinline__ const Kernel& reread([[maybe_unused]] const Kernel& kernel) {
+#if defined(__HIP_DEVICE_COMPILE__) && !defined(EMULATED_WARP)
+  auto arguments = __builtin_amdgcn_kernarg_segment_ptr();
+  asm volatile("" : "+s"(arguments));
+  return *(const Kernel*)arguments;  // only this kind of cast changes the address space
+#else
+  return kernel;
+#endif
+}
+
 template <class T>
 __device__ __forceinline__ T shuffle(T value, int lane, int width) {
   return __shfl(value, lane, width);

@@ -12,7 +12,7 @@ namespace accelops {
 
 template <class Kernel>
 struct Job {
-  Kernel kernel;
+  Kernel kernel;  // first, where `reread` finds it
   Index tasks;
 };
 

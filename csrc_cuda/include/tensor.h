@@ -30,6 +30,7 @@ DEVICE void add_product(double& sum, double a, double b) { sum = fma(a, b, sum);
 // A tensor of T, accessed N aligned elements at a time with one instruction.
 template <class T, int N = 16 / sizeof(T)>
 struct Vectors {
+  using Element = T;
   using Sum = std::conditional_t<sizeof(T) == 8, double, float>;
   using Values = Array<Sum, N>;
   static constexpr int kWidth = N, kBytes = N * sizeof(T);
@@ -143,7 +144,8 @@ struct Scalars {
       const bool half = dtype != ACCELOPS_FLOAT32;
       const unsigned narrow = (as<Float16, 1>() + index).load_if(inside && half).words[0];
       const unsigned wide = (as<float, 1>() + index).load_if(inside && !half).words[0];
-      return dtype == ACCELOPS_FLOAT16 ? from_float16(narrow) : __uint_as_float(narrow << 16 | wide);
+      const float float16 = from_float16(narrow), other = __uint_as_float(narrow << 16 | wide);
+      return dtype == ACCELOPS_FLOAT16 ? float16 : other;
     } else {
       return (as<S, 1>() + index).load_if(inside)[0];
     }

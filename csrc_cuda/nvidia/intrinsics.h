@@ -64,6 +64,12 @@ __device__ __forceinline__ void* shared_start() {
 #endif
 }
 
+// The running kernel's own struct. AMD's compiler needs to be told where to read that again; see its header.
+template <class Kernel>
+__device__ __forceinline__ const Kernel& reread(const Kernel& kernel) {
+  return kernel;
+}
+
 // Every lane of the warp must take part in a shuffle.
 template <class T>
 __device__ __forceinline__ T shuffle(T value, int lane, int width) {

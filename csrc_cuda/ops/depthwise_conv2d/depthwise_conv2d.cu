@@ -1,39 +1,66 @@
-// Depthwise convolution's entry points, on NCHW: each pass takes the first way that fits it.
+// Depthwise convolution's entry points: each pass takes the first way that fits it.
 #include "depthwise_conv2d.h"
 #include "ops/depthwise_conv2d/arguments.h"
 
 namespace accelops::depthwise_conv2d {
 namespace {
 
-enum Way { kStrips, kTiles, kGeneral };
+enum Way { kStrips, kTiles, kChannelsLast, kGeneral };
+
+// The maps of one call have one layout, which is that of its results.
+void ask_for_one_layout(const Inputs& arguments, std::initializer_list<TensorArgument> maps) {
+  for (const TensorArgument& map : maps) {
+    ask_for(map, arguments.channels_last ? Layout::kChannelsLast : Layout::kContiguous);
+  }
+}
+
+void choose_layouts(const ForwardArguments& arguments) { ask_for_one_layout(arguments, {arguments.input}); }
+
+void choose_layouts(const BackwardArguments& arguments) {
+  ask_for_one_layout(arguments, {arguments.input, arguments.grad_output, arguments.grad_input});
+}
 
 Geometry geometry(const Inputs& arguments, const TensorArgument& output) {
   const Index *in = arguments.input.shape, *weight = arguments.weight.shape, *out = output.shape;
   const auto axis = [&](int i) { return window_axis<Count>(arguments, i, in[2 + i], out[2 + i], weight[2 + i]); };
-  return {in[0], out[1], out[1] / in[1], axis(0), axis(1)};
+  // With one channel the layouts are the same, and only NCHW's kernels fill a warp.
+  const bool channels_last = arguments.channels_last && out[1] > 1;
+  return {in[0], out[1], out[1] / in[1], axis(0), axis(1), channels_last};
+}
+
+// It runs the pass in the first tuned way that fits, and does nothing if it returns `kGeneral`.
+template <class Pass>
+Way tuned(Launch& launch, const Geometry& g, const Pass& pass) {
+  if (g.channels_last) return in_channels_last(launch, g, pass) ? kChannelsLast : kGeneral;
+  if (in_strips(launch, g, pass)) return kStrips;
+  return in_tiles(launch, g, pass) ? kTiles : kGeneral;
 }
 
 template <class S>
 Way filter(Launch& launch, const Geometry& g, const Filtering<S>& pass, Index elements) {
-  if (in_strips(launch, g, pass)) return kStrips;
-  if (in_tiles(launch, g, pass)) return kTiles;
+  if (const Way way = tuned(launch, g, pass); way != kGeneral) return way;
   if (pass.mirrored) {
-    launch.threads(GeneralInputGradient<S>{{}, g, pass.source, pass.weight, pass.target}, elements);
+    const auto grad = Map<S>::output(g, pass.source), result = Map<S>::input(g, pass.target);
+    launch.threads(GeneralInputGradient<S>{{}, g, grad, result, pass.weight}, elements);
   } else {
-    launch.threads(GeneralOutput<S>{{}, g, pass.source, pass.weight, pass.bias, pass.target}, elements);
+    const auto input = Map<S>::input(g, pass.source), output = Map<S>::output(g, pass.target);
+    launch.threads(GeneralOutput<S>{{}, g, input, output, pass.weight, pass.bias}, elements);
   }
   return kGeneral;
 }
 
 template <class S>
 Way sum(Launch& launch, const Geometry& g, const Summing<S>& pass) {
-  if (pass.weight.data && in_strips(launch, g, pass)) return kStrips;
-  if (pass.weight.data && in_tiles(launch, g, pass)) return kTiles;
+  // On NCHW, the general kernel is as good as any for the bias alone.
+  if (pass.weight.data || g.channels_last) {
+    if (const Way way = tuned(launch, g, pass); way != kGeneral) return way;
+  }
   using Kernel = GeneralPartials<S>;
   const Index units = ceil_div(g.batch * g.y.outputs * g.x.outputs, Kernel::kThreads);
   const Partials<S> partials(launch, g, units, g.channels * (pass.weight.data ? g.taps() : 1));
   if (pass.weight.data) {
-    launch.blocks(Kernel{g, pass.grad, pass.input, partials.weight, g.taps(), g.x.kernel, partials.slices},
+    const auto grad = Map<S>::output(g, pass.grad), input = Map<S>::input(g, pass.input);
+    launch.blocks(Kernel{g, grad, input, partials.weight, g.taps(), g.x.kernel, partials.slices},
                   g.channels * g.taps() * partials.slices, partials.kScratchBytes);
   }
   if (pass.bias.data) partials.sum_bias(launch, g, pass.grad);
@@ -48,7 +75,8 @@ const char* forward(Launch& launch, const ForwardArguments& arguments) {
                           .bias = scalars<S>(arguments.bias),
                           .target = scalars<S>(arguments.output),
                           .mirrored = false};
-  static const char* const kNames[] = {"depthwise_conv2d_strips", "depthwise_conv2d_tiles", "depthwise_conv2d_general"};
+  static const char* const kNames[] = {"depthwise_conv2d_strips", "depthwise_conv2d_tiles",
+                                       "depthwise_conv2d_channels_last", "depthwise_conv2d_general"};
   return kNames[filter(launch, geometry(arguments, arguments.output), pass, arguments.output.elements())];
 }
 
@@ -67,7 +95,7 @@ const char* backward(Launch& launch, const BackwardArguments& arguments) {
     way = greater(way, filter(launch, g, pass, arguments.grad_input.elements()));
   }
   static const char* const kNames[] = {"depthwise_conv2d_backward_strips", "depthwise_conv2d_backward_tiles",
-                                       "depthwise_conv2d_backward_general"};
+                                       "depthwise_conv2d_backward_channels_last", "depthwise_conv2d_backward_general"};
   return kNames[way];
 }
 
@@ -75,3 +103,4 @@ const char* backward(Launch& launch, const BackwardArguments& arguments) {
 }  // namespace accelops::depthwise_conv2d
 
 ACCELOPS_ENTRY_POINTS(depthwise_conv2d)
+ACCELOPS_CHANNELS_LAST(depthwise_conv2d)

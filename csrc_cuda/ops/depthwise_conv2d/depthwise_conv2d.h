@@ -1,4 +1,4 @@
-// Depthwise convolution's three passes, and the two tuned ways to launch them. Each way returns false, having done
+// Depthwise convolution's three passes, and the tuned ways to launch them. Each way returns false, having done
 // nothing, if it cannot take the call.
 #pragma once
 
@@ -49,13 +49,18 @@ struct Partials {
   }
 
   void sum_bias(Launch& launch, const Geometry& g, Scalars<S> grad) const {
-    launch.blocks(GeneralPartials<S>{g, grad, {}, bias, 1, 1, slices}, g.channels * slices, kScratchBytes);
+    const GeneralPartials<S> kernel{g, Map<S>::output(g, grad), Map<S>::input(g, {}), bias, 1, 1, slices};
+    launch.blocks(kernel, g.channels * slices, kScratchBytes);
   }
 
   static constexpr int kScratchBytes = team_scratch(GeneralPartials<S>::kThreads, 1) * sizeof(S);
 };
 
-// In depthwise_strips.cu and depthwise_tiles.cu, for float and double.
+// Each is in the file of its name, for float and double. Strips and tiles are for NCHW.
+template <class S>
+bool in_channels_last(Launch& launch, const Geometry& g, const Filtering<S>& pass);
+template <class S>
+bool in_channels_last(Launch& launch, const Geometry& g, const Summing<S>& pass);
 template <class S>
 bool in_strips(Launch& launch, const Geometry& g, const Filtering<S>& pass);
 template <class S>

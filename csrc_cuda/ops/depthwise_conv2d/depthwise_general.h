@@ -10,54 +10,83 @@ struct Geometry {
   Index batch;
   Count channels, multiplier;  // `channels` are the output's
   Window y, x;
+  bool channels_last;  // of every map
 
   ANYWHERE Index taps() const { return y.kernel * x.kernel; }
-  DEVICE Index in(Index plane, Index row, Index column) const { return (plane * y.size + row) * x.size + column; }
-  DEVICE Index out(Index plane, Index row, Index column) const {
-    return (plane * y.outputs + row) * x.outputs + column;
+};
+
+struct Place {
+  Index sample, channel, y, x;
+};
+
+// The input or the output, or a gradient of theirs, in either layout.
+template <class S>
+struct Map {
+  Scalars<S> tensor;
+  Count channels, height, width;
+  bool channels_last;
+
+  static Map input(const Geometry& g, Scalars<S> tensor) {
+    return {tensor, g.channels / g.multiplier, g.y.size, g.x.size, g.channels_last};
   }
-  DEVICE Index channel(Index plane) const { return channels.peel(plane); }
+  static Map output(const Geometry& g, Scalars<S> tensor) {
+    return {tensor, g.channels, g.y.outputs, g.x.outputs, g.channels_last};
+  }
+
+  DEVICE S operator[](Place place) const {
+    const Index pixel = place.y * width + place.x, area = height * width;
+    const Index inner = channels_last ? pixel * channels + place.channel : place.channel * area + pixel;
+    return tensor[place.sample * channels * area + inner];
+  }
+
+  // Elements are counted as they lie in memory, so that neighbouring threads have neighbouring ones.
+  DEVICE Place place(Index element) const {
+    Place place;
+    place.channel = channels_last ? channels.peel(element) : 0;
+    place.x = width.peel(element);
+    place.y = height.peel(element);
+    if (!channels_last) place.channel = channels.peel(element);
+    place.sample = element;
+    return place;
+  }
 };
 
 template <class S>
 struct GeneralOutput : PerThread {
   Geometry g;
-  Scalars<S> input, weight, bias, output;
+  Map<S> input, output;
+  Scalars<S> weight, bias;
 
   DEVICE void operator()(Index element) const {
-    Index plane = element;
-    const Index wo = g.x.outputs.peel(plane);
-    const Index ho = g.y.outputs.peel(plane);
-    const Index channel = g.channel(plane), source = g.multiplier.quotient(plane);
+    const Place own = output.place(element);
+    const Index source = g.multiplier.quotient(own.channel);
     S sum = 0;
-    each_tap(g.y, ho, [&](Index i, Index y) {
-      each_tap(g.x, wo, [&](Index j, Index x) {
-        add_product(sum, weight[channel * g.taps() + i * g.x.kernel + j], input[g.in(source, y, x)]);
+    each_tap(g.y, own.y, [&](Index i, Index y) {
+      each_tap(g.x, own.x, [&](Index j, Index x) {
+        add_product(sum, weight[own.channel * g.taps() + i * g.x.kernel + j], input[{own.sample, source, y, x}]);
       });
     });
-    output.set(element, bias.data ? sum + bias[channel] : sum);
+    output.tensor.set(element, bias.data ? sum + bias[own.channel] : sum);
   }
 };
 
 template <class S>
 struct GeneralInputGradient : PerThread {
   Geometry g;
-  Scalars<S> grad, weight, result;
+  Map<S> grad, result;
+  Scalars<S> weight;
 
   DEVICE void operator()(Index element) const {
-    Index source = element;
-    const Index x = g.x.size.peel(source);
-    const Index y = g.y.size.peel(source);
+    const Place own = result.place(element);
     S sum = 0;
-    for (Index plane = source * g.multiplier; plane < (source + 1) * g.multiplier; ++plane) {
-      const Index filter = g.channel(plane) * g.taps();
-      each_reader(g.y, y, [&](Index i, Index ho) {
-        each_reader(g.x, x, [&](Index j, Index wo) {
-          add_product(sum, weight[filter + i * g.x.kernel + j], grad[g.out(plane, ho, wo)]);
+    for (Index channel = own.channel * g.multiplier; channel < (own.channel + 1) * g.multiplier; ++channel) {
+      each_reader(g.y, own.y, [&](Index i, Index ho) {
+        each_reader(g.x, own.x, [&](Index j, Index wo) {
+          add_product(sum, weight[channel * g.taps() + i * g.x.kernel + j], grad[{own.sample, channel, ho, wo}]);
         });
       });
     }
-    result.set(element, sum);
+    result.tensor.set(element, sum);
   }
 };
 
@@ -66,7 +95,7 @@ template <class S>
 struct GeneralPartials {
   static constexpr int kThreads = 256, kBlocks = 2;
   Geometry g;
-  Scalars<S> grad, input;
+  Map<S> grad, input;
   S* partials;
   Count taps, kernel_width, slices;
 
@@ -82,13 +111,12 @@ struct GeneralPartials {
       Index sample = place;
       const Index wo = g.x.outputs.peel(sample);
       const Index ho = g.y.outputs.peel(sample);
-      const Index plane = sample * g.channels + channel;
       const Index y = g.y.pixel(ho, i);
       const Index x = g.x.pixel(wo, j);
-      if (!input.data) {
-        sum[0] += grad[g.out(plane, ho, wo)];
+      if (!input.tensor.data) {
+        sum[0] += grad[{sample, channel, ho, wo}];
       } else if (within(y, g.y.size) && within(x, g.x.size)) {
-        add_product(sum[0], grad[g.out(plane, ho, wo)], input[g.in(g.multiplier.quotient(plane), y, x)]);
+        add_product(sum[0], grad[{sample, channel, ho, wo}], input[{sample, g.multiplier.quotient(channel), y, x}]);
       }
     }
     sum_teams(sum, kThreads, [&](int, S total) { partials[partial] = total; });

@@ -26,14 +26,14 @@ bool with_window(const Geometry& g, Body body) {
 }
 
 template <class S, int K, int Down, int Up>
-struct Layout {
+struct Sized {
   Strips<S, K, Down, Up> strips;
   Index bytes;
 };
 
 // As many whole planes as fit, of `most`; or else the tallest strips of one plane. Very wide maps have neither.
 template <class S, int K, int Down, int Up>
-std::optional<Layout<S, K, Down, Up>> lay_out(const Geometry& g, bool mirrored, Index most) {
+std::optional<Sized<S, K, Down, Up>> lay_out(const Geometry& g, bool mirrored, Index most) {
   using Shape = Strips<S, K, Down, Up>;
   const Pass y(g.y, mirrored), x(g.x, mirrored);
   const int lead = int(y.padding % Up);
