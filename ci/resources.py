@@ -70,17 +70,16 @@ def table(kernels: Sequence[reports.Kernel]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _is_current(folder: Path) -> bool:
-    if not (folder / "log").exists():
-        return False
-    inputs = map(Path, re.findall(r"(?<=\s)/\S+", (folder / "inputs").read_text()))
-    return all(path.exists() and path.stat().st_mtime < (folder / "started").stat().st_mtime for path in inputs)
+def _is_current(folder: Path, source: Path) -> bool:
+    headers = [path for name in ("cuda", "hip", "common") for path in (ROOT / f"csrc_{name}").rglob("*.h")]
+    newest = max(path.stat().st_mtime for path in (source, *headers, Path(_hipcc.__file__), Path(_nvcc.__file__)))
+    return (folder / "log").exists() and newest < (folder / "started").stat().st_mtime
 
 
 def device_code(architecture: str, source: Path, directory: Path = ROOT / "build/machine") -> Path:
-    """The folder with one source's machine code and its compiler's log. Only a change is compiled again."""
+    """The folder with one source's machine code and its compiler's log. A change to it or a header compiles it again."""
     folder = directory / architecture / source.stem
-    if _is_current(folder):
+    if _is_current(folder, source):
         return folder
     if architecture.startswith("sm_"):
         nvcc = next(iter(_nvcc.target([architecture], _NVCC_FLAGS).compilers.values()))
@@ -93,8 +92,7 @@ def device_code(architecture: str, source: Path, directory: Path = ROOT / "build
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     (folder / "started").touch()
-    command += ["-MMD", "-MF", "inputs", str(source.absolute())]
-    compiled = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    compiled = subprocess.run([*command, source.absolute()], cwd=folder, capture_output=True, text=True, check=False)
     if compiled.returncode:
         raise SystemExit(compiled.stdout + compiled.stderr)
     (folder / "log").write_text(compiled.stdout + compiled.stderr)

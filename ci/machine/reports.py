@@ -6,13 +6,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from . import waits
+from . import sass, waits
 
 _KINDS = {"ld.global": "load", "st.global": "store", "st.shared": "tile"}
 _KINDS |= {"global_load": "load", "global_store": "store", "ds_write": "tile", "ds_store": "tile"}
 # The warps that a multiprocessor can hold, by the CUDA programming guide. Those that are not listed hold 48.
 _RESIDENT_WARPS = {"sm_70": 64, "sm_75": 32, "sm_80": 64, "sm_90": 64, "sm_100": 64, "sm_103": 64}
-_SASS_BYTES = 16  # of one instruction
 
 
 class Kernel(NamedTuple):
@@ -40,7 +39,7 @@ def code_sizes(cubin: Path) -> dict[str, int]:
     """The instructions under each symbol, with the few that pad its end."""
     sections = subprocess.run(["readelf", "-SW", cubin], capture_output=True, text=True, check=True).stdout
     found = re.findall(r" \.text\.(\w+) +PROGBITS +\w+ \w+ (\w+)", sections)
-    return {symbol: int(size, 16) // _SASS_BYTES for symbol, size in found}
+    return {symbol: int(size, 16) // sass.BYTES for symbol, size in found}
 
 
 def resident_warps(architecture: str, registers: int, threads: int) -> int:
