@@ -5,7 +5,6 @@ The emulator runs the row, and before each launch `ci/machine` runs a few of its
 
 import argparse
 import fnmatch
-import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -41,8 +40,9 @@ class Build:
     def for_operator(cls, name: str) -> "Build":
         """It compiles the operator's own sources, and then others as it needs them."""
 
-        def distance(source: Path) -> float:
-            return -len(os.path.commonprefix([name, source.parent.name])) or 0.5 * (source.parent.parent.name == "ops")
+        def distance(source: Path) -> tuple[bool, ...]:
+            folder = source.parent.name
+            return folder != name, folder[:-1] != name[:-1], folder != "csrc_cuda"  # DCNv4 has DCNv3's kernels.
 
         folders = (resources.device_code("sm_90", source) for source in sorted(_build.gpu_sources(), key=distance))
         return cls(cubin for folder in folders for cubin in folder.glob("*.cubin"))

@@ -77,7 +77,7 @@ def _is_current(folder: Path, source: Path) -> bool:
 
 
 def device_code(architecture: str, source: Path, directory: Path = ROOT / "build/machine") -> Path:
-    """The folder with one source's machine code and its compiler's log. A change to it or a header compiles it again."""
+    """A folder with one source's machine code and log. A change to the source or to a header compiles it again."""
     folder = directory / architecture / source.stem
     if _is_current(folder, source):
         return folder
