@@ -1,5 +1,6 @@
 """What is particular to the GPU kernels. Streams, graphs and devices need hardware; the rest runs emulated too."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -8,6 +9,7 @@ from samples import (
     EACH_DTYPE,
     OPERATORS,
     SMALL_CASES,
+    assert_agrees_flipped,
     drawn,
     floating,
     is_composite,
@@ -22,7 +24,7 @@ from samples import (
 
 import accelops
 from accelops._core.audit import audit as audited
-from accelops.testing._parity import determinism
+from accelops.testing._parity import Trial, determinism
 from accelops_backends.runtime import _layouts, _nvidia
 
 pytestmark = pytest.mark.accel("cuda*", "rocm*")
@@ -105,6 +107,18 @@ def test_a_failed_launch_raises_and_the_next_call_works(backend):
     with pytest.raises(RuntimeError, match="correlation failed: invalid device"):
         backend.library(backend.device).launch(nowhere, [*inputs, expected.clone()], stream=0)
     assert torch.equal(call(*inputs), expected)
+
+
+@on_hardware
+def test_each_flipped_choice_agrees_with_the_reference(backend, operator):
+    """test_emulator.py does this for the emulators, in every case."""
+    cases = [case for case in operator.suite.cases if case.exact and not case.large]
+    for case, dtype in itertools.product(cases, [torch.float32, torch.float16, torch.bfloat16]):
+        trial = Trial(operator, case, dtype, 0)
+        with backend.choosing() as met:
+            trial.run(backend, backend.device)
+        for name in met:
+            assert_agrees_flipped(backend, trial, name)
 
 
 @on_hardware
