@@ -25,6 +25,10 @@ needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="
 EACH_DTYPE = {"argnames": "dtype", "argvalues": DTYPES, "ids": dtype_name}
 
 
+def needs(variable, leg):
+    return pytest.mark.skipif(variable not in os.environ, reason=f"`ci/leg {leg}` sets {variable} and runs this")
+
+
 def named(operator, name):
     return next(case for case in operator.suite.cases if case.name == name)
 

@@ -1,7 +1,6 @@
 """Ordinary CUDA's types and functions give CUDA's values on the emulators, and the same files compile for real GPUs."""
 
 import ctypes
-import os
 import re
 import subprocess
 from functools import cache
@@ -9,7 +8,7 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from samples import ROOT
+from samples import ROOT, needs
 
 from accelops_backends.builder import _build, _cache, _hipcc, _nvcc
 from accelops_backends.emulated import _target
@@ -159,10 +158,6 @@ def compile_only(command, programs, folder):
         arguments = [*command, "-c", PROGRAMS / program, "-o", folder / "out.o"]
         process = subprocess.run(arguments, capture_output=True, text=True, check=False)
         assert process.returncode == 0, process.stderr[-6000:]
-
-
-def needs(variable, leg):
-    return pytest.mark.skipif(variable not in os.environ, reason=f"`ci/leg {leg}` sets {variable} and runs this")
 
 
 @needs("BUILT_CUDA", "cuda-compile")
