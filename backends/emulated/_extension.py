@@ -27,7 +27,6 @@ from ._extension_steps import Step, made
 _WARPS = {"cuda-emulated": 32, "rocm-emulated": 64}
 _SHIMS = _store.SOURCES / "csrc_emulator/torch"
 _SUFFIXES = ".cu", ".cpp", ".cc", ".cxx"
-_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*[<"]([^>"\n]+)', re.MULTILINE)
 _TORCH_FOLDERS = "ATen/", "c10/", "torch/", "THC/"
 _FRONTEND = "torch/extension.h", "torch/torch.h", "torch/all.h", "torch/python.h"
 
@@ -99,7 +98,7 @@ def _object(name: str, source: Path, warp: int, options: Options, platform: str,
     included: list[str] = []
 
     def rewrite(text: str) -> str:
-        included.extend(_INCLUDE.findall(text))
+        included.extend(quoted or angled for quoted, angled in _source.INCLUDE.findall(text))
         return on_cpu_tensors(text)
 
     mirror = _source.mirrored([source], options.folders, rewrite=rewrite)

@@ -7,9 +7,8 @@ next. So an assertion about a device passes whichever it demands, while every ot
 import re
 from functools import lru_cache
 
-_COMMENT_OR_LITERAL = re.compile(
-    r"""//[^\n]*|/\*.*?\*/|R"(\w*)\(.*?\)\1"|"(?:\\.|[^"\\\n])*"|'(?:\\.[^'\n]*|[^'\\\n])'""", re.DOTALL
-)
+from ._translation import code_of
+
 _ASSERTION = re.compile(r"\b(?:\w*(?:CHECK|ASSERT)\w*|assert)\s*\(")
 _REGISTRATION = re.compile(r"(?:\.\s*impl|\bdispatch)\s*\(")
 _SCOPE = r"(?:::)?(?:\w+::)*"
@@ -56,7 +55,7 @@ def on_cpu_tensors(text: str) -> str:
     """The same lines, with the devices changed."""
     if not _ANY_OF_THESE.search(text):
         return text
-    code = _COMMENT_OR_LITERAL.sub(lambda found: " " * len(found[0]), text)
+    code = code_of(text)
     assertions = _calls(_ASSERTION, code)
     registrations = _calls(_REGISTRATION, code)
     edits: dict[tuple[int, int], str] = {}

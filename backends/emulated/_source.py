@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ..runtime import _store
 from ._translation import translated
 
-_INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(?:"([^"\n]+)"|<([^>\n]+)>)', re.MULTILINE)
+INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(?:"([^"\n]+)"|<([^>\n]+)>)', re.MULTILINE)
 # Code that has one of these may have been built for one warp size, or sized its launch by it.
 _ASKS_FOR_ITS_WARP = re.compile(r"C10_WARP_SIZE|warp_size\(\)|(\.|->)warpSize|DevAttrWarpSize|__HIP|USE_ROCM|WAVEFRONT")
 
@@ -58,7 +58,7 @@ def _reachable(files: Sequence[Path], folders: Sequence[Path]) -> Iterator[tuple
         if "\0" in text:
             raise ValueError(f"the source {str(path)!r} is binary, or UTF-16; save it as UTF-8")
         yield path, text
-        for quoted, angled in _INCLUDE.findall(text):
+        for quoted, angled in INCLUDE.findall(text):
             places = (folder / (quoted or angled) for folder in ([path.parent, *folders] if quoted else folders))
             if found := next((place for place in places if os.path.isfile(place)), None):
                 waiting.append(Path(os.path.normpath(found)))

@@ -35,9 +35,14 @@ class _Edit(NamedTuple):
     text: str
 
 
+def code_of(text: str) -> str:
+    """The text with spaces in place of its comments and literals."""
+    return _NOT_CODE.sub(lambda match: re.sub(r"\\\n|(.)", lambda m: " " if m[1] else m[0], match[0]), text)
+
+
 @lru_cache(maxsize=4096)  # The sources of one extension share their headers.
 def translated(text: str) -> str:
-    code = _NOT_CODE.sub(lambda match: re.sub(r"\\\n|(.)", lambda m: " " if m[1] else m[0], match[0]), text)
+    code = code_of(text)
     edits = [*_launches(code), *_shared(code), *_bounds(code), *_assembly(text, code), *_words(code), *_casts(code)]
     parts, place = [], 0
     for edit in sorted(edits):
