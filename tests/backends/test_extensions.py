@@ -49,6 +49,16 @@ def test_the_cuda_path_runs_and_its_launches_are_counted(load, dtype):
     assert count == 1
 
 
+@one_emulator
+def test_an_extensions_accesses_are_counted(load):
+    module = load()
+    with module.emulated_counts() as launches:
+        module.scale(torch.randn(256), torch.tensor(2.0))
+    [launch] = launches
+    assert launch.kernel.startswith("scale_kernel")
+    assert (launch.counts.sectors_written, launch.counts.bytes_read) == (32, 1024)
+
+
 @each_emulator
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
 def test_torchs_atomics_add_every_dtype(load, dtype):

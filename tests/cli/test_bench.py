@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from samples import OPERATORS, as_users_call, drawn, named, python, results
 
 from accelops._benchmark.measure import peak_bytes
-from accelops._benchmark.rows import Bench
+from accelops._benchmark.rows import Bench, time_choices
 from accelops._benchmark.steps import steps
 from accelops.extend import Extent
 
@@ -80,6 +81,25 @@ def test_both_sides_of_a_step_compute_the_same(step):
     ours, peer = step.build(torch.float64, torch.device("cpu"))
     for _ in range(2):
         torch.testing.assert_close(ours(), peer())
+
+
+def test_each_choice_is_timed_flipped_beside_the_usual_way(monkeypatch):
+    class Backend:
+        @contextmanager
+        def choosing(self, *flipped):
+            self.flipped = flipped
+            yield {"wide": False, "fused": True}
+
+    def seconds(contenders, device):
+        return [{(): 2.0, ("wide",): 1.0, ("fused",): 6.0}[each() and seen[-1]] for each in contenders]
+
+    backend, seen = Backend(), []
+    monkeypatch.setattr("accelops._benchmark.measure.seconds", seconds)
+    choices = time_choices(lambda: seen.append(backend.flipped), backend, torch.device("cpu"))
+    assert [(each["name"], each["usually"], each["ratio"]) for each in choices] == [
+        ("wide", False, 0.5),
+        ("fused", True, 3.0),
+    ]
 
 
 def test_peak_memory_counts_temporaries_and_results():

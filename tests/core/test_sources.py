@@ -172,6 +172,14 @@ def test_the_example_keeps_the_contract_without_our_own_library(backend, soft_ga
     assert (code, len(re.findall(r" pass +kernel\n", out))) == (0, 4)
 
 
+@pytest.mark.accel("cuda-emulated")
+def test_bench_counts_the_examples_kernels(backend, soft_gate, monkeypatch, command):
+    monkeypatch.setattr(backend, "library", pytest.fail)
+    code, out, _ = command("bench", "--op", "soft_gate", "--backend", backend.name)
+    assert code == 0
+    assert re.search(r"forward +1 +0 +1\.00x +1\.00x +0\.00x +1\.00x\n", out), out
+
+
 @pytest.mark.accel("*-emulated")
 def test_a_kernel_that_assumes_32_lanes_fails_only_with_64(backend, sums, lenient):
     if backend.warp == 32:
