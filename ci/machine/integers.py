@@ -79,10 +79,10 @@ def _funnel_shift(t: Threads, modifiers: Modifiers, result: str, low: str, shift
 
 
 def _by_table(table: str, a: Array, b: Array, c: Array) -> Array:
-    rows = [row for row in range(8) if int(table, 0) >> row & 1]
-    total = a ^ a
-    for row in rows:
-        total = total | (a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c)
+    total = np.zeros_like(a)
+    for row in range(8):
+        if int(table, 0) >> row & 1:
+            total = total | (a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c)
     return total
 
 

@@ -23,7 +23,6 @@ _PAGE = 4096
 class Launch(Protocol):
     """As the emulator records it. The pointers among its arguments are this process's own."""
 
-    kernel: str
     grid: tuple[int, ...]
     block: tuple[int, ...]
     arguments: bytes

@@ -124,6 +124,21 @@ def _vote(t: Threads, modifiers: Modifiers, *operands: str) -> None:
         t.write(result, verdict if is_predicate(result) else ballot)
 
 
+@does("MATCH")
+def _match(t: Threads, modifiers: Modifiers, result: str, source: str) -> None:
+    values = t.by_warp(t.wide(source) if "U64" in modifiers else t.bits(source))
+    alike = (values[:, :, None] == values[:, None]) & t.by_warp(t.active)[:, None]
+    t.write(result, (alike << np.arange(WARP)).sum(2).ravel())
+
+
+@does("REDUX")
+def _reduce(t: Threads, modifiers: Modifiers, result: str, source: str) -> None:
+    values = t.by_warp(t.signed(source) if "S32" in modifiers else t.unsigned(source))
+    combine = chosen(modifiers, _UPDATES | {"SUM": np.add}, np.bitwise_and)
+    neutral = chosen(modifiers, {"SUM": 0, "OR": 0, "XOR": 0, "MAX": -WORD}, WORD)
+    t.write(result, combine.reduce(values, 1, where=t.by_warp(t.active), initial=neutral).repeat(WARP))
+
+
 @does("NOP YIELD WARPSYNC DEPBAR LDGDEPBAR MEMBAR ERRBAR CGAERRBAR CCTL REDG")
 def _nothing(t: Threads, modifiers: Modifiers, *operands: str) -> None:
     """Every access is over before the next instruction starts, and no kernel reads back what it adds with REDG."""

@@ -136,6 +136,12 @@ def test_shuffles_and_shared_atomics_lose_nothing(paths):
 
 
 @with_nvcc
+def test_lanes_find_their_equals_and_their_greatest(paths):
+    found = results(paths, "equals", np.array([-5, -3] * 16, np.int32), np.zeros(64, np.int32), threads=32)
+    assert found.tolist() == [0x55555555, ~0x55555555] * 16 + [-3] * 32
+
+
+@with_nvcc
 def test_the_matrix_units_multiply(paths):
     matrices = np.random.default_rng(0).integers(-4, 5, (2, 16, 16)).astype(np.float16)
     found = results(paths, "product", matrices, np.zeros(256, np.float32), threads=32)
@@ -144,7 +150,10 @@ def test_the_matrix_units_multiply(paths):
 
 @pytest.fixture(scope="module")
 def build():
-    return instructions.Build.in_folder(Path(os.environ["BUILT_CUDA"]))
+    folder = Path(os.environ["BUILT_CUDA"])
+    if not any(folder.glob("*_90.cubin")):
+        pytest.skip("BUILT_CUDA is not the folder of a build for 9.0")
+    return instructions.Build.in_folder(folder)
 
 
 @with_nvcc

@@ -31,6 +31,12 @@ extern "C" __global__ void sums(const int* in, float* out) {
   if (threadIdx.x < 5) out[threadIdx.x] = totals[threadIdx.x];
 }
 
+// Each lane's equals in its warp, and the warp's greatest value.
+extern "C" __global__ void equals(const int* in, int* out) {
+  out[threadIdx.x] = __match_any_sync(~0u, in[threadIdx.x]);
+  out[32 + threadIdx.x] = __reduce_max_sync(~0u, in[threadIdx.x]);
+}
+
 // One more than the product of two matrices of 16 by 16, through shared memory. NVIDIA deals out the fragments.
 extern "C" __global__ void product(const __half* in, float* out) {
   using namespace nvcuda::wmma;
