@@ -21,10 +21,13 @@ from ci.machine import reports, waits  # noqa: E402
 
 # The accesses, with their widths in bytes, that each tuned kernel must have. Tiles take half types a span at a time.
 _REQUIRED = {
-    r"(Sample|GatherLists|Band|Narrow)<.*Vectors<": "load16 store16",
-    r"(TapGradients|BandGradient)<.*Vectors<": "load16",
-    r"Scatter<.*Vectors<float": "load16",
-    r"Scatter<.*Vectors<B?Float16": "load8",
+    r"Sample<.*Tuned<": "load16 store16",
+    r"Gradients<.*Tuned<float": "load16",
+    r"Gradients<.*Tuned<B?Float16": "load8",
+    r"TiledGradients<": "tile16",
+    r"Narrow<Vectors<": "load16 store8",
+    r"(GatherLists|Band)<.*Vectors<": "load16 store16",
+    r"BandGradient<.*Vectors<": "load16",
     r"(TiledVolume|TiledGather|TileFilter|StripFilter)<": "load16 store16 tile16",
     r"(TilePartials|StripPartials)<": "load16 tile16",
     r"(TiledVolume|TiledGather|TileFilter|TilePartials)<float": "load8",
@@ -53,7 +56,7 @@ def tuning_faults(kernel: reports.Kernel) -> Iterator[str]:
 
 
 def absent(kernels: Sequence[reports.Kernel]) -> Iterator[str]:
-    for operator in "TiledVolume", "Sample<.*Vectors", "Band<Vectors", "StripFilter":
+    for operator in "TiledVolume", "Sample<.*Tuned", "Band<Vectors", "StripFilter":
         if not any(re.search(operator, kernel.name) for kernel in kernels):
             yield f"the compiler's report has no {operator}"
 

@@ -1,259 +1,287 @@
-// Bilinear sampling of a channels-last map at moving taps, and its gradients.
+// Bilinear sampling of a channels-last map at moving taps, and its gradients. `bilinear_taps.h` says what `Sites` is.
 //
-// A slot is one group of channels at one output pixel, and belongs to a run of lanes that each own 16 bytes of it. The
-// lanes take turns: each places one tap, and then all of them visit those taps, whose cells and weights travel by
-// shuffle. So a tap is placed once for its group, and no shared memory takes room from the cache that serves the map.
-//
-// `Sites` says where the taps are: see `dcnv3.cu`, and `ms_deform_attn.cu` for a map of several levels.
+// A slot belongs to a run of lanes that each own one vector of its channels. The lanes take turns: in a round each
+// places one tap, and then all of them visit those taps, whose cells and weights travel by shuffle. So a tap is placed
+// once for its group, and no shared memory takes room from the cache that serves the map.
 #pragma once
 
+#include "bilinear_taps.h"
 #include "launch.h"
 
 namespace accelops::bilinear {
 
-// A tap's two neighbours along one axis.
-template <class S>
-struct Neighbours {
-  int first;
-  int inside;  // a bit for each; none if the tap does not count
-  S weight[2];
+// The floats that one atomic instruction adds. Only device code knows its architecture.
+#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
+constexpr int kAtomicWidth = hardware::kVectorAtomicsFrom ? 4 : 1;
+#else
+constexpr int kAtomicWidth = 1;
+#endif
 
-  // At anchor + t. The weights come from t alone, since adding the anchor would round it.
-  static DEVICE Neighbours locate(int anchor, S t, int side) {
-    constexpr S kFar = 1 << 24;  // outside any map, as NaN is
-    const bool near = fabs(t) < kFar;
-    t = near ? t : 0;
-    const S cell = floor(t);
-    const int first = anchor + int(cell);
-    const bool counts = near && side > 0 && first < side && first >= (t == cell ? 0 : -1);
-    const int inside = int(first >= 0) | int(first + 1 < side) << 1;
-    return {counts ? first : 0, counts ? inside : 0, {(cell + 1) - t, t - cell}};
-  }
-};
+// In unrolled rounds, AMD's compiler puts off every sum of half features until the store, and takes 250 registers.
+#ifdef __HIP__
+constexpr bool kUnrollsRounds = false;
+#else
+constexpr bool kUnrollsRounds = true;
+#endif
 
-// Where a tap's own map lies among the sample's pixels.
-struct Level {
-  int start, width;
-};
+// The channels of a tuned lane in the backward pass, whatever their dtype: their sums are one such atomic.
+constexpr int kGradientWidth = 4;
 
-// Corner 2 * j + i of a cell is its row j and column i.
-template <class S>
-struct Tap {
-  Neighbours<S> y, x;
-  S mask;
-  Level level;
-
-  DEVICE Index pixel() const { return level.start + Index(y.first) * level.width + x.first; }  // of its first corner
-  DEVICE int corners() const { return (y.inside & 1) * x.inside | (y.inside & 2) * x.inside << 1; }
-  DEVICE S weight(int j, int i) const { return y.weight[j] * mask * x.weight[i]; }
-};
-
-struct Map {
-  Index pixels;  // of one sample
-  Count groups;
-  Index depth, pixel_stride;
-
-  template <class Slot>
-  DEVICE Index origin(const Slot& slot) const {
-    return slot.sample * pixels * pixel_stride + slot.group * depth;
-  }
-};
-
-// A tap's first corner, from its slot's channels at the sample's first pixel, and in the low bits the corners it reads.
+// All that a lane needs to find the corners of another's tap.
+template <class I>
 struct Cell {
-  long long packed;
-  Index row_stride;
+  // NVIDIA has one instruction that turns bits into predicates, but its compiler will not take the lowest bit that way.
+  static constexpr int kFirstCorner = 1, kCornerBits = kFirstCorner + 4;
+  I packed;  // the first corner's pixel, and below that a bit for each corner that is read
+  int width;
 
-  DEVICE bool reads(int corner) const { return int(packed) >> corner & 1; }
+  template <class S>
+  static DEVICE Cell of(const Tap<S>& tap) {
+    const I pixel = tap.counts() ? tap.template pixel<I>() : 0;
+    return {pixel * (1 << kCornerBits) + (tap.corners() << kFirstCorner), tap.level.width};
+  }
 
-  template <class Cursor>
-  DEVICE Array<Cursor, 4> corners(Cursor origin, const Map& map) const {
-    const Cursor upper = origin + (packed >> 4), lower = upper + row_stride;
+  DEVICE bool reads(int corner) const { return int(packed) >> (kFirstCorner + corner) & 1; }
+  DEVICE Cell only_if(bool wanted) const { return {wanted ? packed : 0, width}; }
+
+  // Their indices in the map, for the channel whose index at the sample's first pixel is `origin`.
+  DEVICE Array<I, 4> corners(const Map<I>& map, I origin) const {
+    const I upper = origin + (packed >> kCornerBits) * map.pixel_stride;
+    const I lower = upper + width * map.pixel_stride;
     return {upper, upper + map.pixel_stride, lower, lower + map.pixel_stride};
   }
 
-  // Calls body(corner, its channels), with all four loads under way first. One that is not read gives zeros.
-  template <class V, class Body>
-  DEVICE void each_corner(const V& origin, const Map& map, Body body) const {
-    const auto places = corners(origin, map);
-    typename V::Bits pixels[4];
-    UNROLLED(c, 4) pixels[c] = places[c].load_if(reads(c));
-    UNROLLED(c, 4) body(c, pixels[c]);
+  // All four loads are under way before any is used. A corner that is not read gives zeros.
+  template <class V>
+  DEVICE Array<typename V::Bits, 4> load(const V& input, const Map<I>& map, I origin) const {
+    const Array<I, 4> indices = corners(map, origin);
+    Array<typename V::Bits, 4> pixels;
+    UNROLLED(c, 4) pixels[c] = (input + indices[c]).load_if(reads(c));
+    return pixels;
   }
 };
 
-// What the three kernels that go by slots share. No thread leaves early, because of the shuffles.
-template <class Sites>
+// The taps that a slot's lanes place together.
+struct Round {
+  int position;  // of this lane's own
+  bool owns;     // false for a spare lane, which has a copy of another's tap
+  int turns;
+};
+
+// What the kernels that go by slots share. No thread leaves early, because of the shuffles.
+template <class Sites, int Width>
 struct BySlot {
-  using S = typename Sites::Sum;
+  using Path = typename Sites::Path;
+  using S = typename Path::Sum;
+  using I = typename Path::I;
   using Slot = typename Sites::Slot;
-  static constexpr int kThreads = 512, kBlocks = sizeof(S) == 4 ? 2 : 1;  // some 64 pixels, whose taps overlap
+  using V = decltype(Path::template features<Width>({}));
+
+  static constexpr int kTunedLanes = Path::kChannels / V::kWidth;
+  static constexpr bool kMayBeDeeper = Path::kChannels == kMostChannels;
 
   Sites sites;
-  SmallCount lanes;
+  SmallCount general_lanes;  // no more than a shallow group needs
 
-  BySlot(const Sites& sites, int width) : sites(sites), lanes(lanes_for(sites.map, width)) {}
-  static int lanes_for(const Map& map, int width) { return power_of_two(map.depth / width, kNarrowestWarp); }
+  explicit BySlot(const Sites& sites) : sites(sites), general_lanes(power_of_two(sites.map.depth, kMostChannels)) {}
 
-  DEVICE int lane() const { return threadIdx.x & (lanes - 1); }
-  DEVICE Slot slot_of(Index task) const {
-    return sites.slot_at(task * lanes.quotient(blockDim.x) + lanes.quotient(threadIdx.x));
+  ANYWHERE int lanes() const { return Path::kTuned ? kTunedLanes : int(general_lanes); }
+  DEVICE int lane() const { return threadIdx.x & (lanes() - 1); }
+  DEVICE int slots_in(unsigned threads) const {
+    return Path::kTuned ? threads / lanes() : general_lanes.quotient(threads);
   }
-  DEVICE Tap<S> own_tap(const Slot& slot, int first) const {
-    return slot.live && first + lane() < sites.taps ? sites.tap(slot, first + lane()) : Tap<S>{};
-  }
-
-  DEVICE Cell cell_of(const Tap<S>& tap) const {
-    return {tap.pixel() * (sites.map.pixel_stride * 16) + tap.corners(), tap.level.width * sites.map.pixel_stride};
-  }
-  DEVICE Cell from_lane(const Cell& own, int turn) const {
-    if constexpr (Sites::kLevels) {
-      return {shuffle(own.packed, turn, lanes), shuffle(static_cast<long long>(own.row_stride), turn, lanes)};
-    } else {
-      return {shuffle(own.packed, turn, lanes), sites.row_stride};
-    }
+  DEVICE Slot slot_of(Index task, int threads) const {
+    return sites.slot_at(I(task) * slots_in(threads) + slots_in(threadIdx.x));
   }
 
-  // Calls body(cell, weights) for each tap of the slot. A corner that is not read has a weight of zero.
-  template <class Body>
-  DEVICE void each_tap(const Slot& slot, bool reading, Body body) const {
+  // Calls body(channel) for each vector of a group that is this lane's, among a run of lanes. It may be past the last.
+  template <int N = V::kWidth, class Body>
+  DEVICE void each_vector(int run, Body body) const {
+    I start = 0;
 #pragma unroll 1
-    for (int first = 0; first < sites.taps; first += lanes) {
-      const Tap<S> tap = own_tap(slot, first);
-      const Cell own = cell_of(tap);
-      Array<S, 4> own_weights;
-      UNROLLED(c, 4) own_weights[c] = own.reads(c) ? tap.weight(c / 2, c % 2) : 0;
-#pragma unroll 1
-      for (int turn = 0; turn < lesser(int(lanes), sites.taps - first); ++turn) {
-        Array<S, 4> weights;
-        UNROLLED(c, 4) weights[c] = shuffle(own_weights[c], turn, lanes);
-        const Cell cell = from_lane(own, turn);
-        if (reading) body(cell, weights);
-      }
+    do {
+      body(start + I(threadIdx.x & (run - 1)) * N);
+      start += run * N;
+    } while (kMayBeDeeper && start < sites.map.depth);
+  }
+
+  // Calls body(round, this lane's tap). If the caller knows that there are `Taps` taps, the rounds are unrolled.
+  template <int Taps = 0, class Body>
+  DEVICE void each_round(const Slot& slot, Body body) const {
+    [[maybe_unused]] constexpr int kUnrolled = Taps ? Taps : 1;
+    const int taps = Taps ? Taps : sites.taps;
+    int first = 0;
+#pragma unroll kUnrolled
+    do {
+      const int position = first + lane();
+      const Round round{lesser(position, taps - 1), slot.live && position < taps, lesser(lanes(), taps - first)};
+      body(round, sites.tap(slot, round.position));
+      first += lanes();
+    } while (first < taps);
+  }
+
+  DEVICE Cell<I> from_lane(const Cell<I>& own, int lane, int run) const {
+    return {shuffle(own.packed, lane, run), Sites::kLevels ? shuffle(own.width, lane, run) : own.width};
+  }
+
+  // Calls body(cell, weights) for the taps of `turns` lanes of a run, from `first` on.
+  template <int Unrolled, class Body>
+  DEVICE void each_turn(const Cell<I>& own, const Array<S, 4>& own_weights, int first, int turns, int run,
+                        Body body) const {
+#pragma unroll Unrolled
+    for (int turn = 0; turn < lanes(); ++turn) {
+      if (turn && turn >= turns) break;
+      const Cell<I> cell = from_lane(own, first + turn, run);
+      Array<S, 4> weights;
+      UNROLLED(c, 4) weights[c] = shuffle(own_weights[c], first + turn, run);
+      body(cell, weights);
     }
   }
 };
 
-template <class Sites, class V>
-struct Sample : BySlot<Sites> {
+template <class Sites>
+struct Sample : BySlot<Sites, 0> {
+  using Base = BySlot<Sites, 0>;
+  using typename Base::I, typename Base::S, typename Base::V;
+  static constexpr int kThreads = 512, kBlocks = Base::Path::kTuned ? 2 : 1;  // some 64 pixels, whose taps overlap
+  static constexpr int kUnrolledTurns = Base::Path::kTuned ? Base::kTunedLanes : 1;
   V input, output;
 
   DEVICE void operator()(Index task) const {
-    const Map& map = this->sites.map;
-    const auto slot = this->slot_of(task);
-    for (Index first = 0; first < map.depth; first += this->lanes * V::kWidth) {
-      const Index channel = first + this->lane() * V::kWidth;
-      const bool live = slot.live && channel < map.depth;
-      const V origin = input + (map.origin(slot) + channel);
-      typename V::Values sums{};
-      this->each_tap(slot, live, [&](Cell cell, const auto& weights) {
-        cell.each_corner(origin, map, [&](int c, const auto& pixel) {
-          UNROLLED(i, V::kWidth) add_product(sums[i], weights[c], pixel[i]);
-        });
-      });
-      if (live) (output + (slot.index * map.depth + channel)).store(sums);
-    }
-  }
-};
-
-// The map's gradient, added with atomics to zeros of type S. A lane has as many channels as one atomic takes, so that
-// neighbouring lanes fill whole sectors.
-template <class Sites, class V>
-struct Scatter : BySlot<Sites> {
-  using S = typename V::Sum;
-  V grad;
-  S* sums;
-
-  DEVICE void operator()(Index task) const {
-    const Map& map = this->sites.map;
-    const auto slot = this->slot_of(task);
-    for (Index first = 0; first < map.depth; first += this->lanes * V::kWidth) {
-      const Index channel = first + this->lane() * V::kWidth;
-      const bool live = slot.live && channel < map.depth;
-      const auto grads = V::widen((grad + (slot.index * map.depth + channel)).load_if(live));
-      S* const origin = sums + map.origin(slot) + channel;
-      this->each_tap(slot, live, [&](Cell cell, const auto& weights) {
-        const auto places = cell.corners(origin, map);
-        UNROLLED(c, 4) {
-          S terms[V::kWidth];
-          UNROLLED(i, V::kWidth) terms[i] = weights[c] * grads[i];
-          if (cell.reads(c)) add_atomically(places[c], terms);
-        }
-      });
-    }
-  }
-};
-
-// The gradients of the taps' positions and masks, from the dot products of `grad` with each corner.
-template <class Sites, class V>
-struct TapGradients : BySlot<Sites> {
-  using S = typename V::Sum;
-  using Dots = Array<S, 4>;
-  static constexpr int kThreads = 256, kBlocks = 2;  // it holds too much for 64 registers
-  V grad, input;
-
-  DEVICE void operator()(Index task) const {
-    const Sites& sites = this->sites;
-    const int lanes = this->lanes, lane = this->lane();
-    const auto slot = this->slot_of(task);
-    const Index depth = slot.live ? sites.map.depth : 0, channel = lane * V::kWidth;
-    const V own_grad = grad + (slot.index * depth + channel), origin = input + (sites.map.origin(slot) + channel);
-    const auto grads = V::widen(own_grad.load_if(channel < depth));
-#pragma unroll 1
-    for (int first = 0; first < sites.taps; first += lanes) {
-      const Tap<S> tap = this->own_tap(slot, first);
-      const Cell own = this->cell_of(tap);
-      Dots own_dots{};
-#pragma unroll 1
-      for (int turn = 0; turn < lesser(lanes, sites.taps - first); ++turn) {
-        const Cell cell = this->from_lane(own, turn);
-        Dots dots{};
-        if (channel < depth) add_dots(dots, cell, origin, grads);
-#pragma unroll 1
-        for (Index next = lanes * V::kWidth; channel + next < depth; next += lanes * V::kWidth) {
-          add_dots(dots, cell, origin + next, V::widen((own_grad + next).load()));
-        }
-        sum_lanes(dots, lanes);
-        if (turn == lane) own_dots = dots;
-      }
-      if (slot.live && first + lane < sites.taps) finish(slot, first + lane, tap, own_dots);
-    }
-  }
-
-  DEVICE void add_dots(Dots& dots, Cell cell, const V& origin, const typename V::Values& grads) const {
-    cell.each_corner(origin, this->sites.map, [&](int c, const auto& pixel) {
-      UNROLLED(i, V::kWidth) add_product(dots[c], grads[i], pixel[i]);
+    if (!this->sites.admits(task)) return;
+    const Map<I>& map = this->sites.map;
+    const auto slot = this->slot_of(task, kThreads);
+    this->each_vector(this->lanes(), [&](I channel) {
+      const auto sums = sum_taps(slot, map.origin(slot) + lesser(channel, map.depth - V::kWidth));
+      if (slot.live && channel < map.depth) (output + (slot.index * map.depth + channel)).store(sums);
     });
   }
 
-  DEVICE void finish(const typename Sites::Slot& slot, int index, const Tap<S>& tap, Dots dots) const {
-    UNROLLED(c, 4) dots[c] = tap.corners() >> c & 1 ? dots[c] : 0;  // a NaN in `grad` has met the zeros outside
-    const S mask = tap.corners() ? tap.mask : 0;
-    S rows[2], slopes[2];
-    UNROLLED(j, 2) {
-      rows[j] = tap.x.weight[0] * dots[2 * j] + tap.x.weight[1] * dots[2 * j + 1];
-      slopes[j] = dots[2 * j + 1] - dots[2 * j];
+  DEVICE typename V::Values sum_taps(const typename Sites::Slot& slot, I origin) const {
+    typename V::Values sums{};
+    const auto add = [&](const Cell<I>& cell, const Array<S, 4>& weights) {
+      const auto pixels = cell.load(input, this->sites.map, origin);
+      UNROLLED(c, 4) {
+        UNROLLED(i, V::kWidth) add_product(sums[i], weights[c], pixels[c][i]);
+      }
+    };
+    const auto visit = [&](Round round, const Tap<S>& tap) {
+      this->template each_turn<kUnrolledTurns>(Cell<I>::of(tap), tap.weights(), 0, round.turns, this->lanes(), add);
+    };
+    constexpr int kUsualTaps = Base::Path::kTuned && kUnrollsRounds ? Sites::kUsualTaps : 0;
+    if (kUsualTaps && this->sites.taps == kUsualTaps) {
+      this->template each_round<kUsualTaps>(slot, visit);
+    } else {
+      this->each_round(slot, visit);
     }
-    const auto blend = [&](const S(&pair)[2]) { return tap.y.weight[0] * pair[0] + tap.y.weight[1] * pair[1]; };
-    this->sites.set_gradients(slot, index, mask * (rows[1] - rows[0]), mask * blend(slopes), blend(rows));
+    return sums;
   }
 };
 
-// Rounds the scattered sums of a half map.
+// The gradients of the taps, if `sites` has room for any, and the map's, which is added to `sums` with atomics.
+template <class Sites>
+struct Gradients : BySlot<Sites, kGradientWidth> {
+  using Base = BySlot<Sites, kGradientWidth>;
+  using Base::sites;
+  using typename Base::I, typename Base::S, typename Base::V, typename Base::Path, typename Base::Slot;
+  static constexpr int kThreads = 256, kBlocks = Path::kTuned ? 4 : 2;
+  Scalars<S> input;
+  void* grad;  // of the output, in the same dtype
+  S* sums;
+
+  DEVICE void operator()(Index task) const {
+    if (!sites.admits(task)) return;
+    const Slot slot = this->slot_of(task, kThreads);
+    this->each_round(slot, [&](Round round, const Tap<S>& tap) {
+      differentiate(slot, round, tap);
+      if (sums) scatter(slot, Cell<I>::of(tap).only_if(round.owns), tap.weights(), round.turns);
+    });
+  }
+
+  // Zeros for a channel past the last.
+  template <int N = V::kWidth>
+  DEVICE auto load_grads(I slot_index, I channel) const {
+    const auto grads = Path::template features<N>({grad, input.dtype}) + (slot_index * sites.map.depth + channel);
+    return grads.widen(grads.load_if(channel < sites.map.depth));
+  }
+
+  DEVICE void differentiate(const Slot& slot, Round round, const Tap<S>& tap) const {
+    if (!sites.tensors.grad_offset && !sites.tensors.grad_mask) return;
+    const Array<S, 4> dots = dots_of(slot, Cell<I>::of(tap), round.turns);
+    if (round.owns) reread(*this).sites.set_gradients(slot, round.position, tap, tap.derivatives(dots));
+  }
+
+  // The dot products of the slot's gradient with each corner of this lane's tap.
+  DEVICE Array<S, 4> dots_of(const Slot& slot, const Cell<I>& own, int turns) const {
+    const int lanes = this->lanes();
+    const I depth = sites.map.depth;
+    const I first = this->lane() * V::kWidth;
+    const I origin = sites.map.origin(slot);
+    const auto first_grads = load_grads(slot.index, first);
+    Array<S, 4> own_dots{};
+    int turn = 0;
+#pragma unroll 1
+    do {
+      const Cell<I> cell = this->from_lane(own, turn, lanes);
+      Array<S, 4> dots{};
+      add_dots(dots, cell.only_if(first < depth), origin + first, first_grads);
+#pragma unroll 1
+      for (I channel = first + kMostChannels; Base::kMayBeDeeper && channel < depth; channel += kMostChannels) {
+        add_dots(dots, cell, origin + channel, load_grads(slot.index, channel));
+      }
+      sum_lanes(dots, lanes);
+      if (turn == this->lane()) own_dots = dots;
+    } while (++turn < turns);
+    return own_dots;
+  }
+
+  DEVICE void add_dots(Array<S, 4>& dots, const Cell<I>& cell, I origin, const typename V::Values& grads) const {
+    const auto pixels = cell.load(Path::template features<V::kWidth>(input), sites.map, origin);
+    UNROLLED(c, 4) {
+      UNROLLED(i, V::kWidth) add_product(dots[c], grads[i], pixels[c][i]);
+    }
+  }
+
+  // Neighbouring lanes must add to neighbouring addresses, or each sector would take several atomics. So where an
+  // atomic is narrower than a vector, the lanes of several slots form one run, which serves those slots in turn.
+  DEVICE void scatter(const Slot& slot, const Cell<I>& own, const Array<S, 4>& own_weights, int turns) const {
+    constexpr int kWidth = lesser(V::kWidth, kAtomicWidth);
+    const int lanes = this->lanes();
+    const int run = lanes * (V::kWidth / kWidth);
+#pragma unroll 1
+    for (int first = 0; first < run; first += lanes) {
+      const I index = kWidth == V::kWidth ? slot.index : shuffle(slot.index, first, run);
+      const I origin = kWidth == V::kWidth ? sites.map.origin(slot) : shuffle(sites.map.origin(slot), first, run);
+      this->template each_vector<kWidth>(run, [&](I channel) {
+        const auto grads = load_grads<kWidth>(index, channel);
+        const auto add = [&](const Cell<I>& cell, const Array<S, 4>& weights) {
+          add_to_corners(cell.only_if(channel < sites.map.depth), origin + channel, weights, grads);
+        };
+        this->template each_turn<1>(own, own_weights, first, turns, run, add);
+      });
+    }
+  }
+
+  template <int N>
+  DEVICE void add_to_corners(const Cell<I>& cell, I origin, const Array<S, 4>& weights,
+                             const Array<S, N>& grads) const {
+    const Array<I, 4> indices = cell.corners(sites.map, origin);
+    UNROLLED(c, 4) {
+      S terms[N];
+      UNROLLED(i, N) terms[i] = weights[c] * grads[i];
+      if (cell.reads(c)) add_atomically(sums + indices[c], terms);
+    }
+  }
+};
+
+// Rounds the scattered sums of a half map. A lane takes one span of them, so that a warp reads whole sectors.
 template <class V>
 struct Narrow : PerThread {
-  const float* sums;
+  Vectors<float, V::kWidth> sums;
   V result;
 
   DEVICE void operator()(Index item) const {
-    constexpr int kWidth = lesser(V::kWidth, kSpan<float>);
-    const Vectors<float, kWidth> source{const_cast<float*>(sums)};
-    typename V::Values values;
-    UNROLLED(part, V::kWidth / kWidth) {
-      const auto bits = (source + (item * V::kWidth + part * kWidth)).load();
-      UNROLLED(i, kWidth) values[part * kWidth + i] = bits[i];
-    }
-    (result + item * V::kWidth).store(values);
+    (result + item * V::kWidth).store(sums.widen((sums + item * V::kWidth).load()));
   }
 };
 

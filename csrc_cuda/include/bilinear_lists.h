@@ -2,10 +2,11 @@
 //
 // Each tap joins the list of the first pixel that it reads, in whatever order they arrive. Each list is then sorted,
 // and each pixel gathers from the four lists that may reach it. That takes a word for each tap and each pixel of a
-// group, and no sum is atomic.
+// group, and no sum is atomic. These kernels take the `Sites` of the general path.
 #pragma once
 
-#include "bilinear.h"
+#include "bilinear_taps.h"
+#include "launch.h"
 
 namespace accelops::bilinear {
 
@@ -13,7 +14,7 @@ struct Lists {
   static constexpr Index kEnd = -1;
   Index *heads, *next;  // of each pixel of a group, and of each tap
 
-  DEVICE Index& head(const Map& map, Index sample, Index pixel, Index group) const {
+  DEVICE Index& head(const Map<Index>& map, Index sample, Index pixel, Index group) const {
     return heads[(sample * map.pixels + pixel) * map.groups + group];
   }
 };
@@ -30,8 +31,8 @@ struct Chain : PerThread {
     const int position = int(taps.peel(index));
     const auto slot = sites.slot(index);
     const auto tap = sites.tap(slot, position);
-    if (!tap.corners()) return;
-    const Index pixel = tap.pixel() + (tap.y.first < 0) * tap.level.width + (tap.x.first < 0);
+    if (!tap.counts()) return;
+    const Index pixel = tap.template pixel<Index>() + (tap.y.first < 0) * tap.level.width + (tap.x.first < 0);
     Index& head = lists.head(sites.map, slot.sample, pixel, slot.group);
     lists.next[item] = Index(atomicExch(reinterpret_cast<unsigned long long*>(&head), item));
   }
@@ -82,7 +83,7 @@ struct GatherLists : PerThread {
   Count taps, vectors, pixels;
 
   DEVICE void operator()(Index item) const {
-    const Map& map = sites.map;
+    const Map<Index>& map = sites.map;
     Index sample = item;
     const Index channel = vectors.peel(sample) * V::kWidth;
     const Index group = map.groups.peel(sample);
@@ -98,9 +99,10 @@ struct GatherLists : PerThread {
         const int position = int(taps.peel(index));
         const auto grads = (grad + (index * map.depth + channel)).load();
         const auto tap = sites.tap(sites.slot(index), position);
+        const Index distance = pixel - tap.template pixel<Index>();
         UNROLLED(c, 4) {
-          if (!(tap.corners() >> c & 1) || tap.pixel() + c / 2 * Index(level.width) + c % 2 != pixel) continue;
-          UNROLLED(k, V::kWidth) add_product(sums[k], tap.weight(c / 2, c % 2), grads[k]);
+          if (!tap.reads(c) || distance != c / 2 * level.width + c % 2) continue;
+          UNROLLED(k, V::kWidth) add_product(sums[k], tap.weights()[c], grads[k]);
         }
       }
     }

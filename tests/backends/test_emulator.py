@@ -69,11 +69,11 @@ FAULTS = {
         ("correlation", "ragged", "only some threads of a block reached a barrier"),
     ),
     "divergent shuffle": (
-        ("bilinear.h", "const V origin = input +", "if (PLANTED && !live) return; const V origin = input +"),
+        ("bilinear.h", "const auto sums =", "if (PLANTED && !slot.live) return; const auto sums ="),
         ("dcnv3", "edges", "only some lanes of a warp reached a shuffle"),
     ),
     "missing atomic": (
-        ("bilinear.h", "if (cell.reads(c)) add", "if (cell.reads(c)) PLANTED ? void(*places[c] += terms[0]) : add"),
+        ("bilinear_tiles.h", "add_atomically(sums,", "PLANTED ? void(*sums += values[0]) : add_atomically(sums,"),
         ("dcnv3", "plain", "two threads wrote to one address of global memory without an atomic"),
     ),
     "warp of 32": (

@@ -80,7 +80,10 @@ CASES = [
     *both_tiers(
         *_SCATTERING,
         *(each.replace(name=f"{each.name}-deterministic", deterministic=True) for each in _SCATTERING),
-        case("many-vectors", (1, 40, 33, 32), kernel_size=1, padding=0),
+        case("many-vectors", (1, 24, 65, 64), kernel_size=1, padding=0),
+        case("deep-vectors", (1, 72, 6, 7)),
+        case("many-tiles", (1, 4 * 65, 6, 6), groups=65),
+        case("strided-tiles", (1, 24, 19, 37), stride=2, padding=2, dilation=2, remove_center=True),
         case("zero-offsets", (1, 32, 6, 7), partial(_draw, sigma=0), groups=2),
         case("far-offsets", (1, 16, 61, 23), partial(_draw, sigma=20)),
         case("wide", (1, 4, 2, 2500)),

@@ -27,7 +27,7 @@ def packed(case: Case, padded: bool = True) -> Case:
 
 # The kernels are DCNv3's, so these are the cases in which the packing or an option matters.
 _SHARED = "plain edges many-vectors many-scalars many-groups far-offsets kernel5 rectangular one-pixel empty-batch"
-_SHARED += " strided inexact-scale float32-offsets channels-first sliced many-scalars-deterministic"
+_SHARED += " many-tiles strided inexact-scale float32-offsets channels-first sliced many-scalars-deterministic"
 _SHARED += " internimage-stage3 detection"
 _NAMES = [*_SHARED.split(), *(f"{name}-exact" for name in _SHARED.split())]
 CASES = [

@@ -81,7 +81,7 @@ _SCATTERING = [  # a GPU sums their value's gradient another way when it must re
 CASES = both_tiers(
     *_SCATTERING,
     *(each.replace(name=f"{each.name}-deterministic", deterministic=True) for each in _SCATTERING),
-    case("many-vectors", (1, 1050, 1, 40), [(4, 4)], 1),
+    case("many-vectors", (1, 4100, 1, 24), [(4, 4)], 1),
     case("few-queries", (2, 3, 4, 16), [(20, 24), (10, 12)], (3, 6)),
     case("rectangular", (2, 11, 3, 5), [(3, 7), (4, 1)], (1, 2)),
     case("many-levels", (1, 3, 2, 4), [(1 + i % 3, 1 + i % 4) for i in range(37)], 1),

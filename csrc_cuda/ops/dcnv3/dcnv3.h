@@ -1,7 +1,7 @@
 // DCNv3's launches, for float and double. DCNv4 has them too.
 #pragma once
 
-#include "launch.h"
+#include "sampler.h"
 #include "window.h"
 
 namespace accelops::dcnv3 {
@@ -31,11 +31,12 @@ struct Problem : Operands {
         scale(arguments.offset_scale) {}
 };
 
-// Returns whether its lanes had whole vectors of channels.
+// Returns whether it took the tuned path.
 template <class S>
 bool sample(Launch& launch, const Problem& problem, const TensorArgument& output);
 
 template <class S>
-void gradients(Launch& launch, const Problem& problem, const TensorArgument& grad_output, const Operands& grads);
+bilinear::Method gradients(Launch& launch, const Problem& problem, const TensorArgument& grad_output,
+                           const Operands& grads);
 
 }  // namespace accelops::dcnv3

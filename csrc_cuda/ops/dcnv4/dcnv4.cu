@@ -14,8 +14,9 @@ template <class S>
 const char* backward(Launch& launch, const BackwardArguments& arguments) {
   const dcnv3::Problem problem(arguments, arguments.offset_mask, arguments.offset_mask);
   const dcnv3::Operands grads{arguments.grad_input, arguments.grad_offset_mask, arguments.grad_offset_mask};
-  dcnv3::gradients<S>(launch, problem, arguments.grad_output, grads);
-  return launch.call.deterministic ? "dcnv4_backward_lists" : "dcnv4_backward_atomics";
+  const bilinear::Method method = dcnv3::gradients<S>(launch, problem, arguments.grad_output, grads);
+  if (method == bilinear::Method::kLists) return "dcnv4_backward_lists";
+  return method == bilinear::Method::kTiles ? "dcnv4_backward_tiles" : "dcnv4_backward_atomics";
 }
 
 }  // namespace accelops::dcnv4
