@@ -28,8 +28,9 @@ _REQUIRED = {
     r"Narrow<Vectors<": "load16 store8",
     r"(GatherLists|Band)<.*Vectors<": "load16 store16",
     r"BandGradient<.*Vectors<": "load16",
-    r"(TiledVolume|TiledGather|TileFilter|StripFilter)<": "load16 store16 tile16",
-    r"(TilePartials|StripPartials)<": "load16 tile16",
+    r"(TiledVolume|TiledGather|TileFilter|StripFilter|StripGradients)<": "load16 store16 tile16",
+    r"TilePartials<": "load16 tile16",
+    r"BothGradients<|ChannelsLastFilter<float, Stencil<float, 4,": "load16 store16",
     r"(TiledVolume|TiledGather|TileFilter|TilePartials)<float": "load8",
 }
 _TUNED_FOR = "gfx942"

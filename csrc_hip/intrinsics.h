@@ -61,6 +61,15 @@ __device__ __forceinline__ void write_global(T* address, T value) {
 
 __device__ __forceinline__ void write_shared(uint4* address, uint4 value) { *address = value; }
 
+// The same value, of which the compiler then knows nothing. It would keep every earlier comparison with it, each in two
+// scalar registers, rather than make it again.
+__device__ __forceinline__ int afresh(int value) {
+#if defined(__HIP_DEVICE_COMPILE__) && !defined(EMULATED_WARP)
+  asm volatile("" : "+v"(value));
+#endif
+  return value;
+}
+
 // The running kernel's own struct, which must be the start of the launch's arguments. The compiler loads every member
 // before a loop that uses it, and then spills scalar registers. What is used through this is loaded here instead.
 template <class Kernel>

@@ -42,12 +42,37 @@ DEVICE void store_tile(S* tile, const Array<S, N>& values) {
   }
 }
 
+// Where an item of a tile comes from. One that is not `inside` its tensor is zero.
+struct Origin {
+  Index element;
+  bool inside;
+};
+
+// Fills a tile with `count` items, each of which is one access at origin_of(item). A thread has a few under way at
+// once.
+template <class V, class OriginOf>
+DEVICE void fill_tile(V tensor, typename V::Sum* tile, int count, OriginOf origin_of) {
+  constexpr int kBatch = 4;
+#pragma unroll 1
+  for (int first = threadIdx.x; first < count; first += kBatch * blockDim.x) {
+    typename V::Bits bits[kBatch];
+    UNROLLED(i, kBatch) {
+      const int item = first + i * blockDim.x;
+      const Origin origin = origin_of(item);
+      bits[i] = (tensor + origin.element).load_if(origin.inside && item < count);
+    }
+    UNROLLED(i, kBatch) {
+      const int item = first + i * blockDim.x;
+      if (item < count) store_tile(tile + item * V::kWidth, V::widen(bits[i]));
+    }
+  }
+}
+
 constexpr int kNarrowestWarp = 32;  // what the host may assume
 
 // Leaves the sums over each run of `lanes` lanes, a power of two, in all of them.
 template <class S, int N>
 DEVICE void sum_lanes(Array<S, N>& values, int lanes) {
-#pragma unroll 1
   for (int distance = lanes / 2; distance; distance /= 2) {
     UNROLLED(i, N) values[i] += shuffle_xor(values[i], distance);
   }

@@ -63,8 +63,9 @@ struct Flat {
       for (int at = head() + threadIdx.x * kWidth; at < tail(); at += kBatch * kStep) {
         const int count = unsigned(tail() - at + kStep - 1) / kStep;
         const auto bits = load_rows<kBatch>(vectors + (begin + at), kStep, 0, count);
+        const int loaded = afresh(count);
         UNROLLED(i, kBatch) {
-          if (i < count) put(vectors, bits[i], tile + at + i * kStep);
+          if (i < loaded) put(vectors, bits[i], tile + at + i * kStep);
         }
       }
     });

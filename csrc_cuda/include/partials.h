@@ -13,8 +13,16 @@ inline Index slice_count(const Launch& launch, Index units, Index tasks, Index p
   return ceil_div(units, ceil_div(units, most));
 }
 
-// output[i] = the sum of partials[i * parts + part]. Defined in partials.cu, for float and double.
+// Where `count` sums go. With no data in `output`, they are left out.
 template <class S>
-void finish_sums(Launch& launch, const S* partials, Index parts, Scalars<S> output, Index count);
+struct Totals {
+  Scalars<S> output;
+  Index count;
+};
+
+// Adds up `parts` rows, each of which has partial sums for `first` and then for `second`. Defined in partials.cu, for
+// float and double.
+template <class S>
+void finish_sums(Launch& launch, S* partials, Index parts, Totals<S> first, Totals<S> second = {});
 
 }  // namespace accelops

@@ -23,6 +23,13 @@ struct Array {
   DEVICE const T& operator[](int i) const { return at[i]; }
 };
 
+// The i in begin..end.
+struct Interval {
+  int begin, end;
+
+  DEVICE bool has(int i) const { return within(i - begin, greater(end - begin, 0)); }
+};
+
 // The build fuses nothing on its own, since that would move a sample into another cell. Sums ask for it.
 DEVICE void add_product(float& sum, float a, float b) { sum = fmaf(a, b, sum); }
 DEVICE void add_product(double& sum, double a, double b) { sum = fma(a, b, sum); }
@@ -166,6 +173,14 @@ struct Scalars {
 template <class S>
 Scalars<S> scalars(const TensorArgument& tensor) {
   return {tensor.data, int(tensor.dtype)};
+}
+
+// Calls body(T{}) for the T of a dtype that is summed in float.
+template <class Body>
+auto with_element(Index dtype, Body body) {
+  if (dtype == ACCELOPS_FLOAT16) return body(Float16{});
+  if (dtype == ACCELOPS_BFLOAT16) return body(BFloat16{});
+  return body(float{});
 }
 
 // Loads N rows that are `stride` apart: those from `first` up to `end`, and zeros for the others.

@@ -64,7 +64,9 @@ __device__ __forceinline__ void* shared_start() {
 #endif
 }
 
-// The running kernel's own struct. AMD's compiler needs to be told where to read that again; see its header.
+// These two save scalar registers on AMD, whose header explains them. Here they do nothing.
+__device__ __forceinline__ int afresh(int value) { return value; }
+
 template <class Kernel>
 __device__ __forceinline__ const Kernel& reread(const Kernel& kernel) {
   return kernel;

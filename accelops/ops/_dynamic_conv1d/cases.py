@@ -56,6 +56,8 @@ CASES = both_tiers(
     case("shared-one-head", (11, 9, 16, 1), 12, padding_l=4, shared=True),
     case("shared-long-kernel", (20, 2, 6, 2), 150, history=135, shared=True),
     case("float32-weights", (9, 2, 32, 2), 5).replace(mixed=True),
+    case("float32-weights-deep", (37, 1, 3 * 72, 3), 13, padding_l=3).replace(mixed=True),
+    case("many-deep-heads", (3, 5, 13 * 136, 13), 2, history=3),
     case("time-last", (19, 2, 36, 2), 9, padding_l=4).replace(layout="permuted"),
     case("sliced", (10, 2, 32, 2), 9, padding_l=2).replace(layout="sliced"),
     case("expanded", (10, 3, 32, 2), 4).replace(layout="expanded"),

@@ -34,9 +34,8 @@ bool with_patch(const Geometry& g, int dtype, Body body) {
   } else {
     const auto few = [](const Window& w) { return w.kernel <= FilterOfFour::kTaps * w.stride; };
     const bool four = few(g.y) && few(g.x) && g.multiplier == 1 && g.channels % OfFour::kWidth == 0;
-    const auto typed = [&](auto element) { return four ? body(element, OfFour{}) : body(element, OfOne<S>{}); };
-    if (dtype == ACCELOPS_FLOAT16) return typed(Float16{});
-    return dtype == ACCELOPS_BFLOAT16 ? typed(BFloat16{}) : typed(S{});
+    return with_element(dtype,
+                        [&](auto element) { return four ? body(element, OfFour{}) : body(element, OfOne<S>{}); });
   }
 }
 
@@ -141,15 +140,16 @@ bool sum(Launch& launch, const Geometry& g, const Summing<S>& pass) {
                       .team = team,
                       .input = sources<V>(pass.input, g.channels / g.multiplier, y, x),
                       .grad = targets<V>(pass.grad, g.channels, y, x),
-                      .for_weight = pass.weight.data ? partials.weight : nullptr,
-                      .for_bias = pass.bias.data ? partials.bias : nullptr,
+                      .partials = partials.rows,
+                      .for_weight = pass.weight.data != nullptr,
+                      .for_bias = pass.bias.data != nullptr,
                       .patches_y = patches_y,
                       .patches_x = patches_x,
                       .multiplier = Index(g.multiplier),
                       .slices = int(partials.slices),
                       .bands = int(bands)};
   launch.blocks(kernel, tasks * partials.slices, Kernel::kScratchBytes);
-  partials.finish(launch, g, pass);
+  partials.finish(launch, pass);
   return true;
 }
 

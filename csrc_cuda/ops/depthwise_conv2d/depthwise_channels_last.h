@@ -7,6 +7,7 @@
 // such phase of the taps and of the outputs is a convolution at stride 1, and one stencil serves every window.
 #pragma once
 
+#include "depthwise_general.h"
 #include "depthwise_stencil.h"
 #include "lattice.h"
 
@@ -151,8 +152,7 @@ struct ChannelsLastFilter {
   int batch;
   int terms;           // the filters that add to one target channel
   SmallCount sharers;  // the filters that read one source channel
-  SmallCount filter_rows;
-  int lane_pitch;
+  SmallCount filter_rows, lane_pitch;
 
   DEVICE void operator()(Index task) const {
     int block = int(task), slot = threadIdx.x;
@@ -186,29 +186,17 @@ struct ChannelsLastFilter {
   }
 
   DEVICE void stage(int first_channel, int term, int slab) const {
-    constexpr int kBatch = 4;
-    const int taps = y.kernel * x.kernel, lane_size = x.tap_phases * y.kernel * kRowPitch;
-#pragma unroll 1
-    for (int first = threadIdx.x; first < team.lanes * lane_size; first += kBatch * kThreads) {
-      typename Vectors<T, 1>::Bits values[kBatch];
-      int lanes[kBatch];
-      UNROLLED(n, kBatch) {
-        const unsigned item = first + n * kThreads;
-        int lane = item / kRowPitch;
-        const int row = filter_rows.peel(lane);
-        const int column = slab + x.tap_phases.peel(lane) + item % kRowPitch / V::kWidth * x.stride;
-        const int channel = first_channel + lane * V::kWidth + item % V::kWidth;
-        const int tap = row * x.kernel + column;
-        const bool present = lane < team.lanes && channel < team.channels && column < x.kernel;
-        const auto filter = weight + Index(channel * terms + term) * taps;
-        values[n] = (filter + (mirrored ? taps - 1 - tap : tap)).load_if(present);
-        lanes[n] = lane;
-      }
-      UNROLLED(n, kBatch) {
-        const int place = first + n * kThreads + lanes[n] * (lane_pitch - lane_size);
-        if (lanes[n] < team.lanes) shared<S>()[place] = values[n][0];
-      }
-    }
+    const int taps = y.kernel * x.kernel;
+    fill_tile(weight, shared<S>(), team.lanes * lane_pitch, [&](int lane) {
+      const unsigned place = lane_pitch.peel(lane);
+      int phase = place / kRowPitch;
+      const int row = filter_rows.peel(phase);
+      const int column = slab + phase + place % kRowPitch / V::kWidth * x.stride;
+      const int channel = first_channel + lane * V::kWidth + place % V::kWidth;
+      const int tap = row * x.kernel + column;
+      return Origin{Index(channel * terms + term) * taps + (mirrored ? taps - 1 - tap : tap),
+                    channel < team.channels && column < x.kernel};
+    });
   }
 
   DEVICE void add_phase(Patch& patch, V map, Point corner, int slab, int phases, int lane) const {
@@ -255,7 +243,8 @@ struct ChannelsLastPartials {
   Walk y, x;
   Team team;
   Pixels<V> input, grad;
-  S *for_weight, *for_bias;  // either may be null
+  PartialRows<S> partials;
+  bool for_weight, for_bias;
   SmallCount patches_y, patches_x, multiplier;
   int slices, bands;
 
@@ -286,11 +275,11 @@ struct ChannelsLastPartials {
       if (!for_weight || row >= y.kernel) continue;
       add_slots(patch.sums[r], first_channel, [&](int own, int i, S sum) {
         const int column = tap.x + i * x.stride;
-        if (column < x.kernel) for_weight[((Index(own) * y.kernel + row) * x.kernel + column) * slices + slice] = sum;
+        if (column < x.kernel) partials.of_weight(slice)[(Index(own) * y.kernel + row) * x.kernel + column] = sum;
       });
     }
     if (!with_bias) return;
-    add_slots(total, first_channel, [&](int own, int, S sum) { for_bias[Index(own) * slices + slice] = sum; });
+    add_slots(total, first_channel, [&](int own, int, S sum) { partials.of_bias(slice)[own] = sum; });
   }
 
   static DEVICE int first_tap(const Walk& axis, int patch, int length) {

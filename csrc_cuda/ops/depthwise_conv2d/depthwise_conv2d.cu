@@ -28,17 +28,14 @@ Geometry geometry(const Inputs& arguments, const TensorArgument& output) {
   return {in[0], out[1], out[1] / in[1], axis(0), axis(1), channels_last};
 }
 
-// It runs the pass in the first tuned way that fits, and does nothing if it returns `kGeneral`.
-template <class Pass>
-Way tuned(Launch& launch, const Geometry& g, const Pass& pass) {
-  if (g.channels_last) return in_channels_last(launch, g, pass) ? kChannelsLast : kGeneral;
-  if (in_strips(launch, g, pass)) return kStrips;
-  return in_tiles(launch, g, pass) ? kTiles : kGeneral;
-}
-
 template <class S>
 Way filter(Launch& launch, const Geometry& g, const Filtering<S>& pass, Index elements) {
-  if (const Way way = tuned(launch, g, pass); way != kGeneral) return way;
+  if (g.channels_last) {
+    if (in_channels_last(launch, g, pass)) return kChannelsLast;
+  } else {
+    if (in_strips(launch, g, pass)) return kStrips;
+    if (in_tiles(launch, g, pass)) return kTiles;
+  }
   if (pass.mirrored) {
     const auto grad = Map<S>::output(g, pass.source), result = Map<S>::input(g, pass.target);
     launch.threads(GeneralInputGradient<S>{{}, g, grad, result, pass.weight}, elements);
@@ -51,20 +48,18 @@ Way filter(Launch& launch, const Geometry& g, const Filtering<S>& pass, Index el
 
 template <class S>
 Way sum(Launch& launch, const Geometry& g, const Summing<S>& pass) {
-  // On NCHW, the general kernel is as good as any for the bias alone.
-  if (pass.weight.data || g.channels_last) {
-    if (const Way way = tuned(launch, g, pass); way != kGeneral) return way;
-  }
+  if (g.channels_last && in_channels_last(launch, g, pass)) return kChannelsLast;
+  if (!g.channels_last && pass.weight.data && in_tiles(launch, g, pass)) return kTiles;
   using Kernel = GeneralPartials<S>;
   const Index units = ceil_div(g.batch * g.y.outputs * g.x.outputs, Kernel::kThreads);
   const Partials<S> partials(launch, g, units, g.channels * (pass.weight.data ? g.taps() : 1));
   if (pass.weight.data) {
     const auto grad = Map<S>::output(g, pass.grad), input = Map<S>::input(g, pass.input);
-    launch.blocks(Kernel{g, grad, input, partials.weight, g.taps(), g.x.kernel, partials.slices},
+    launch.blocks(Kernel{g, grad, input, partials.rows, g.taps(), g.x.kernel, partials.slices},
                   g.channels * g.taps() * partials.slices, partials.kScratchBytes);
   }
   if (pass.bias.data) partials.sum_bias(launch, g, pass.grad);
-  partials.finish(launch, g, pass);
+  partials.finish(launch, pass);
   return kGeneral;
 }
 
@@ -85,17 +80,15 @@ template <class S>
 const char* backward(Launch& launch, const BackwardArguments& arguments) {
   const Geometry g = geometry(arguments, arguments.grad_output);
   const auto grad = scalars<S>(arguments.grad_output);
-  Way way = kStrips;
-  if (arguments.grad_weight || arguments.grad_bias) {
-    const auto grad_weight = scalars<S>(arguments.grad_weight), grad_bias = scalars<S>(arguments.grad_bias);
-    way = sum(launch, g, Summing<S>{grad, scalars<S>(arguments.input), grad_weight, grad_bias});
-  }
-  if (arguments.grad_input) {
-    const Filtering<S> pass{grad, scalars<S>(arguments.weight), {}, scalars<S>(arguments.grad_input), true};
-    way = greater(way, filter(launch, g, pass, arguments.grad_input.elements()));
-  }
+  const Summing<S> summing{grad, scalars<S>(arguments.input), scalars<S>(arguments.grad_weight),
+                           scalars<S>(arguments.grad_bias)};
+  const Filtering<S> filtering{grad, scalars<S>(arguments.weight), {}, scalars<S>(arguments.grad_input), true};
   static const char* const kNames[] = {"depthwise_conv2d_backward_strips", "depthwise_conv2d_backward_tiles",
                                        "depthwise_conv2d_backward_channels_last", "depthwise_conv2d_backward_general"};
+  if (arguments.grad_weight && !g.channels_last && in_strips(launch, g, summing, filtering)) return kNames[kStrips];
+  Way way = kStrips;
+  if (arguments.grad_weight || arguments.grad_bias) way = sum(launch, g, summing);
+  if (arguments.grad_input) way = greater(way, filter(launch, g, filtering, arguments.grad_input.elements()));
   return kNames[way];
 }
 

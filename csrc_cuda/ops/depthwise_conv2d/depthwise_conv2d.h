@@ -34,22 +34,20 @@ struct Pass {
 template <class S>
 struct Partials {
   Index slices;
-  S *weight, *bias;
+  PartialRows<S> rows;
 
   Partials(Launch& launch, const Geometry& g, Index units, Index tasks) {
     const Index operands = g.batch * g.channels * (g.y.outputs * g.x.outputs + g.y.size * g.x.size / g.multiplier);
     slices = slice_count(launch, units, tasks, g.channels * (g.taps() + 1), operands);
-    weight = launch.workspace<S>(g.channels * (g.taps() + 1) * slices);
-    bias = weight + g.channels * g.taps() * slices;
+    rows = {launch.workspace<S>(g.channels * (g.taps() + 1) * slices), g.channels * g.taps(), g.channels};
   }
 
-  void finish(Launch& launch, const Geometry& g, const Summing<S>& pass) const {
-    if (pass.weight.data) finish_sums(launch, weight, slices, pass.weight, g.channels * g.taps());
-    if (pass.bias.data) finish_sums(launch, bias, slices, pass.bias, g.channels);
+  void finish(Launch& launch, const Summing<S>& pass) const {
+    finish_sums<S>(launch, rows.data, slices, {pass.weight, rows.weights}, {pass.bias, rows.biases});
   }
 
   void sum_bias(Launch& launch, const Geometry& g, Scalars<S> grad) const {
-    const GeneralPartials<S> kernel{g, Map<S>::output(g, grad), Map<S>::input(g, {}), bias, 1, 1, slices};
+    const GeneralPartials<S> kernel{g, Map<S>::output(g, grad), Map<S>::input(g, {}), rows, 1, 1, slices};
     launch.blocks(kernel, g.channels * slices, kScratchBytes);
   }
 
@@ -63,8 +61,9 @@ template <class S>
 bool in_channels_last(Launch& launch, const Geometry& g, const Summing<S>& pass);
 template <class S>
 bool in_strips(Launch& launch, const Geometry& g, const Filtering<S>& pass);
+// It also does `filtering`, the input's gradient, if that has a target.
 template <class S>
-bool in_strips(Launch& launch, const Geometry& g, const Summing<S>& pass);
+bool in_strips(Launch& launch, const Geometry& g, const Summing<S>& pass, const Filtering<S>& filtering);
 template <class S>
 bool in_tiles(Launch& launch, const Geometry& g, const Filtering<S>& pass);
 template <class S>

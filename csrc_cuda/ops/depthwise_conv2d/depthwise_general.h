@@ -15,6 +15,16 @@ struct Geometry {
   ANYWHERE Index taps() const { return y.kernel * x.kernel; }
 };
 
+// Each slice of a sum over the batch has a row of partial sums: the weight's, and then the bias's.
+template <class S>
+struct PartialRows {
+  S* data;
+  Index weights, biases;
+
+  DEVICE S* of_weight(Index slice) const { return data + slice * (weights + biases); }
+  DEVICE S* of_bias(Index slice) const { return of_weight(slice) + weights; }
+};
+
 struct Place {
   Index sample, channel, y, x;
 };
@@ -96,14 +106,15 @@ struct GeneralPartials {
   static constexpr int kThreads = 256, kBlocks = 2;
   Geometry g;
   Map<S> grad, input;
-  S* partials;
+  PartialRows<S> partials;
   Count taps, kernel_width, slices;
 
   DEVICE void operator()(Index task) const {
     Index channel = task;
     Index i = taps.peel(channel);
     const Index slice = slices.peel(channel);
-    const Index partial = (channel * taps + i) * slices + slice;
+    S* const partial =
+        input.tensor.data ? partials.of_weight(slice) + channel * taps + i : partials.of_bias(slice) + channel;
     const Index j = kernel_width.peel(i);
     Array<S, 1> sum{};
     for (Index place = slice * kThreads + threadIdx.x; place < g.batch * g.y.outputs * g.x.outputs;
@@ -119,7 +130,7 @@ struct GeneralPartials {
         add_product(sum[0], grad[{sample, channel, ho, wo}], input[{sample, g.multiplier.quotient(channel), y, x}]);
       }
     }
-    sum_teams(sum, kThreads, [&](int, S total) { partials[partial] = total; });
+    sum_teams(sum, kThreads, [&](int, S total) { *partial = total; });
   }
 };
 

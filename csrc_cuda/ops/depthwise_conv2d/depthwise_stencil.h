@@ -5,11 +5,6 @@
 
 namespace accelops::depthwise_conv2d {
 
-// The i in begin..end.
-struct Interval {
-  int begin, end;
-};
-
 // A patch of Rows by Columns pixels with Width channels each, which takes up to Taps columns of a filter at a time.
 template <class S, int Width, int Rows, int Columns, int Taps>
 struct Stencil {

@@ -49,14 +49,16 @@ std::optional<Sized<S, K, Down, Up>> lay_out(const Geometry& g, bool mirrored, I
 
   int planes = 1, tallest = 1;
   while (tallest < runs && bytes(1, tallest + 1) <= hardware::kStripBytes) ++tallest;
-  while (tallest == runs && planes < lesser(most, kStripThreads) && bytes(2 * planes, runs) <= hardware::kStripBytes) {
+  while (tallest == runs && planes < lesser(most, kStripThreads / Up) &&
+         bytes(2 * planes, runs) <= hardware::kStripBytes) {
     planes *= 2;
   }
   tallest = even_size(runs, tallest);
   const Shape strips{.source = {int(y.source), int(x.source)},
                      .padding = {int(y.padding), int(x.padding)},
                      .height = int(y.target),
-                     .width = x.target,
+                     .width = int(x.target),
+                     .columns = round_up(x.target, Up),
                      .team = kStripThreads / planes,
                      .lead = lead,
                      .rows = tallest * kRun,
@@ -89,26 +91,35 @@ bool in_strips(Launch& launch, const Geometry& g, const Filtering<S>& pass) {
 }
 
 template <class S>
-bool in_strips(Launch& launch, const Geometry& g, const Summing<S>& pass) {
+bool in_strips(Launch& launch, const Geometry& g, const Summing<S>& pass, const Filtering<S>& filtering) {
   return with_window<S>(g, [&](auto kernel, auto stride) {
     constexpr int K = decltype(kernel)::value, kStride = decltype(stride)::value;
-    using Kernel = StripPartials<S, K, kStride>;
-    const auto layout = lay_out<S, K, kStride, 1>(g, false, g.channels);
+    using Kernel = StripGradients<S, K, kStride>;
+    const auto layout = lay_out<S, K, 1, kStride>(g, true, g.channels);
     if (!layout) return false;
-    const Index groups = ceil_div(g.channels, layout->strips.planes());
-    const Partials<S> partials(launch, g, g.batch * layout->strips.count, groups);
-    launch.blocks(Kernel{layout->strips, pass.input, pass.grad, partials.weight, partials.bias, partials.slices,
-                         g.batch, g.channels},
-                  groups * partials.slices,
-                  greater(layout->bytes, Index(team_scratch(kStripThreads, Kernel::kSums) * sizeof(S))));
-    partials.finish(launch, g, pass);
+    const int planes = layout->strips.planes();
+    const Index groups = ceil_div(g.channels, planes), units = g.batch * layout->strips.count;
+    const Partials<S> partials(launch, g, units, groups);
+    const Kernel gradients{.strips = layout->strips,
+                           .grad = pass.grad,
+                           .input = pass.input,
+                           .weight = filtering.weight,
+                           .grad_input = filtering.target,
+                           .partials = partials.rows,
+                           .for_bias = pass.bias.data != nullptr,
+                           .slices = partials.slices,
+                           .units = units,
+                           .channels = g.channels};
+    const Index totals = Kernel::kScratch + planes * Kernel::kSums;
+    launch.blocks(gradients, groups * partials.slices, greater(layout->bytes, totals * Index(sizeof(S))));
+    partials.finish(launch, pass);
     return true;
   });
 }
 
 template bool in_strips(Launch&, const Geometry&, const Filtering<float>&);
 template bool in_strips(Launch&, const Geometry&, const Filtering<double>&);
-template bool in_strips(Launch&, const Geometry&, const Summing<float>&);
-template bool in_strips(Launch&, const Geometry&, const Summing<double>&);
+template bool in_strips(Launch&, const Geometry&, const Summing<float>&, const Filtering<float>&);
+template bool in_strips(Launch&, const Geometry&, const Summing<double>&, const Filtering<double>&);
 
 }  // namespace accelops::depthwise_conv2d

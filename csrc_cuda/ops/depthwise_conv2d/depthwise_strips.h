@@ -6,6 +6,7 @@
 // so that neighbouring lanes read neighbouring banks.
 #pragma once
 
+#include "depthwise_general.h"
 #include "flat.h"
 #include "lattice.h"
 
@@ -22,12 +23,13 @@ using Rows = Flat<S, kStripThreads>;
 template <class S, int K, int Down, int Up>
 struct Strips {
   static constexpr int kTaps = (K + Up - 1) / Up;  // of a row, that meet source pixels
+  using Taps = Array<Array<S, kTaps>, K>;
 
   Point source, padding;
-  int height;  // of the target
-  SmallCount width, team;
-  int lead;  // rows before the target's first, which put every run's windows on a source row
-  int rows;  // of a strip
+  int height, width;         // of the target
+  SmallCount columns, team;  // both are multiples of `Up`, so that all of a thread's columns have the same taps
+  int lead;                  // rows before the target's first, which put every run's windows on a source row
+  int rows;                  // of a strip
   int target_tile;
   Count count;
 
@@ -64,33 +66,52 @@ struct Strips {
   DEVICE void each_run(const Strip& strip, Body body) const {
     const int runs = (lesser(rows, height - strip.top) + kRun - 1) / kRun;
 #pragma unroll 1
-    for (int item = threadIdx.x & (team - 1); item < runs * width; item += team) {
+    for (int item = threadIdx.x & (team - 1); item < runs * columns; item += team) {
       int run = item;
-      const int x = width.peel(run);
+      const int x = columns.peel(run);
+      if (Up > 1 && x >= width) continue;
       const int row = strip.top + run * kRun;
       body(row, x, strip.target.tile + (plane() * height + row - strip.first_target) * width + x);
     }
   }
 
-  DEVICE int first_tap(int x) const { return (padding.x - x) & (Up - 1); }
+  DEVICE int first_tap() const { return (padding.x - threadIdx.x) & (Up - 1); }
 
-  // Calls body(r, i, j, value) for each product of a run: its pixel r, by tap (i, first_tap + j * Up).
+  // This thread's taps of a channel's kernel: (i, j) is the kernel's (i, first_tap + j * Up).
+  DEVICE Taps taps_of(const Scalars<S>& weight, Index channel, bool mirrored) const {
+    Taps taps;
+    weight.template typed<1>([&](auto elements) {
+      const int direction = mirrored ? -1 : 1;
+      const auto first = elements + (channel * K * K + (mirrored ? K * K - 1 : 0) + direction * first_tap());
+      UNROLLED(i, K)
+        UNROLLED(j, kTaps) taps[i][j] = (first + direction * (i * K + j * Up)).load_if(first_tap() + j * Up < K)[0];
+    });
+    return taps;
+  }
+
+  // Calls body(r, i, j, value, inside) for each product of a run: its pixel r, by this thread's tap (i, j). A value
+  // that is not `inside` the map is a zero.
   template <class Body>
   DEVICE void each_product(const Strip& strip, int row, int x, Body body) const {
-    const int top = source_row(row), left = (x * Down - padding.x + first_tap(x)) / Up;
+    const int top = source_row(row), left = (x * Down - padding.x + first_tap()) / Up;
     const S* line = strip.source.tile + (plane() * source.y + top - strip.first_source) * source.x + left;
     const S* lines[reach(kRun)];
     UNROLLED(s, reach(kRun)) lines[s] = within(top + s, source.y) ? line + s * source.x : shared<S>();
     UNROLLED(j, kTaps) {
-      if (!within(left + j, source.x) || first_tap(x) + j * Up >= K) continue;
+      if (!within(left + j, source.x) || first_tap() + j * Up >= K) continue;
       S values[reach(kRun)];
       UNROLLED(s, reach(kRun)) values[s] = lines[s][j];
-      UNROLLED(r, kRun)
+      const int first = afresh(top);
+      UNROLLED(s, reach(kRun))
         UNROLLED(i, K) {
-          if ((r * Down + i) % Up == 0) body(r, i, j, values[(r * Down + i) / Up]);
+          const int distance = s * Up - i, r = distance / Down;
+          if (distance >= 0 && distance % Down == 0 && r < kRun) body(r, i, j, values[s], within(first + s, source.y));
         }
     }
   }
+
+  // Whether the target has this pixel of a run.
+  DEVICE bool has(int row, int r) const { return r < height - row && (Up == 1 || r || row >= 0); }
 };
 
 // The output or, with the kernel mirrored, the input's gradient.
@@ -111,25 +132,18 @@ struct StripFilter {
     const bool live = plane < planes;
     const Index channel = channels.peel(plane);
 
-    S weights[K * K];
-    weight.template typed<1>([&](auto elements) {
-      const auto first_tap = elements + (channel * K * K + (mirrored ? K * K - 1 : 0));
-      UNROLLED(i, K * K) weights[i] = (first_tap + i * (mirrored ? -1 : 1)).load()[0];
-    });
-    const S start = bias.data ? bias[channel] : 0;
+    const auto weights = strips.taps_of(weight, channel, mirrored);
+    const S start = bias.at_if(channel, bias.data);
     strips.read_source(strip, source);
     __syncthreads();
     if (live) {
       strips.each_run(strip, [&](int row, int x, S* pixels) {
-        const bool odd = strips.first_tap(x);
         S sums[kRun];
         UNROLLED(r, kRun) sums[r] = start;
-        strips.each_product(strip, row, x, [&](int r, int i, int j, S value) {
-          const S even = weights[i * K + j * Up], next = weights[i * K + lesser(j * Up + 1, K - 1)];
-          add_product(sums[r], odd ? next : even, value);
-        });
+        strips.each_product(strip, row, x,
+                            [&](int r, int i, int j, S value, bool) { add_product(sums[r], weights[i][j], value); });
         UNROLLED(r, kRun) {
-          if (r < strips.height - row && (Up == 1 || r || row >= 0)) pixels[r * strips.width] = sums[r];
+          if (strips.has(row, r)) pixels[r * strips.width] = sums[r];
         }
       });
     }
@@ -138,47 +152,99 @@ struct StripFilter {
   }
 };
 
-// Partial sums of the weight's and the bias's gradients. A team keeps its channel through a slice of the samples'
-// strips.
-template <class S, int K, int Down>
-struct StripPartials {
-  static constexpr int kThreads = kStripThreads, kBlocks = K * sizeof(S) <= 12 ? 5 : 3, kSums = K * K + 1;
-  Strips<S, K, Down, 1> strips;
-  Scalars<S> input, grad;
-  S *for_weight, *for_bias;
+// All three gradients from one reading of `grad`. An input pixel's window on `grad` gives its own gradient with the
+// weights, and theirs with its value. So the target's tile holds the input first, and then the input's gradient. A team
+// keeps its channel through a slice of the samples' strips, and leaves partial sums.
+template <class S, int K, int Up>
+struct StripGradients {
+  using Shape = Strips<S, K, 1, Up>;
+  using Strip = typename Shape::Strip;
+  using Taps = typename Shape::Taps;
+  static constexpr int kThreads = kStripThreads, kBlocks = K * sizeof(S) <= 12 ? 5 : K < 7 ? 3 : 2;
+  static constexpr int kSums = K * K + 1, kScratch = team_scratch(kThreads, kSums);
+  Shape strips;
+  Scalars<S> grad, input, weight, grad_input;  // the last two may be left out
+  PartialRows<S> partials;
+  bool for_bias;
   Count slices;
-  Index batch, channels;
+  Index units, channels;  // a unit is one strip of one sample
 
   DEVICE void operator()(Index task) const {
     const Index slice = slices.peel(task);
     const Index first = task * strips.planes();
-    const Index channel = first + strips.plane();
-    Array<S, kSums> sums{};
-    for (Index unit = slice; unit < batch * strips.count; unit += slices) {
-      Index sample = unit;
-      const Index index = strips.count.peel(sample);
-      const auto strip = strips.strip(index, sample * channels + first, int(lesser(channels - first, strips.planes())));
-      if (unit != slice) __syncthreads();  // the last strip has been read
-      strips.read_source(strip, input);
-      strip.target.read(grad);
+    const int planes = int(lesser(channels - first, strips.planes()));
+    Taps weights{}, sums{};
+    S total = 0;
+    if (grad_input.data) weights = strips.taps_of(weight, first + lesser(strips.plane(), planes - 1), true);
+#pragma unroll 1
+    for (Index unit = slice; unit < units; unit += slices) {
+      const Strip strip = reread(*this).read(unit, first, afresh(planes));
       __syncthreads();
-      if (channel >= channels) continue;
-      strips.each_run(strip, [&](int row, int x, const S* pixels) {
-        const int present = strips.height - row;
-        S grads[kRun];
-        UNROLLED(r, kRun) {
-          grads[r] = r < present ? pixels[r * strips.width] : 0;
-          sums[K * K] += grads[r];
-        }
-        strips.each_product(strip, row, x, [&](int r, int i, int j, S value) {
-          if (r < present) add_product(sums[i * K + j], grads[r], value);  // a zero would still spread a NaN
-        });
-      });
+      if (strips.plane() < afresh(planes)) {
+        reread(*this).add_own_rows(total, strip);
+        reread(*this).add_runs(sums, weights, strip);
+      }
+      __syncthreads();
+      reread(*this).write(strip);
     }
-    sum_teams(sums, strips.team, [&](int i, S total) {
-      if (channel >= channels) return;
-      (i < K * K ? for_weight + (channel * K * K + i) * slices : for_bias + channel * slices)[slice] = total;
+    reread(*this).store(sums, total, slice, first, planes);
+  }
+
+  DEVICE Strip read(Index unit, Index first_channel, int planes) const {
+    Index sample = unit;
+    const int index = afresh(int(strips.count.peel(sample)));
+    const Strip strip = strips.strip(index, sample * channels + first_channel, planes);
+    strips.read_source(strip, grad);
+    strip.target.read(reread(*this).input);
+    return strip;
+  }
+
+  DEVICE void write(const Strip& strip) const {
+    if (!grad_input.data) return;
+    strip.target.write(grad_input);
+    __syncthreads();  // the tile has been read
+  }
+
+  DEVICE void add_runs(Taps& sums, const Taps& weights, const Strip& strip) const {
+    strips.each_run(strip, [&](int row, int x, S* pixels) {
+      S inputs[kRun], results[kRun] = {};
+      UNROLLED(r, kRun) inputs[r] = strips.has(row, r) ? pixels[r * strips.width] : 0;
+      strips.each_product(strip, row, x, [&](int r, int i, int j, S value, bool inside) {
+        add_product(results[r], weights[i][j], value);
+        if (inside) add_product(sums[i][j], inputs[r], value);  // a zero would still spread a NaN
+      });
+      row = afresh(row);
+      UNROLLED(r, kRun) {
+        if (strips.has(row, r)) pixels[r * strips.width] = results[r];
+      }
     });
+  }
+
+  // Strips overlap on `grad`, so each adds up the rows before the next one's first.
+  DEVICE void add_own_rows(S& total, const Strip& strip) const {
+    if (!for_bias) return;
+    const bool last = strip.top + strips.rows >= strips.height;
+    const int end = last ? strips.source.y : lesser(strips.source_row(strip.top + strips.rows), strips.source.y);
+    const S* const plane = strip.source.tile + strips.plane() * strips.source.y * strips.source.x;
+#pragma unroll 1
+    for (int i = threadIdx.x & (strips.team - 1); i < (end - strip.first_source) * strips.source.x; i += strips.team) {
+      total += plane[i];
+    }
+  }
+
+  // The teams' totals meet in shared memory, so that they leave in whole sectors.
+  DEVICE void store(const Taps& sums, S total, Index slice, Index first, int planes) const {
+    Array<S, kSums> all;
+    UNROLLED(i, K)
+      UNROLLED(j, K) all[K * K - 1 - (i * K + j)] = j % Up == strips.first_tap() ? sums[i][j / Up] : 0;
+    all[K * K] = total;
+    S *const taps = shared<S>() + kScratch, *const biases = taps + strips.planes() * K * K;
+    sum_teams(all, strips.team,
+              [&](int i, S sum) { *(i < K * K ? taps + strips.plane() * K * K + i : biases + strips.plane()) = sum; });
+    __syncthreads();
+#pragma unroll 1
+    for (int i = threadIdx.x; i < planes * K * K; i += kThreads) partials.of_weight(slice)[first * K * K + i] = taps[i];
+    if (for_bias && int(threadIdx.x) < planes) partials.of_bias(slice)[first + threadIdx.x] = biases[threadIdx.x];
   }
 };
 

@@ -50,7 +50,8 @@ bool in_tiles(Launch& launch, const Geometry& g, const Filtering<S>& pass) {
   const Lattice<S> source(pass.source, y.source, x.source, dilation(g), x.padding);
   const Lattice<S> target(pass.target, y.target, x.target, dilation(g));
   const Point kernel{int(g.y.kernel), int(g.x.kernel)};
-  const int filter_pitch = int(round_up(kernel.x, kSpan<S>));
+  // An odd number of spans puts the different rows that a warp may read in different banks.
+  const int filter_width = int(round_up(kernel.x, kSpan<S>)), filter_pitch = filter_width | kSpan<S>;
   const Index planes = g.batch * g.channels / (pass.mirrored ? Index(g.multiplier) : 1);
 
   const Extent whole{0, int(ceil_div(y.target, kPatchRows * g.y.dilation)),
@@ -63,9 +64,11 @@ bool in_tiles(Launch& launch, const Geometry& g, const Filtering<S>& pass) {
   extent.planes =
       alone ? 1 : int(lesser(kTileThreads / (extent.spans * extent.bands), ceil_div(planes, launch.processors())));
   const auto tile_of = [&](Extent e) {
-    return Tile<S>(source, e.planes, e.bands * kPatchRows + kernel.y - 1, e.spans * kSpan<S> + filter_pitch);
+    return Tile<S>(source, e.planes, e.bands * kPatchRows + kernel.y - 1, e.spans * kSpan<S> + filter_width);
   };
-  const auto bytes = [&](Extent e) { return (tile_of(e).size() + e.planes * kernel.y * filter_pitch) * sizeof(S); };
+  const auto bytes = [&](Extent e) {
+    return (tile_of(e).size() + e.planes * kernel.y * filter_pitch + kSlack<S>)*sizeof(S);
+  };
   if (!shrink(extent, whole, bytes)) return false;
 
   const Tiling tiling(target, extent.bands * kPatchRows, extent.spans * kSpan<S>);
@@ -111,7 +114,7 @@ bool in_tiles(Launch& launch, const Geometry& g, const Summing<S>& pass) {
   };
   const auto threads = [&](Extent e) { return e.planes * bands(e) * patch_rows * spans; };
   const auto bytes = [&](Extent e) {
-    return greater((grad_tile(e).size() + input_tile(e).size()) * sizeof(S), threads(e) * sizeof(Patch<S>));
+    return greater((grad_tile(e).size() + input_tile(e).size() + kSlack<S>)*sizeof(S), threads(e) * sizeof(Patch<S>));
   };
   extent.planes = int(lesser(groups / bands(extent), g.batch));
   if (!shrink(extent, whole, bytes)) return false;
@@ -121,7 +124,7 @@ bool in_tiles(Launch& launch, const Geometry& g, const Summing<S>& pass) {
   const Partials<S> partials(launch, g, units, g.channels);
   const TilePartials<S> kernel{.input = input,
                                .grad = grad,
-                               .partials = partials.weight,
+                               .partials = partials.rows,
                                .input_tile = input_tile(extent),
                                .grad_tile = grad_tile(extent),
                                .tiling = tiling,
@@ -140,7 +143,7 @@ bool in_tiles(Launch& launch, const Geometry& g, const Summing<S>& pass) {
                                .units = units};
   launch.blocks(kernel, g.channels * partials.slices, bytes(extent));
   if (pass.bias.data) partials.sum_bias(launch, g, pass.grad);
-  partials.finish(launch, g, pass);
+  partials.finish(launch, pass);
   return true;
 }
 

@@ -1,5 +1,5 @@
 // Dynamic convolution's entry points.
-#include "dynamic_conv1d.h"
+#include "dynamic_conv1d_fused.h"
 #include "ops/dynamic_conv1d/arguments.h"
 #include "partials.h"
 
@@ -64,8 +64,39 @@ bool weight_gradient(Launch& launch, const Geometry& g, Scalars<S> grad, Scalars
     }
     launch.blocks(Kernel{g, access(grad), access(input), sums, row_blocks, slices, copies, heads, runs},
                   ceil_div(heads * slices * row_blocks, kItems));
-    if (g.shared) finish_sums(launch, static_cast<const S*>(sums.data), slices * parts, result, taps);
+    if (g.shared) finish_sums(launch, static_cast<S*>(sums.data), slices * parts, Totals<S>{result, taps});
     return access(input).kWidth > 1;
+  });
+}
+
+// Shallow heads would leave half the lanes idle.
+bool fuses(const Geometry& g, const BackwardArguments& arguments) {
+  const bool fills_lanes = g.depth > kRun / 2 * kOwnChannels && g.depth <= kColumns * kOwnChannels;
+  return arguments.grad_input && arguments.grad_weight && !g.shared && fills_lanes && g.depth % kOwnChannels == 0;
+}
+
+void both_gradients(Launch& launch, const Geometry& g, const BackwardArguments& arguments) {
+  const int lanes = power_of_two(g.depth / kOwnChannels, kColumns);
+  const Index heads = g.batch * g.heads, head_blocks = ceil_div(heads, kColumns / lanes);
+  // A run starts on the input's first row.
+  const Index first_row = -round_up(greater(-g.shift, 0), kRun), end_row = g.steps + g.shift + g.taps - 1;
+  const auto start = [&](auto feature, auto weight) {
+    using T = decltype(feature);
+    using W = decltype(weight);
+    const BothGradients<T, W> kernel{.g = g,
+                                     .grad = {static_cast<T*>(arguments.grad_output.data)},
+                                     .input = {static_cast<T*>(arguments.input.data)},
+                                     .grad_input = {static_cast<T*>(arguments.grad_input.data)},
+                                     .weight = {static_cast<W*>(arguments.weight.data)},
+                                     .grad_weight = {static_cast<W*>(arguments.grad_weight.data)},
+                                     .lanes = lanes,
+                                     .head_blocks = head_blocks,
+                                     .heads = heads,
+                                     .first_row = first_row};
+    launch.blocks(kernel, head_blocks * ceil_div(end_row - first_row, kRuns * kRun));
+  };
+  with_element(arguments.input.dtype, [&](auto feature) {
+    arguments.weight.dtype == ACCELOPS_FLOAT32 ? start(feature, float{}) : start(feature, feature);
   });
 }
 
@@ -79,6 +110,10 @@ const char* forward(Launch& launch, const ForwardArguments& arguments) {
 template <class S>
 const char* backward(Launch& launch, const BackwardArguments& arguments) {
   const Geometry g = geometry(arguments);
+  if (sizeof(S) == 4 && fuses(g, arguments) && launch.chooses("fused_gradients", true)) {
+    both_gradients(launch, g, arguments);
+    return "dynamic_conv1d_backward_fused";
+  }
   const auto grad = scalars<S>(arguments.grad_output);
   bool vectors = false;
   if (arguments.grad_weight) {

@@ -161,8 +161,25 @@ struct GeneralBand : PerThread {
   }
 };
 
+// Sums each of eight rows over eight lanes, and gives lane r the totals of row r. The lanes trade halves of what they
+// have left, which takes seven shuffles for eight values.
+template <class S, int N>
+DEVICE Array<S, N> trade(Array<Array<S, N>, kRun>& rows) {
+  UNROLLED(round, 3) {
+    const int half = kRun / 2 >> round;
+    const bool upper = threadIdx.x & half;
+    UNROLLED(r, kRun / 2)
+      UNROLLED(i, N) {
+        if (r >= half) continue;
+        const S low = rows[r][i], high = rows[r + half][i];
+        rows[r][i] = (upper ? high : low) + shuffle_xor(upper ? low : high, half);
+      }
+  }
+  return rows[0];
+}
+
 // The weight's gradient. Eight lanes share a run of one head and eight rows of its reach. Each forms all 64 dot
-// products over its own channels, and they then trade halves until every lane has one row's totals.
+// products over its own channels, and ends with one row's totals.
 //
 // With shared weights they go on through their slice of all runs and samples first, and leave partial sums.
 template <class V>
@@ -170,12 +187,12 @@ struct BandGradient {
   using S = typename V::Sum;
   static constexpr int kThreads = 128, kBlocks = 2, kLanes = kRun;
   // Those whose gradients are loaded at once, as registers allow.
-  static constexpr int kSteps = V::kWidth == 8 || sizeof(S) == 8 ? kRun / 2 : kRun;
+  static constexpr int kSteps = V::kWidth == 4 ? kRun : kRun / 2;
   using Dots = Array<Array<S, kRun>, kRun>;  // by row, and by step
 
   Geometry g;
   V grad, input;
-  Scalars<S> result;  // with shared weights, (H, K, slices, the steps in a run)
+  Scalars<S> result;  // with shared weights, (slices, the steps in a run, H, K)
   Count row_blocks, slices, copies;
   Index heads, runs;
 
@@ -188,16 +205,17 @@ struct BandGradient {
     for (Index unit = slice; head < heads && unit < runs * copies; unit += slices) {
       Index run = unit;
       const Index sample = copies.peel(run);
-      add_run(dots, first_step(run), first_row, (sample * heads + head) * g.depth, lane);
+      reread(*this).add_run(dots, first_step(run), first_row, (sample * heads + head) * g.depth, lane);
     }
-    const Array<S, kRun> totals = trade(dots, lane);
+    const Array<S, kRun> totals = trade(dots);
+    if (head < heads) reread(*this).store(totals, head, slice, first_row + lane);
+  }
 
-    // Neighbouring lanes have neighbouring taps.
-    if (head >= heads) return;
-    const Index step = g.shared ? 0 : first_step(slice), tap = first_row + lane, parts = lesser(g.steps, kRun);
-    const Index origin =
-        g.shared ? ((head * g.taps + tap) * slices + slice) * parts : step * g.step_stride + head * g.taps + tap;
-    const Index stride = g.shared ? 1 - slices * parts : g.step_stride - 1;  // a step on, and a tap back
+  // Neighbouring lanes have neighbouring taps.
+  DEVICE void store(const Array<S, kRun>& totals, Index head, Index slice, Index tap) const {
+    const Index step = g.shared ? 0 : first_step(slice);
+    const Index origin = ((g.shared ? slice * lesser(g.steps, kRun) : step) * heads + head) * g.taps + tap;
+    const Index stride = heads * g.taps - 1;  // a step on, and a tap back
     const int first = at_most(tap - g.taps + 1, kRun), end = at_most(lesser(tap + 1, g.steps - step), kRun);
     result.template typed<1>([&](auto elements) {
       auto cursor = elements + origin;
@@ -216,12 +234,12 @@ struct BandGradient {
     const int steps = at_most(g.steps - step, kRun), low = at_most(-row, kRun), high = at_most(g.inputs - row, kRun);
 #pragma unroll 1
     for (Index channel = lane * V::kWidth; low < high && channel < g.depth; channel += kLanes * V::kWidth) {
-      const auto inputs = load_rows<kRun>(input + (row * g.row + first_channel + channel), g.row, low, high);
+      const auto inputs = load_rows<kRun>(input + (row * g.row + first_channel + channel), g.row, afresh(low), high);
       UNROLLED(part, kRun / kSteps) {
         const int first = part * kSteps;
         if (first >= steps) continue;
         const V top = grad + ((step + first) * g.row + first_channel + channel);
-        const auto grads = load_rows<kSteps>(top, g.row, 0, steps - first);
+        const auto grads = load_rows<kSteps>(top, g.row, 0, afresh(steps) - first);
         UNROLLED(i, V::kWidth)
           UNROLLED(j, kRun)
             UNROLLED(r, kSteps) {
@@ -233,20 +251,6 @@ struct BandGradient {
     if (g.shared && steps < kRun)
       UNROLLED(j, kRun)
         UNROLLED(r, kRun) dots[j][r] = r < steps ? dots[j][r] : 0;
-  }
-
-  static DEVICE Array<S, kRun> trade(Dots& dots, int lane) {
-    UNROLLED(round, 3) {
-      const int half = kRun / 2 >> round;
-      const bool upper = lane & half;
-      UNROLLED(j, kRun / 2)
-        UNROLLED(r, kRun) {
-          if (j >= half) continue;
-          const S low = dots[j][r], high = dots[j + half][r];
-          dots[j][r] = (upper ? high : low) + shuffle_xor(upper ? low : high, half);
-        }
-    }
-    return dots[0];
   }
 };
 
