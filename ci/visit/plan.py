@@ -87,7 +87,7 @@ class Plan:
     def _bench(self, kind: str, *options: str) -> Iterator[Job]:
         for op, suite in self.suites.items():
             rows = [row.name for row in suite.rows]
-            selection = "--op", op, "--dtype", "float16", "float32", "--row", *rows
+            selection = "--op", op, "--dtype", "float32", "float16", "--row", *rows
             job = self._accelops(f"{kind}-{op}", "bench", *options, *selection)
             job.weight = len(rows) + 1  # Starting takes about as long as a row.
             yield job
