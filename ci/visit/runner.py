@@ -1,5 +1,6 @@
 """Running the steps. Each has a share of the time that is left, so what one does not use goes to the later ones."""
 
+import math
 import os
 import re
 import signal
@@ -19,9 +20,12 @@ _ALARM = re.compile(r"^(MISMATCH |ERROR |========= (Invalid|Error|Program hit)|\
 class _Process:
     def __init__(self, job: Job, seconds: float, threads: int, results: Results) -> None:
         """`timeout` ends the job's children too, and does so even if the visit itself has been killed."""
-        command = ["timeout", f"--kill-after={_GRACE}", f"{seconds:.1f}", *job.command]
-        if "verify" in job.command and "--json" in job.command:  # It then reports the cases that it has finished.
-            command += ["--timeout", f"{seconds - 1.5 * _GRACE:.1f}"]
+        command = list(job.command)
+        if "verify" in command and "--json" in command:
+            # With a limit of its own, it reports the cases that it has finished. That starts only after its imports.
+            command += ["--timeout", f"{seconds - _GRACE:.1f}"]
+            seconds += 2 * _GRACE
+        command = ["timeout", f"--kill-after={_GRACE}", f"{seconds:.1f}", *command]
         environment = os.environ | {"OMP_NUM_THREADS": str(threads), "PYTHONUNBUFFERED": "1"} | job.environment
         self.job, self.limit, self.started = job, seconds, time.monotonic()
         self.log = results.work / f"{job.name}.log"
@@ -47,33 +51,41 @@ class _Process:
 
 
 def run_steps(steps: Sequence[Step], deadline: float, at_once: int, results: Results) -> None:
-    for place, step in enumerate(steps):
-        end = _part(deadline, step.share, sum(each.share for each in steps[place:]))
-        jobs = [job for job in step.jobs if job.status != "SKIPPED"]
-        if not step.alone:
-            run_jobs(jobs, end, at_once, results)
-            continue
-        for index, job in enumerate(jobs):
-            # A job may take time from the less valuable ones after it, but not all of theirs.
-            others = sum(each.weight for each in jobs[index + 1 :])
-            run_jobs([job], _part(end, 2 * job.weight, 2 * job.weight + others), 1, results)
+    """Time that is left goes first to the jobs that did not finish, and only then to the optional ones."""
+    required = [step for step in steps if step.share]
+    for place, step in enumerate(required):
+        _run_step(step, _part(deadline, step.share, sum(each.share for each in required[place:])), at_once, results)
+    for step in [*required, *(step for step in steps if not step.share)]:
+        _run_step(step, deadline, at_once, results)
+
+
+def _run_step(step: Step, deadline: float, at_once: int, results: Results) -> None:
+    jobs = [job for job in step.jobs if job.status in ("not run", "cut off")]
+    if not step.alone:
+        return run_jobs(jobs, deadline, at_once, results)
+    for index, job in enumerate(jobs):
+        # A job may take time from the less valuable ones after it, but not all of theirs.
+        others = sum(each.weight for each in jobs[index + 1 :])
+        run_jobs([job], _part(deadline, 2 * job.weight, 2 * job.weight + others), 1, results)
 
 
 def _part(deadline: float, share: int, shares: int) -> float:
     """When this share of the time that is left will have passed. It is long enough to start a job, if any is."""
     now = time.monotonic()
-    return min(now + max((deadline - now) * share / shares, 3 * _GRACE), deadline) if shares else deadline
+    return min(now + max((deadline - now) * share / shares, 3 * _GRACE), deadline)
 
 
 def run_jobs(jobs: Sequence[Job], deadline: float, at_once: int, results: Results) -> None:
     threads = max(len(os.sched_getaffinity(0)) // max(min(at_once, len(jobs)), 1), 1)
     waiting = list(jobs)
     running: list[_Process] = []
-    saved = -_SAVE_EVERY
+    saved = -math.inf
     try:
         while True:
             while waiting and len(running) < at_once and (seconds := deadline - time.monotonic()) > 2 * _GRACE:
-                running.append(_Process(waiting.pop(0), seconds, threads, results))
+                job = waiting.pop(0)
+                if seconds > 1.5 * (job.seconds + _GRACE):  # A second try replaces the first's results.
+                    running.append(_Process(job, seconds, threads, results))
             if not running:
                 return
             if time.monotonic() > saved + _SAVE_EVERY:

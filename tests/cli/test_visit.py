@@ -36,11 +36,16 @@ def visit(monkeypatch, tmp_path):
 def test_a_slow_job_costs_neither_its_neighbours_nor_the_later_steps(visit, tmp_path):
     checks = {"check-slow": "echo so far; sleep 60", "check-quick": "true"}
     timings = {"time-slow": "sleep 60", "time-quick": "true"}
-    code, statuses = visit(6, (1, False, checks), (3, True, timings), (2, False, {"last": "true"}))
+    code, statuses = visit(4, (1, False, checks), (3, True, timings), (2, False, {"last": "true"}))
     assert code == 2
     assert [name for name, status in statuses.items() if status != "passed"] == ["check-slow", "time-slow"]
     assert "VISIT_JOBS='check-slow time-slow'" in (tmp_path / "summary.txt").read_text()
     assert zipfile.ZipFile(tmp_path / "reports.zip").read("check-slow.log") == b"so far\n"
+
+
+def test_a_job_that_was_cut_off_gets_the_time_that_the_others_leave(visit):
+    steps = (1, False, {"first": "sleep 1"}), (99, False, {"second": "true"})
+    assert visit(30, *steps) == (0, {"first": "passed", "second": "passed"})
 
 
 @pytest.mark.parametrize(
