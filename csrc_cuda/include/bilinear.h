@@ -24,6 +24,17 @@ constexpr bool kUnrollsRounds = false;
 constexpr bool kUnrollsRounds = true;
 #endif
 
+// AMD's scheduler would wait for one corner and use it, to have its registers for the next. So each word of each corner
+// passes through an empty instruction that needs all four loads.
+template <class Bits>
+DEVICE void arrive_together([[maybe_unused]] Array<Bits, 4>& pixels) {
+#ifdef __HIP__
+  UNROLLED(i, int(sizeof(Bits)) / 4) {
+    asm("" : "+v"(pixels[0].words[i]), "+v"(pixels[1].words[i]), "+v"(pixels[2].words[i]), "+v"(pixels[3].words[i]));
+  }
+#endif
+}
+
 // The channels of a tuned lane in the backward pass, whatever their dtype: their sums are one such atomic.
 constexpr int kGradientWidth = 4;
 
@@ -57,6 +68,7 @@ struct Cell {
     const Array<I, 4> indices = corners(map, origin);
     Array<typename V::Bits, 4> pixels;
     UNROLLED(c, 4) pixels[c] = (input + indices[c]).load_if(reads(c));
+    if constexpr (V::kWidth > 1) arrive_together(pixels);
     return pixels;
   }
 };
@@ -165,14 +177,16 @@ struct Sample : BySlot<Sites, 0> {
         UNROLLED(i, V::kWidth) add_product(sums[i], weights[c], pixels[c][i]);
       }
     };
-    const auto visit = [&](Round round, const Tap<S>& tap) {
+    const auto take_turns = [&](Round round, const Tap<S>& tap) {
       this->template each_turn<kUnrolledTurns>(Cell<I>::of(tap), tap.weights(), 0, round.turns, this->lanes(), add);
     };
     constexpr int kUsualTaps = Base::Path::kTuned && kUnrollsRounds ? Sites::kUsualTaps : 0;
     if (kUsualTaps && this->sites.taps == kUsualTaps) {
-      this->template each_round<kUsualTaps>(slot, visit);
+      this->template each_round<kUsualTaps>(slot, [&](Round round, const Tap<S>& tap) {
+        round.turns == 1 ? add(Cell<I>::of(tap), tap.weights()) : take_turns(round, tap);  // all lanes have a lone tap
+      });
     } else {
-      this->each_round(slot, visit);
+      this->each_round(slot, take_turns);
     }
     return sums;
   }
