@@ -72,12 +72,12 @@ def count(bench: Bench, backend: costs.Counting, build: Build, listings: Path | 
         except BaseException as error:  # The emulator's C++ is the caller, and would lose it.
             outcomes.append(error)
 
-    control = backend.control(bench.operator)
-    usual, control.before_counting = control.before_counting, execute
-    try:
-        records = costs.count(bench, backend)
-    finally:
-        control.before_counting = usual
+    with backend.counting(bench.operator) as control:
+        usual, control.before_counting = control.before_counting, execute
+        try:
+            records = costs.count(bench, backend)
+        finally:
+            control.before_counting = usual
 
     launches = [launch for record in records for launch in record["launches"]]
     for launch in launches:

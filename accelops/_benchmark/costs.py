@@ -1,7 +1,7 @@
 """Counting one row of an operator on an emulator, against the bytes that any kernel must move."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Protocol, runtime_checkable
 
@@ -19,6 +19,8 @@ _ENOUGH_ELEMENTS = 2**19  # of a row's first operand. Further samples of the bat
 
 
 class _Control(Protocol):
+    before_counting: Callable[[Launch], None]
+
     def counting(self, multiprocessors: int) -> AbstractContextManager[list[Launch]]: ...
 
 
@@ -26,7 +28,7 @@ class _Control(Protocol):
 class Counting(Choosing, Protocol):
     """A backend that can count."""
 
-    def control(self, operator: Declaration) -> _Control: ...
+    def counting(self, operator: Declaration) -> AbstractContextManager[_Control]: ...
 
 
 def counted_part(bench: Bench) -> tuple[Case, int]:
@@ -43,18 +45,18 @@ def counted_part(bench: Bench) -> tuple[Case, int]:
 
 def count(bench: Bench, backend: Counting, choices: bool = False) -> list[Record]:
     """A record for each pass alone. With `choices`, those of each choice that the row meets follow, flipped."""
-    with backend.choosing() as met:
-        records = [record | {"flipped": None} for record in _count_passes(bench, backend)]
-    for name in met if choices else ():
-        with backend.choosing(name):
-            records += [record | {"flipped": name} for record in _count_passes(bench, backend)]
+    with backend.counting(bench.operator) as control:
+        with backend.choosing() as met:
+            records = [record | {"flipped": None} for record in _count_passes(bench, control)]
+        for name in met if choices else ():
+            with backend.choosing(name):
+                records += [record | {"flipped": name} for record in _count_passes(bench, control)]
     return records
 
 
-def _count_passes(bench: Bench, backend: Counting) -> list[Record]:
+def _count_passes(bench: Bench, control: _Control) -> list[Record]:
     part, multiprocessors = counted_part(bench)
     sample = bench.sample(part)
-    control = backend.control(bench.operator)
     passes = Passes(bench.operator.suite.timed or bench.operator, sample, differentiable=True)
     records: list[Record] = []
 

@@ -132,16 +132,35 @@ class _Emulated(Gpu):
             with super().checking(operator, device):
                 yield
             return
-        control = self.control(operator)
+        control = self._control(operator)
         control.checks(None if os.environ.get("ACCELOPS_EMULATOR_CHECKS") else "strict")
         try:
             yield
         finally:
             control.checks(None)
 
-    def control(self, operator: Declaration) -> Control:
-        library = self.user_library(operator, self.device) if operator.sources else self.library(self.device)
-        assert isinstance(library, _Poisoning)
+    @contextmanager
+    def counting(self, operator: Declaration) -> Iterator[Control]:
+        """Inside it, the operator runs on a library whose launches this control can count."""
+        if operator.sources:
+            yield self._control(operator)
+            return
+        usual, self._library = self._library, self._counting_library
+        try:
+            yield self._counting_library.control
+        finally:
+            self._library = usual
+
+    @cached_property
+    def _counting_library(self) -> _Poisoning:
+        from ..builder._cache import cached  # ninja is slow to import
+        from ._target import counting_target
+
+        return _Poisoning(*cached([counting_target(self.name, self.warp, self.headers)]))
+
+    def _control(self, operator: Declaration) -> Control:
+        library = self.user_library(operator, self.device)
+        assert isinstance(library, _Watched)
         return library.control
 
     def current(self, device: torch.device) -> AbstractContextManager[object]:

@@ -119,3 +119,12 @@ def target(name: str, warp: int, headers: str, sanitize: Sequence[str] = (), roo
     parts = dict.fromkeys(sorted((root / "csrc_emulator").glob("*.cpp")), (*compiler, *_optimised()))
     manifest = facts() | {"architectures": [f"warps of {warp}"]}
     return Target(f"libaccelops_{name}.so", kernels | parts, compiler, "a C++17 compiler (set CXX)", manifest)
+
+
+def counting_target(name: str, warp: int, headers: str) -> Target:
+    """accelops' own kernels with their loops unrolled, as on a GPU."""
+    usual = target(name, warp, headers)
+    return usual._replace(
+        library=f"libaccelops_counting-{name}.so",
+        compilers={source: (*command, "-DEMULATED_FOR_COUNTS") for source, command in usual.compilers.items()},
+    )

@@ -9,7 +9,11 @@
 #include "reader.h"
 
 // An array stays in registers only if every loop over it is unrolled.
+#ifdef EMULATED_FOR_COUNTS  // The counters must see which turns a lane skips. It takes GCC three times as long.
+#define UNROLLED(i, count) _Pragma("GCC unroll 64") for (int i = 0; i < (count); ++i)
+#else
 #define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+#endif
 
 namespace accelops {
 

@@ -73,10 +73,7 @@ class Warp {
       const auto what = [] { return "only some lanes of a warp reached a shuffle or a vote, and not this one"; };
       finding(worker_, what, leader.site);
     }
-    if (Counter* const counter = worker_.run->counter) {
-      if (members == alive_) counter->settle(first_, lanes_);
-      if (leader.offer.kind == Exchange::kShuffle) counter->note_shuffle(leader.offer.bytes, worker_.run->warp);
-    }
+    if (Counter* const counter = worker_.run->counter) count(*counter, leader, members);
     const uint64_t votes = leader.offer.kind == Exchange::kBallot ? offering(1, members) : 0;
     ++worker_.time;
     for (uint64_t rest = members; rest; rest &= rest - 1) {
@@ -89,6 +86,15 @@ class Warp {
       worker_.states[first_ + lane] = State::kReady;
       --worker_.exchanging;
     }
+  }
+
+  // The groups of lanes that meet in one round at one place, each with its own mask, are one instruction.
+  void count(Counter& counter, const Thread& leader, uint64_t members) {
+    const bool is_new = !answered_ || !is_the_same(leader.site, last_site_);
+    if (is_new && leader.offer.kind == Exchange::kShuffle) counter.note_shuffle(leader.offer.bytes, worker_.run->warp);
+    last_site_ = leader.site;
+    answered_ |= members;
+    if (answered_ == alive_) counter.settle(first_, lanes_);
   }
 
   uint64_t offering(uint64_t value, uint64_t lanes) const {
@@ -107,7 +113,8 @@ class Warp {
   Worker& worker_;
   const unsigned first_, lanes_;
   Thread* const threads_;
-  uint64_t waiting_ = 0, alive_ = 0;
+  uint64_t waiting_ = 0, alive_ = 0, answered_ = 0;
+  Site last_site_ = {};
   bool yielded_ = false;
 };
 

@@ -85,6 +85,11 @@ def test_each_warp_pays_for_a_sector_that_it_shares(launch, backend):
 
 
 @one_emulator
+def test_the_halves_of_a_warp_shuffle_in_one_instruction(launch):
+    assert launch("half_warps", 0).counts.shuffles == 1
+
+
+@one_emulator
 def test_a_launch_is_named_with_its_shape(launch):
     assert launch("strided_read", 1)[:3] == ("strided_read", (2, 1, 1), (64, 1, 1))
 

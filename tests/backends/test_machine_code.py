@@ -167,11 +167,11 @@ def test_nvccs_code_stores_what_the_emulator_does(build, case, dtype, monkeypatc
     operator = OPERATORS[name]
     case = named(operator, f"{case}-exact")
     backend = backends.KNOWN["cuda-emulated"]
-    control = backend.control(operator)
     ran = []
-    monkeypatch.setattr(control, "before_counting", lambda it: ran.append(run_all(build.program(it.kernel), it)))
-    with backends.using(backend), backend.choosing(), control.counting() as launches:
-        output = as_users_call(operator, case)(*drawn(operator, case, dtype, seed=0)[1:])
+    with backends.using(backend), backend.choosing(), backend.counting(operator) as control:
+        monkeypatch.setattr(control, "before_counting", lambda it: ran.append(run_all(build.program(it.kernel), it)))
+        with control.counting() as launches:
+            output = as_users_call(operator, case)(*drawn(operator, case, dtype, seed=0)[1:])
     assert len(ran) == len(launches)
     found = bytearray(stored(ran[-1], output.data_ptr(), output.numel(), output.itemsize))
     torch.testing.assert_close(torch.frombuffer(found, dtype=dtype), output.flatten(), rtol=0, atol=0)

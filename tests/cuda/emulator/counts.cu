@@ -111,6 +111,8 @@ KERNEL(shuffles, 1, 64) {
   y[threadIdx.x] = narrow + __shfl_xor_sync(0xffffffff, double(narrow), 1);
 }
 
+KERNEL(half_warps, 1, 32) { y[threadIdx.x] = __shfl_down_sync(0xffffu << (threadIdx.x & 16), x[threadIdx.x], 1, 16); }
+
 extern "C" __attribute__((visibility("default"))) void run_memset(const float*, float* y, int step) {
   cudaDeviceProp device;
   cudaGetDeviceProperties(&device, 0);
