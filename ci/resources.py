@@ -28,10 +28,12 @@ _REQUIRED = {
     r"Narrow<Vectors<": "load16 store8",
     r"(GatherLists|Band)<.*Vectors<": "load16 store16",
     r"BandGradient<.*Vectors<": "load16",
-    r"(TiledVolume|TiledGather|TileFilter|StripFilter|StripGradients)<": "load16 store16 tile16",
+    r"(TileFilter|StripFilter|StripGradients)<": "load16 store16 tile16",
     r"TilePartials<": "load16 tile16",
     r"BothGradients<|ChannelsLastFilter<float, Stencil<float, 4,": "load16 store16",
-    r"(TiledVolume|TiledGather|TileFilter|TilePartials)<float": "load8",
+    r"(TileFilter|TilePartials)<float": "load8",
+    r"Tiled(Volume|Gather)<float": "load16 store16",
+    r"Tiled(Volume|Gather)<B?Float16": "load8 store8",
 }
 _TUNED_FOR = "gfx942"
 _MOST_SERIAL = 2  # one load may well need another's result, as an index

@@ -85,15 +85,15 @@ FAULTS = {
         ("correlation", "window", "a kernel wrote outside its output"),
     ),
     "overrun of shared memory": (
-        ("correlation.cu", "(tile1.size() + tile2.size())", "(tile1.size() + tile2.size() - PLANTED)"),
+        ("correlation.cu", "tasks, Kernel::kBytes)", "tasks, Kernel::kBytes >> PLANTED)"),
         ("correlation", "pwc", "past the end of the block's shared memory"),
     ),
     "unwritten shared memory": (
-        ("lattice.h", "int item = thread;", "int item = thread + PLANTED * blockDim.x;"),
+        ("correlation_staging.h", "item = fresh_thread()", "item = fresh_thread() + PLANTED"),
         ("correlation", "pwc", r"output\[.*\] is nan"),
     ),
     "misaligned vector load": (
-        ("lattice.h", "left % kSpan<S> == 0", "(PLANTED || left % kSpan<S> == 0)"),
+        ("correlation_maps.h", "return lowest.x &", "return PLANTED ? 0 : lowest.x &"),
         ("correlation", "aligned-rows-odd-shift", "a 16-byte access is misaligned"),
     ),
     "one row of the grid": (

@@ -23,14 +23,24 @@ struct Geometry {
   Index batch;
   Count channels;
   PatchAxis y, x;
+};
 
-  DEVICE Index at(Index plane, Index row, Index column) const { return (plane * y.size + row) * x.size + column; }
+// An input, which is contiguous or channels-last.
+template <class S>
+struct Features {
+  Scalars<S> tensor;
+  Index plane, pixel;  // strides
+
+  DEVICE S at(const Geometry& g, Index sample, Index channel, Index y, Index x) const {
+    return tensor[sample * g.channels * g.y.size * g.x.size + channel * plane + (y * g.x.size + x) * pixel];
+  }
 };
 
 template <class S>
 struct GeneralVolume : PerThread {
   Geometry g;
-  Scalars<S> input1, input2, output;
+  Features<S> input1, input2;
+  Scalars<S> output;
 
   DEVICE void operator()(Index element) const {
     Index sample = element;
@@ -43,8 +53,8 @@ struct GeneralVolume : PerThread {
       each_tap(g.x, wo, [&](Index, Index x) {
         if (!within(y + dy, g.y.size) || !within(x + dx, g.x.size)) return;
         S part = 0;
-        for (Index plane = sample * g.channels; plane < (sample + 1) * g.channels; ++plane) {
-          add_product(part, input1[g.at(plane, y, x)], input2[g.at(plane, y + dy, x + dx)]);
+        for (Index channel = 0; channel < g.channels; ++channel) {
+          add_product(part, input1.at(g, sample, channel, y, x), input2.at(g, sample, channel, y + dy, x + dx));
         }
         sum += part;
       });
@@ -56,14 +66,16 @@ struct GeneralVolume : PerThread {
 template <class S>
 struct GeneralGather : PerThread {
   Geometry g;
-  Scalars<S> grad, other, result;
+  Scalars<S> grad;
+  Features<S> other;
+  Scalars<S> result;
   bool second;
 
   DEVICE void operator()(Index element) const {
-    Index plane = element;
-    const Index x = g.x.size.peel(plane);
-    const Index y = g.y.size.peel(plane);
-    const Index sample = g.channels.quotient(plane);
+    Index sample = element;
+    const Index x = g.x.size.peel(sample);
+    const Index y = g.y.size.peel(sample);
+    const Index channel = g.channels.peel(sample);
     const Range ps = g.y.overlapping(y, second), qs = g.x.overlapping(x, second);
     const int sign = second ? -1 : 1;
     S sum = 0;
@@ -71,7 +83,7 @@ struct GeneralGather : PerThread {
       for (Index q = qs.begin; q < qs.end; ++q) {
         const Index other_y = y + sign * g.y.shift(p), other_x = x + sign * g.x.shift(q);
         const Index rows = ((sample * g.y.patch + p) * g.x.patch + q) * g.y.outputs;
-        const S value = other[g.at(plane, other_y, other_x)];
+        const S value = other.at(g, sample, channel, other_y, other_x);
         each_reader(g.y, second ? other_y : y, [&](Index, Index ho) {
           each_reader(g.x, second ? other_x : x,
                       [&](Index, Index wo) { add_product(sum, grad[(rows + ho) * g.x.outputs + wo], value); });

@@ -1,163 +1,264 @@
-// Correlation with a window of one pixel, from shared-memory tiles of the maps' lattices.
+// Correlation by multiply-adds, from tiles in shared memory.
 //
-// A thread owns a span of pixels and nine displacements along a row. Their products need only the span and eight more
-// pixels of the second map, so it loads three vectors for 36 multiply-adds. Larger patches go nine by nine.
+// A thread owns a quad of pixels in each of a few rows, and a chunk of displacements along the row. All their products
+// read one row of the shifted map, of which the thread needs only its quad and the chunk's reach. Reading shared memory
+// is what limits these kernels, so a thread holds as many sums as its registers allow.
 #pragma once
 
-#include "lattice.h"
+#include "correlation_staging.h"
 
 namespace accelops::correlation {
 
-constexpr int kSteps = 9;  // displacements along a row at once: a radius of 4, as in PWC-Net
-constexpr int kSpans = 8;  // in a tile's row: 128 bytes, which is each bank once
+constexpr int kQuadsAcross = 8;  // in a tile's row: 128 bytes of floats, which is each bank once
 
-template <class S>
-constexpr int kColumns = kSpans * kSpan<S>;
-template <class S>
-constexpr int kReach = kSpan<S> + kSteps - 1;  // the pixels that a thread reads
-template <class S>
-constexpr int kPitch = kColumns<S> + kSteps - 1;
-
-// The displacements, numbered from the one that reaches furthest up and left.
-struct Patch {
-  Point size;
-  Point lowest;  // the shift of displacement 0
-  int lead;      // idle displacements before it, where they make the tile start on a whole span
-  int band;      // rows of displacements that share a tile
-
-  template <class S>
-  static Patch make(Point size, Point lowest, int most_band) {
-    const int lead = (lowest.x % kSpan<S> + kSpan<S>) % kSpan<S>;
-    return {size, lowest, size.x + lead <= kSteps ? lead : 0, even_size(size.y, most_band)};
-  }
-
-  // A shift at which a tile starts. Steps of nine leave some tile unaligned.
-  int left() const { return size.x > kSteps ? 1 : lowest.x - lead; }
-};
-
-// Forward. A block has a tile's threads once for each row of displacements, and walks the channels in chunks.
-template <class S>
+// Forward. The tiles cover the second map. A thread has one row of it, and the rows of the first map that meet it at
+// `kOwn` displacements. A block has `kLayers` threads for each quad, and walks the channels in chunks.
+template <class T, int Dilation>
 struct TiledVolume {
-  static constexpr int kRows = hardware::kVolumeRows, kChannels = hardware::kVolumeChannels;
-  static constexpr int kThreads = kSpans * kRows * kSteps, kBlocks = 2, kBatch = 8;
-  using Sums = Array<Span<S>, kSteps>;
+  using S = typename Vectors<T>::Sum;
+  static constexpr bool kIsDouble = sizeof(S) == 8;
+  static constexpr int kSteps = Dilation == 1 ? 9 : 21;  // PWC-Net's patch, and FlowNetC's
+  static constexpr int kOwn = kIsDouble ? 1 : Dilation == 1 ? 3 : 2;
+  static constexpr int kLayers = Dilation == 1 ? 3 : 2, kBand = kLayers * kOwn;
+  static constexpr int kAcross = kQuadsAcross * Dilation, kRows = 8 / Dilation, kColumns = kAcross * kQuad;
+  static constexpr int kChannels = kIsDouble ? 8 : hardware::kVolumeChannels;
+  static constexpr int kThreads = kAcross * kRows * kLayers, kBlocks = 2;
 
-  Lattice<S> input1, input2, output;
-  Tile<S> tile1, tile2;
-  Tiling tiling;  // of the output
-  Patch patch;
-  Point stride;
-  Count bands, chunks;
-  Index channels;
+  static constexpr Holds kHolds = Dilation == 1 ? Holds::kPixels : Holds::kEveryOtherPixel;
+  using First = Stage<S, kChannels, kRows + kBand - 1, kColumns, 2, kHolds>;
+  using Second = Stage<S, kChannels, kRows, kColumns + (kSteps - 1) * Dilation, 2, kHolds>;
+  static constexpr int kBytes = (First::kSize + Second::kSize) * sizeof(S);
+  using Sums = Array<Array<Quad<S>, kSteps>, kOwn>;
 
-  DEVICE void operator()(Index task) const {
-    const int q = int(chunks.peel(task)) * kSteps - patch.lead;
-    const int first_p = int(bands.peel(task)) * patch.band;
-    const Point corner = tiling.peel(task);
-    const Point corner1{corner.y * stride.y, corner.x * stride.x};
-    const Point corner2 = input2.moved(corner1, patch.lowest.y + first_p, patch.lowest.x + q);
-    const Index sample = task;
-    const int column = threadIdx.x % kSpans * kSpan<S>, row = threadIdx.x / kSpans % kRows;
-    const int p = threadIdx.x / (kSpans * kRows);
-    const bool overlaps = within(input2.moved(corner2, row + p, 0).y, input2.height);
+  Volume<S, kSteps, Dilation> v;
 
-    S *const first = shared<S>(), *const second = first + tile1.size();
+  static Index bands(int patch_rows) { return ceil_div(patch_rows, kBand); }
+
+  DEVICE void operator()(Index whole_task) const {
+    int task = int(whole_task);
+    const Chunk chunk = v.patch.chunk(v.chunks.peel(task));
+    const int band = v.bands.peel(task) * kBand;
+    const Site site = v.sites[task];
+    const View<S> input1 = v.input1.view(site), input2 = v.input2.view(site);
+    const Point corner1{site.corner.y - v.patch.lowest.y - band - (kBand - 1), site.corner.x};
+    const Point corner2{site.corner.y, site.corner.x + chunk.left};
+
+    const int phase = threadIdx.x / kQuadsAcross % Dilation, column = threadIdx.x % kQuadsAcross * kQuad * Dilation;
+    const int row = threadIdx.x / kAcross % kRows, layer = threadIdx.x / (kAcross * kRows) * kOwn;
+    const int lowest_row = row + kBand - 1 - layer;  // of the first tile, at the thread's first displacement
+    const bool has_results = site.corner.y + row < site.size.y && band + layer < v.patch.size.y;
+    const bool has_products = has_results && within(corner1.y + lowest_row, site.size.y + kOwn - 1);
+
+    S *const first = shared<S>(), *const second = first + First::kSize;
+    const bool overlaps = corner1.y < site.size.y && corner1.y + kRows + kBand - 1 > 0;
     Sums sums{};
-    for (Index channel = 0; channel < channels; channel += kChannels) {
+    for (int channel = 0; overlaps && channel < v.channels; channel += kChannels) {
       if (channel) __syncthreads();  // the last chunk has been read
-      const Index plane = sample * channels + channel, left = channels - channel;
-      // From opposite ends of the block, so that few threads wait for memory twice.
-      tile1.template stage<kBatch>(first, input1, plane, 1, left, corner1, blockDim.x - 1 - threadIdx.x);
-      tile2.template stage<kBatch>(second, input2, plane, 1, left, corner2);
+      First::template fill<T>(first, input1, channel, v.channels, corner1);
+      Second::template fill<T>(second, input2, channel, v.channels, corner2);
       __syncthreads();
-      if (overlaps) add_chunk(sums, first + row * kColumns<S> + column, second + (row + p) * kPitch<S> + column);
+      if (!has_products) continue;
+      add_products(sums, first + First::at(0, lowest_row, column + phase), second + Second::at(0, row, column + phase),
+                   lesser(v.channels - channel, kChannels));
     }
-    if (first_p + p >= patch.size.y) return;
-    const Index plane = (sample * patch.size.y + first_p + p) * patch.size.x + q;
-    output.write(plane, output.moved(corner, row, column), output.area(), -q, patch.size.x - q, sums);
+    if constexpr (Dilation == 2) interleave(sums, phase);
+    if (has_results)
+      reread(*this).write(sums, site, chunk, band + layer,
+                          {corner1.y + lowest_row, corner1.x + column + phase * kQuad});
   }
 
-  DEVICE void add_chunk(Sums& sums, const S* first, const S* second) const {
-#pragma unroll 4
-    for (int channel = 0; channel < kChannels; ++channel) {
-      const auto own = load_tile<kSpan<S>>(first + channel * kRows * kColumns<S>);
-      const auto others = load_tile<kReach<S>>(second + channel * tile2.area());
-      UNROLLED(k, kSteps)
-        UNROLLED(i, kSpan<S>) add_product(sums[k][i], own[i], others[k + i]);
-    }
-  }
-};
-
-// Backward, as a gather: one input's gradient is the other input, shifted and weighted by `grad`. A thread sums a span
-// in several channels, and holds a row of displacements' weights in registers meanwhile.
-//
-// For the second input the patch is mirrored, and each weight belongs to the shifted pixel rather than to the thread's.
-template <class S, bool Second>
-struct TiledGather {
-  static constexpr int kRows = 8, kOwn = hardware::kGatherChannels, kChannels = 2 * kOwn;
-  static constexpr int kThreads = kSpans * kRows * 2, kBlocks = 3, kBatch = 8;
-  static constexpr int kWeightPitch = Second ? kPitch<S> : kColumns<S>, kWeights = kSteps * kRows * kWeightPitch;
-  static constexpr int kMostBand = (hardware::kTileBytes / sizeof(S) - kWeights) / (kChannels * kPitch<S>)-kRows + 1;
-  using Sums = Array<Span<S>, kOwn>;
-
-  Lattice<S> grad, other, result;
-  Tile<S> weight_tile, tile;
-  Tiling tiling;  // of `grad`
-  Patch patch;
-  Point stride;
-  Count chunks;
-  Index channels;
-
-  DEVICE void operator()(Index task) const {
-    const Index channel = chunks.peel(task) * kChannels;
-    const Point corner = tiling.peel(task);
-    const Point corner_in{corner.y * stride.y, corner.x * stride.x};
-    const Index sample = task, plane = sample * channels + channel;
-    const int column = threadIdx.x % kSpans * kSpan<S>, row = threadIdx.x / kSpans % kRows;
-    const int own = threadIdx.x / (kSpans * kRows) * kOwn;
-
-    S* const weights = shared<S>() + tile.size();
-    Sums sums{};
-    for (int q = -patch.lead; q < patch.size.x; q += kSteps) {
-      for (int p = 0, next_in_band = 0; p < patch.size.y; ++p) {
-        const int in_band = next_in_band;
-        next_in_band = in_band + 1 < patch.band ? in_band + 1 : 0;
-        const Point shift{patch.lowest.y + p, patch.lowest.x + q}, shifted = grad.moved(corner, shift.y, shift.x);
-        __syncthreads();  // the last row's tiles have been read
-        if (in_band == 0) {
-          const Point start = other.moved(corner_in, shift.y, shift.x);
-          tile.template stage<kBatch>(shared<S>(), other, plane, 1, channels - channel, start);
-        }
-        if (shifted.y >= grad.height || grad.moved(shifted, kRows - 1, 0).y < 0) continue;
-        stage_weights(weights, sample, p, greater(q, 0), Second ? shifted : corner);
-        __syncthreads();
-        add_row(sums, q, weights + (lesser(q, 0) * kRows + row) * kWeightPitch + column,
-                shared<S>() + own * tile.area() + (row + in_band) * kPitch<S> + column);
+  static DEVICE void add_products(Sums& sums, const S* first, const S* second, int channels) {
+#pragma unroll 1
+    for (int channel = 0; channel < channels; ++channel) {
+      const auto others = load_tile<kQuad + kSteps - 1>(second + channel * Second::kPlane);
+      UNROLLED(r, kOwn) {
+        const auto own = load_tile<kQuad>(first + channel * First::kPlane - First::at(0, r, 0));
+        UNROLLED(k, kSteps) add_quad(sums[r][k], own, &others[k]);
       }
     }
-    result.write(plane + own, result.moved(corner_in, row, column), result.area(), 0,
-                 at_most(channels - channel - own, kOwn), sums);
   }
 
-  DEVICE void stage_weights(S* weights, Index sample, int p, int q, Point corner) const {
-    const Index planes = Index(patch.size.y) * patch.size.x, first = Index(p) * patch.size.x + q;
-    weight_tile.template stage<kSteps>(weights, grad, sample * planes + (Second ? planes - 1 - first : first),
-                                       Second ? -1 : 1, patch.size.x - q, corner);
-  }
-
-  DEVICE void add_row(Sums& sums, int q, const S* staged, const S* pixels) const {
-    Array<Span<S>, kSteps> weights;
-    UNROLLED(k, kSteps) {
-      const int skew = Second ? k : 0, odd = skew % kSpan<S>;
-      const S* const first = staged + k * kRows * kWeightPitch + skew - odd;
-      const Span<S> low = load_tile<kSpan<S>>(first), high = odd ? load_tile<kSpan<S>>(first + kSpan<S>) : low;
-      UNROLLED(i, kSpan<S>) weights[k][i] = odd + i < kSpan<S> ? low[(odd + i) % kSpan<S>] : high[(odd + i) % kSpan<S>];
-    }
-    UNROLLED(c, kOwn) {
-      const auto others = load_tile<kReach<S>>(pixels + c * tile.area());
+  // Two threads have the even and the odd ones of eight pixels. They swap, so that each can store four neighbours.
+  static DEVICE void interleave(Sums& sums, bool odd) {
+    UNROLLED(r, kOwn) {
       UNROLLED(k, kSteps) {
-        if (!within(q + k, patch.size.x)) continue;  // even a weight of zero would spread a NaN
-        UNROLLED(i, kSpan<S>) add_product(sums[c][i], weights[k][i], others[k + i]);
+        const Quad<S> own = sums[r][k];
+        UNROLLED(i, 2) {
+          const S got = shuffle_xor(odd ? own[i] : own[i + 2], kQuadsAcross);
+          sums[r][k][2 * i] = odd ? got : own[i];
+          sums[r][k][2 * i + 1] = odd ? own[i + 2] : got;
+        }
+      }
+    }
+  }
+
+  // As many rows of the first map meet padding as of the second. So a row that lies outside wraps round to one of
+  // those, and gives it its zeros.
+  DEVICE void write(Sums& sums, const Site& site, const Chunk& chunk, int p, Point pixel) const {
+    const View<S> output = v.output.view(site);
+    UNROLLED(r, kOwn) {
+      int y = pixel.y - r;
+      if (!within(y, site.size.y)) {
+        y = (y % site.size.y + site.size.y) % site.size.y;
+        sums[r] = {};
+      }
+      const Offset plane = Offset(p + r) * v.patch.size.x + chunk.first;
+      if (p + r < v.patch.size.y) output.template write<T>(plane, {y, pixel.x}, chunk.wanted, sums[r]);
+    }
+  }
+};
+
+// Backward. A thread sums `kOwn` rows of a quad in `kDepth` channels. For each row of the other map it loads the
+// weights straight into registers, in requests that it shares with the threads of the other channels.
+//
+// Threads are `kOwn` rows apart, so at any time they read only every `kOwn`th row, and a tile holds only those.
+template <class T, int Dilation>
+struct TiledGather {
+  using S = typename Vectors<T>::Sum;
+  static constexpr bool kIsDouble = sizeof(S) == 8;
+  static constexpr int kSteps = Dilation == 1 ? 9 : 11, kReach = kQuad + (kSteps - 1) * Dilation;
+  static constexpr int kOwn = kIsDouble ? 1 : 2, kChannels = hardware::kGatherChannels * (kIsDouble ? 2 : 4);
+  static constexpr int kLayers = 2 * Dilation, kDepth = kChannels / kLayers;
+  static constexpr int kDown = 8 / Dilation, kRows = kDown * kOwn, kColumns = kQuadsAcross * kQuad;
+  static constexpr int kTurns = Dilation == 1 ? 5 : 6;  // the rows that a thread reads from one tile
+  static constexpr int kThreads = kQuadsAcross * kLayers * kDown, kBlocks = 2;
+
+  using Other = Stage<S, kChannels, kDown + kTurns - 1, kColumns + kReach - kQuad, 2, Holds::kPixels>;
+  static constexpr int kBytes = Other::kSize * sizeof(S);
+  using Share = Gather<S, kSteps, Dilation>;
+  using Sums = Array<Array<Quad<S>, kDepth>, kOwn>;
+  using Weights = Array<Array<Quad<S>, kSteps>, kOwn>;
+
+  // What the running thread owns.
+  struct Part {
+    int channel;
+    Point pixel;
+    const S* tile;
+
+    DEVICE explicit Part(const Share& g) {
+      const unsigned thread = fresh_thread();
+      const int column = thread % kQuadsAcross * kQuad, down = thread / (kQuadsAcross * kLayers);
+      channel = thread / kQuadsAcross % kLayers * kDepth;
+      pixel = {g.corner.y + down * kOwn, g.corner.x + column};
+      tile = shared<S>() + Other::at(channel, down, column);
+    }
+  };
+
+  Gathers<S, kSteps, Dilation> gathers;
+
+  DEVICE void operator()(Index task) const {
+    const Share g = gathers.share(int(task), kChannels);
+    const int reach = g.patch.size.y + kOwn - 1;  // the rows that a thread reads
+
+    Sums sums{};
+    for (int index = 0; index < g.patch.chunks(); ++index) {
+      const Chunk chunk = g.patch.chunk(index);
+      for (int start = 0; start < reach; start = next_start(start, reach)) {
+        __syncthreads();  // the last tile has been read
+        const Point corner{g.corner.y + g.patch.lowest.y + start, g.corner.x + chunk.left};
+        Other::template fill<T>(shared<S>(), g.other, 0, g.channels, corner, kOwn);
+        __syncthreads();
+        if (g.other.has(Part(g).pixel)) add_tile(sums, g, chunk, start);
+      }
+    }
+    write(reread(*this).gathers.share(int(task), kChannels), sums);
+  }
+
+  // The tiles of the even rows come first, and then those of the odd rows.
+  static DEVICE int next_start(int start, int reach) {
+    if (start + kTurns * kOwn < reach) return start + kTurns * kOwn;
+    return start % kOwn + 1 < kOwn ? start % kOwn + 1 : reach;
+  }
+
+  // Each way of loading has a loop of its own, in which the weights stay in the registers that they were loaded into.
+  static DEVICE void add_tile(Sums& sums, const Share& g, const Chunk& chunk, int start) {
+    if constexpr (!kIsDouble) {
+      if (g.weights.quads != Quads::kNone) {
+        return g.shifted ? add_rows<Dilation>(sums, g, chunk, start) : add_rows<0>(sums, g, chunk, start);
+      }
+    }
+    add_rows<kSingly>(sums, g, chunk, start);
+  }
+
+  // Each displacement's weights lie `Shift` columns further into a quad, or else they are loaded singly.
+  static constexpr int kSingly = -1;
+
+  template <int Shift>
+  static DEVICE void add_rows(Sums& sums, const Share& g, const Chunk& chunk, int start) {
+    const int end = lesser(start + kTurns * kOwn, g.patch.size.y + kOwn - 1);
+#pragma unroll 1
+    for (int p = start; p < end; p += kOwn) {
+      const Point pixel = Part(g).pixel;
+      if (!within(pixel.y + g.patch.lowest.y + p, g.other.size.y)) continue;
+      Quad<unsigned> columns;
+      UNROLLED(i, kQuad) columns[i] = g.weighted(chunk, pixel.x + i);
+      Weights weights;
+      UNROLLED(r, kOwn) {
+        const bool meets = within(p - r, g.patch.size.y) && pixel.y + r < g.other.size.y;
+        const Offset first = g.weight_at(p - r, chunk.first, {pixel.y + r, pixel.x}), stride = fresh(g.weights.plane);
+        Quad<unsigned> present;
+        UNROLLED(i, kQuad) present[i] = meets ? columns[i] : 0;
+        UNROLLED(k, kSteps) weights[r][k] = load_weights<Shift>(g.weights, first + k * stride, k, present);
+      }
+      keep_order();  // or it would wait for the loads one by one
+      add_products(sums, weights, Part(g).tile + Other::at(0, unsigned(p - start) / kOwn, 0));
+    }
+  }
+
+  // Weights that straddle two aligned quads take two loads, each of which is as narrow as it can be.
+  template <int Shift>
+  static DEVICE Quad<S> load_weights(const View<S>& map, Offset place, int k, const Quad<unsigned>& present) {
+    Quad<S> weights;
+    const auto load = [&](auto width, int first) {
+      constexpr int kWidth = decltype(width)::value;
+      const auto bits = (map.tensor.template as<T, kWidth>() + (place + first * (Shift == kSingly ? map.column : 1)))
+                            .load_if(present[greater(first, 0)] >> k & 1);
+      UNROLLED(i, kWidth) {
+        if (within(first + i, kQuad)) weights[first + i] = bits[i];
+      }
+    };
+    if constexpr (Shift == kSingly) {
+      UNROLLED(i, kQuad) load(Constant<1>(), i);
+    } else {
+      const int skew = k * Shift % kQuad;
+      if (skew < 2) load(Constant<4>(), -skew);
+      if (skew == 1) load(Constant<1>(), 3);
+      if (skew == 2)
+        UNROLLED(i, 2) load(Constant<2>(), 2 * i);
+      if (skew == 3) load(Constant<1>(), 0);
+      if (skew == 3) load(Constant<4>(), 1);
+    }
+    return weights;
+  }
+
+  static DEVICE void add_products(Sums& sums, const Weights& weights, const S* tile) {
+    UNROLLED(c, kDepth) {
+      const auto others = load_tile<kReach>(tile + c * Other::kPlane);
+      UNROLLED(k, kSteps) {
+        UNROLLED(r, kOwn) add_quad(sums[r][c], weights[r][k], &others[k * Dilation]);
+      }
+    }
+  }
+
+  static DEVICE void write(const Share& g, const Sums& sums) {
+    const Part part(g);
+    const int channel = part.channel;
+    const Point pixel = part.pixel;
+    UNROLLED(r, kOwn)
+      g.result.template write<T>(channel, {pixel.y + r, pixel.x}, bits_between(0, g.channels - channel), sums[r]);
+    Array<uint64_t, kOwn> nans{};
+    UNROLLED(r, kOwn) {
+      UNROLLED(n, kDepth * kQuad) {
+        const S sum = sums[r][n / kQuad][n % kQuad];
+        nans[r] |= uint64_t(sum != sum) << n;
+      }
+    }
+#pragma unroll 1
+    for (int r = 0; r < kOwn; ++r) {
+      uint64_t rest = r ? nans[kOwn - 1] : nans[0];
+#pragma unroll 1
+      for (int n = 0; rest; ++n, rest >>= 1) {
+        if (rest & 1) g.mend(channel + n / kQuad, {pixel.y + r, pixel.x + n % kQuad});
       }
     }
   }
