@@ -16,8 +16,8 @@ struct Flat {
   // Room for a range of this length, wherever it begins.
   static constexpr Index capacity(Index length) { return round_up(length, kAlign) + kAlign; }
 
-  DEVICE int head() const { return lesser(int(-begin & (kAlign - 1)), length); }
-  DEVICE int tail() const { return length - (length - head()) % kAlign; }
+  DEVICE int head() const { return lesser(-int(begin & (kAlign - 1)) & (kAlign - 1), length); }
+  DEVICE int tail() const { return length - ((length - head()) & (kAlign - 1)); }
 
   // The first threads each take one of the elements before and after the whole vectors.
   DEVICE int edge() const {
@@ -56,7 +56,7 @@ struct Flat {
 
   DEVICE void read(const Scalars<S>& tensor) const {
     constexpr int kBatch = 8;
-    const S loose = edge() < length ? tensor[begin + edge()] : 0;
+    const S loose = tensor.at_if(begin + edge(), edge() < length);
     tensor.typed([&](auto vectors) {
       constexpr int kWidth = decltype(vectors)::kWidth, kStep = Threads * kWidth;
 #pragma unroll 1
@@ -75,7 +75,7 @@ struct Flat {
   DEVICE void write(const Scalars<S>& tensor) const {
     tensor.typed([&](auto vectors) {
       constexpr int kWidth = decltype(vectors)::kWidth;
-#pragma unroll 2
+#pragma unroll 1
       for (int at = head() + threadIdx.x * kWidth; at < tail(); at += Threads * kWidth) {
         (vectors + (begin + at)).store_bits(take(vectors, tile + at));
       }

@@ -78,7 +78,7 @@ CASES = [
         case("channels-last-dilated", (1, 27, 9, 22), stride=(2, 3), padding=(5, 2), dilation=2, layout="permuted"),
         case("channels-last-strided", (2, 6, 9, 10), multiplier=2, stride=2, padding=1, layout="permuted"),
         case("channels-last-9x9-multiplier", (3, 19, 12, 30), (9, 16), 2, padding=(4, 7), layout="permuted"),
-        case("channels-last-9x9-strided", (20, 72, 7, 10), 9, stride=(3, 4), padding=4, layout="permuted"),
+        case("channels-last-9x9-strided", (5, 72, 7, 10), 9, stride=(3, 4), padding=4, layout="permuted"),
         case(
             "channels-last-sparse",
             (2, 40, 12, 9),
@@ -88,6 +88,7 @@ CASES = [
             padding=(3, 9),
             layout="permuted",
         ),
+        case("channels-last-many-channels", (1, 2100, 2, 1), (8, 1), padding=(4, 0), layout="permuted"),
         case("sliced", (2, 10, 7, 19), padding=1, layout="sliced"),
         case("sliced-to-channels-last", (2, 10, 7, 9), stride=2, layout="sliced", channels_last=True),
         case("expanded", (3, 10, 7, 9), padding=1, layout="expanded"),
@@ -97,6 +98,10 @@ CASES = [
         case("convnext-nhwc", (2, 96, 56, 56), 7, padding=3, layout="permuted"),
         case("replknet", (1, 16, 56, 56), 31, padding=15).replace(large=True),
     ),
+    # A GPU has other kernels for some of the gradients than for all three.
+    case("derivatives-strided", (1, 3, 9, 7), stride=2, padding=1).replace(derivatives=True),
+    case("derivatives-5x5-strided", (1, 3, 8, 9), 5, stride=2, padding=2).replace(derivatives=True),
+    case("derivatives-channels-last", (1, 4, 5, 9), (2, 8), padding=(0, 3), layout="permuted").replace(derivatives=True),
     *(
         case(name + "-bias" * bias, extent, bias=bias, stride=stride, padding=padding)
         for name, (extent, stride, padding) in (MOBILE | _SMALL_MOBILE).items()

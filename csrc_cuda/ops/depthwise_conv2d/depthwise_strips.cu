@@ -7,6 +7,8 @@
 namespace accelops::depthwise_conv2d {
 namespace {
 
+constexpr Index kMostStrips = 1 << 30;  // of all planes, so that an int counts them
+
 // Calls body(kernel, stride) for the windows of MobileNets and ConvNeXt. float64 has no registers for the larger ones.
 template <class S, class Body>
 bool with_window(const Geometry& g, Body body) {
@@ -54,6 +56,7 @@ std::optional<Sized<S, K, Down, Up>> lay_out(const Geometry& g, bool mirrored, I
     planes *= 2;
   }
   tallest = even_size(runs, tallest);
+  if (g.batch * g.channels * ceil_div(runs, tallest) >= kMostStrips) return {};
   const Shape strips{.source = {int(y.source), int(x.source)},
                      .padding = {int(y.padding), int(x.padding)},
                      .height = int(y.target),
@@ -62,7 +65,10 @@ std::optional<Sized<S, K, Down, Up>> lay_out(const Geometry& g, bool mirrored, I
                      .team = kStripThreads / planes,
                      .lead = lead,
                      .rows = tallest * kRun,
+                     .planes = planes,
                      .target_tile = int(source(planes, tallest)),
+                     .source_pitch = int(x.source * sizeof(S)),
+                     .target_pitch = int(x.target * sizeof(S)),
                      .count = ceil_div(runs, tallest)};
   return {{strips, Index(bytes(planes, tallest))}};
 }
@@ -75,8 +81,8 @@ bool filter(Launch& launch, const Geometry& g, const Filtering<S>& pass) {
   if (!layout) return false;
   const auto& strips = layout->strips;
   launch.blocks(StripFilter<S, K, Down, Up>{strips, pass.source, pass.weight, pass.bias, pass.target, pass.mirrored,
-                                            g.channels, planes},
-                ceil_div(planes, strips.planes()) * strips.count, layout->bytes);
+                                            Index(g.channels), int(planes)},
+                ceil_div(planes, strips.planes) * strips.count, layout->bytes);
   return true;
 }
 
@@ -97,7 +103,7 @@ bool in_strips(Launch& launch, const Geometry& g, const Summing<S>& pass, const 
     using Kernel = StripGradients<S, K, kStride>;
     const auto layout = lay_out<S, K, 1, kStride>(g, true, g.channels);
     if (!layout) return false;
-    const int planes = layout->strips.planes();
+    const int planes = layout->strips.planes;
     const Index groups = ceil_div(g.channels, planes), units = g.batch * layout->strips.count;
     const Partials<S> partials(launch, g, units, groups);
     const Kernel gradients{.strips = layout->strips,
@@ -108,8 +114,8 @@ bool in_strips(Launch& launch, const Geometry& g, const Summing<S>& pass, const 
                            .partials = partials.rows,
                            .for_bias = pass.bias.data != nullptr,
                            .slices = partials.slices,
-                           .units = units,
-                           .channels = g.channels};
+                           .units = int(units),
+                           .channels = int(g.channels)};
     const Index totals = Kernel::kScratch + planes * Kernel::kSums;
     launch.blocks(gradients, groups * partials.slices, greater(layout->bytes, totals * Index(sizeof(S))));
     partials.finish(launch, pass);

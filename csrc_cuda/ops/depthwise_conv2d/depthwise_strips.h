@@ -30,11 +30,12 @@ struct Strips {
   SmallCount columns, team;  // both are multiples of `Up`, so that all of a thread's columns have the same taps
   int lead;                  // rows before the target's first, which put every run's windows on a source row
   int rows;                  // of a strip
+  int planes;                // of a strip, each with a team
   int target_tile;
-  Count count;
+  int source_pitch, target_pitch;  // in bytes
+  SmallCount count;
 
   static ANYWHERE constexpr int reach(int rows) { return ((rows - 1) * Down + K - 1) / Up + 1; }
-  ANYWHERE int planes() const { return kStripThreads / team; }
   DEVICE int plane() const { return team.quotient(threadIdx.x); }
   DEVICE int source_row(int row) const { return (row * Down - padding.y) / Up; }
 
@@ -43,11 +44,11 @@ struct Strips {
     Rows<S> source, target;
   };
 
-  DEVICE Strip strip(Index index, Index first_plane, int planes) const {
-    const int top = int(index) * rows - lead, above = source_row(top);
+  DEVICE Strip strip(int index, int first_plane, int present) const {
+    const int top = index * rows - lead, above = source_row(top);
     const auto flat = [&](Point size, int first, int end, S* tile) {
-      const Index begin = (first_plane * size.y + first) * size.x;
-      const int length = ((planes - 1) * size.y + greater(lesser(end, size.y) - first, 0)) * size.x;
+      const Index begin = (Index(first_plane) * size.y + first) * size.x;
+      const int length = ((present - 1) * size.y + greater(lesser(end, size.y) - first, 0)) * size.x;
       return Rows<S>{begin, length, tile + (begin & (kAlign - 1))};
     };
     const int first_source = greater(above, 0), first_target = greater(top, 0);
@@ -64,7 +65,7 @@ struct Strips {
   // Calls body(row, x, pixels) for this thread's runs. `pixels` is the run's first in the target's tile.
   template <class Body>
   DEVICE void each_run(const Strip& strip, Body body) const {
-    const int runs = (lesser(rows, height - strip.top) + kRun - 1) / kRun;
+    const int runs = unsigned(lesser(rows, height - strip.top) + kRun - 1) / kRun;
 #pragma unroll 1
     for (int item = threadIdx.x & (team - 1); item < runs * columns; item += team) {
       int run = item;
@@ -96,7 +97,10 @@ struct Strips {
     const int top = source_row(row), left = (x * Down - padding.x + first_tap()) / Up;
     const S* line = strip.source.tile + (plane() * source.y + top - strip.first_source) * source.x + left;
     const S* lines[reach(kRun)];
-    UNROLLED(s, reach(kRun)) lines[s] = within(top + s, source.y) ? line + s * source.x : shared<S>();
+    UNROLLED(s, reach(kRun)) {
+      lines[s] = has_source(top, s) ? line : shared<S>();
+      line = below(line, source_pitch);
+    }
     UNROLLED(j, kTaps) {
       if (!within(left + j, source.x) || first_tap() + j * Up >= K) continue;
       S values[reach(kRun)];
@@ -105,13 +109,29 @@ struct Strips {
       UNROLLED(s, reach(kRun))
         UNROLLED(i, K) {
           const int distance = s * Up - i, r = distance / Down;
-          if (distance >= 0 && distance % Down == 0 && r < kRun) body(r, i, j, values[s], within(first + s, source.y));
+          if (distance >= 0 && distance % Down == 0 && r < kRun) body(r, i, j, values[s], has_source(first, s));
         }
     }
   }
 
-  // Whether the target has this pixel of a run.
-  DEVICE bool has(int row, int r) const { return r < height - row && (Up == 1 || r || row >= 0); }
+  // Whether the source has this row of a run's reach. The padding is less than a kernel.
+  DEVICE bool has_source(int top, int s) const { return s < source.y - top && (s * Up >= K || s >= -top); }
+
+  // Calls body(r, pixel) for those of a run's pixels that the target has.
+  template <class Body>
+  DEVICE void each_pixel(int row, S* pixel, Body body) const {
+    const int present = afresh(height - row);
+    UNROLLED(r, kRun) {
+      if (r < present && (Up == 1 || r || row >= 0)) body(r, *pixel);
+      pixel = below(pixel, target_pitch);
+    }
+  }
+
+  // With a pitch in elements, nvcc takes three instructions for each row.
+  template <class T>
+  static DEVICE T* below(T* pixel, int pitch) {
+    return (T*)((const char*)pixel + pitch);
+  }
 };
 
 // The output or, with the kernel mirrored, the input's gradient.
@@ -121,16 +141,17 @@ struct StripFilter {
   Strips<S, K, Down, Up> strips;
   Scalars<S> source, weight, bias, target;
   bool mirrored;
-  Count channels;
-  Index planes;
+  SmallCount channels;
+  int planes;
 
   DEVICE void operator()(Index task) const {
-    const Index index = strips.count.peel(task);
-    const Index first = task * strips.planes();
-    const auto strip = strips.strip(index, first, int(lesser(planes - first, strips.planes())));
-    Index plane = first + strips.plane();
+    int group = int(task);
+    const int index = strips.count.peel(group);
+    const int first = group * strips.planes;
+    const auto strip = strips.strip(index, first, lesser(planes - first, strips.planes));
+    int plane = first + strips.plane();
     const bool live = plane < planes;
-    const Index channel = channels.peel(plane);
+    const int channel = channels.peel(plane);
 
     const auto weights = strips.taps_of(weight, channel, mirrored);
     const S start = bias.at_if(channel, bias.data);
@@ -142,9 +163,7 @@ struct StripFilter {
         UNROLLED(r, kRun) sums[r] = start;
         strips.each_product(strip, row, x,
                             [&](int r, int i, int j, S value, bool) { add_product(sums[r], weights[i][j], value); });
-        UNROLLED(r, kRun) {
-          if (strips.has(row, r)) pixels[r * strips.width] = sums[r];
-        }
+        strips.each_pixel(row, pixels, [&](int r, S& pixel) { pixel = sums[r]; });
       });
     }
     __syncthreads();
@@ -166,18 +185,19 @@ struct StripGradients {
   Scalars<S> grad, input, weight, grad_input;  // the last two may be left out
   PartialRows<S> partials;
   bool for_bias;
-  Count slices;
-  Index units, channels;  // a unit is one strip of one sample
+  SmallCount slices;
+  int units, channels;  // a unit is one strip of one sample
 
   DEVICE void operator()(Index task) const {
-    const Index slice = slices.peel(task);
-    const Index first = task * strips.planes();
-    const int planes = int(lesser(channels - first, strips.planes()));
+    int group = int(task);
+    const int slice = slices.peel(group);
+    const int first = group * strips.planes;
+    const int planes = lesser(channels - first, strips.planes);
     Taps weights{}, sums{};
     S total = 0;
     if (grad_input.data) weights = strips.taps_of(weight, first + lesser(strips.plane(), planes - 1), true);
 #pragma unroll 1
-    for (Index unit = slice; unit < units; unit += slices) {
+    for (int unit = slice; unit < units; unit += slices) {
       const Strip strip = reread(*this).read(unit, first, afresh(planes));
       __syncthreads();
       if (strips.plane() < afresh(planes)) {
@@ -190,9 +210,9 @@ struct StripGradients {
     reread(*this).store(sums, total, slice, first, planes);
   }
 
-  DEVICE Strip read(Index unit, Index first_channel, int planes) const {
-    Index sample = unit;
-    const int index = afresh(int(strips.count.peel(sample)));
+  DEVICE Strip read(int unit, int first_channel, int planes) const {
+    int sample = unit;
+    const int index = afresh(strips.count.peel(sample));
     const Strip strip = strips.strip(index, sample * channels + first_channel, planes);
     strips.read_source(strip, grad);
     strip.target.read(reread(*this).input);
@@ -207,16 +227,13 @@ struct StripGradients {
 
   DEVICE void add_runs(Taps& sums, const Taps& weights, const Strip& strip) const {
     strips.each_run(strip, [&](int row, int x, S* pixels) {
-      S inputs[kRun], results[kRun] = {};
-      UNROLLED(r, kRun) inputs[r] = strips.has(row, r) ? pixels[r * strips.width] : 0;
+      S inputs[kRun] = {}, results[kRun] = {};
+      strips.each_pixel(row, pixels, [&](int r, S pixel) { inputs[r] = pixel; });
       strips.each_product(strip, row, x, [&](int r, int i, int j, S value, bool inside) {
         add_product(results[r], weights[i][j], value);
         if (inside) add_product(sums[i][j], inputs[r], value);  // a zero would still spread a NaN
       });
-      row = afresh(row);
-      UNROLLED(r, kRun) {
-        if (strips.has(row, r)) pixels[r * strips.width] = results[r];
-      }
+      strips.each_pixel(row, pixels, [&](int r, S& pixel) { pixel = results[r]; });
     });
   }
 
@@ -238,7 +255,7 @@ struct StripGradients {
     UNROLLED(i, K)
       UNROLLED(j, K) all[K * K - 1 - (i * K + j)] = j % Up == strips.first_tap() ? sums[i][j / Up] : 0;
     all[K * K] = total;
-    S *const taps = shared<S>() + kScratch, *const biases = taps + strips.planes() * K * K;
+    S *const taps = shared<S>() + kScratch, *const biases = taps + strips.planes * K * K;
     sum_teams(all, strips.team,
               [&](int i, S sum) { *(i < K * K ? taps + strips.plane() * K * K + i : biases + strips.plane()) = sum; });
     __syncthreads();
