@@ -32,7 +32,7 @@ def demangled(symbols: Sequence[str]) -> list[str]:
 
 
 def short_name(symbol: str) -> str:
-    return re.sub(r"\w+::|^void |grid_stride<|\s*>\(.*|\s(?=>)", "", demangled([symbol])[0]).strip()
+    return re.sub(r"\w+::|^void |run_task<|\s*>\(.*|\s(?=>)", "", demangled([symbol])[0]).strip()
 
 
 def code_sizes(cubin: Path) -> dict[str, int]:

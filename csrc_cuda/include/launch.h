@@ -19,7 +19,7 @@ struct Job {
 // A block has one task. Out of a loop over tasks, compilers hoist every argument and mask into registers, and AMD's
 // then spills them.
 template <class Kernel>
-__global__ void ACCELOPS_LAUNCH_BOUNDS(Kernel::kThreads, Kernel::kBlocks) grid_stride(const Job<Kernel> job) {
+__global__ void ACCELOPS_LAUNCH_BOUNDS(Kernel::kThreads, Kernel::kBlocks) run_task(const Job<Kernel> job) {
   const Index task = Index(blockIdx.y) * gridDim.x + blockIdx.x;
   if (task < job.tasks) job.kernel(task);
 }
@@ -94,7 +94,7 @@ class Launch : public LaunchBase {
     call.passes = greater(call.passes, Index(grid.y));
     Job<Kernel> job{kernel, tasks};
     void* arguments[] = {&job};
-    check(cudaLaunchKernel(grid_stride<Kernel>, grid, dim3(threads), arguments, tile_bytes, stream()));
+    check(cudaLaunchKernel(run_task<Kernel>, grid, dim3(threads), arguments, tile_bytes, stream()));
   }
 
   template <class Kernel>

@@ -131,6 +131,23 @@ def test_depthwise_shapes_use_our_kernels_which_skip_the_weight_too(backend):
         assert len(audit.fences) == 2 * (3 - disable)  # two for each tensor that a kernel wrote
 
 
+@pytest.mark.accel("cuda*", "rocm*")
+@pytest.mark.parametrize("name", ["conv2d", "conv_transpose2d"])
+@pytest.mark.parametrize(("dilation", "way"), [(1, "channels_last"), ((1, 200), "general")])
+def test_no_channels_last_map_is_copied_for_a_depthwise_kernel(backend, name, dilation, way):
+    options = {"stride": 2, "padding": (4, 0), "dilation": dilation, "groups": 4}
+    input = torch.randint(-2, 3, (2, 4, 5, 201)).to(backend.device, torch.float32, memory_format=torch.channels_last)
+    inputs = leaves([input, torch.randint(-2, 3, (4, 1, 9, 2)).to(input)])  # too large a kernel for cuDNN
+    expected = getattr(F, name)(*(tensor.cpu() for tensor in inputs), **options).detach()
+    grad = torch.ones_like(expected, device=backend.device, memory_format=torch.channels_last)
+    with torch.autograd.profiler.profile() as profile, audited() as audit:
+        output = getattr(conv2d_gradfix, name)(*inputs, **options)
+        torch.autograd.grad(output, inputs, grad)
+    assert all(kernel.endswith(way) for kernel in audit.kernels), audit.kernels
+    assert "aten::copy_" not in {event.name for event in profile.function_events}
+    assert torch.equal(output.cpu(), expected)
+
+
 @pytest.mark.parametrize("activation", [F.softplus, F.leaky_relu])
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_r1_penalty_reaches_the_weight_by_first_order_convolutions(device, kind, activation):

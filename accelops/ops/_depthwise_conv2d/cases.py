@@ -101,7 +101,9 @@ CASES = [
     # A GPU has other kernels for some of the gradients than for all three.
     case("derivatives-strided", (1, 3, 9, 7), stride=2, padding=1).replace(derivatives=True),
     case("derivatives-5x5-strided", (1, 3, 8, 9), 5, stride=2, padding=2).replace(derivatives=True),
-    case("derivatives-channels-last", (1, 4, 5, 9), (2, 8), padding=(0, 3), layout="permuted").replace(derivatives=True),
+    case("derivatives-channels-last", (1, 4, 5, 9), (2, 8), padding=(0, 3), layout="permuted").replace(
+        derivatives=True
+    ),
     *(
         case(name + "-bias" * bias, extent, bias=bias, stride=stride, padding=padding)
         for name, (extent, stride, padding) in (MOBILE | _SMALL_MOBILE).items()
