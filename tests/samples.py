@@ -4,11 +4,14 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
 
+import accelops
 from accelops._core import backends
+from accelops._core.audit import audit
 from accelops._core.checks import make_plan
 from accelops._core.definition import DTYPES
 from accelops._core.signature import Call
@@ -104,6 +107,21 @@ def assert_agrees_flipped(backend, trial, choice):
     with backend.choosing(choice):
         result, _ = trial.run(backend, backend.device)
     assert result.status == "pass", f"{result.op} {result.case} {result.dtype}, {choice} flipped: {result.message}"
+
+
+class Ran(NamedTuple):
+    kernels: list[str]
+    results: list[torch.Tensor]
+
+
+def correlated(backend, batch=2, channels=16, dtype=torch.float16):
+    """Forward and backward of a small call that suits the matrix units. Its results are exact."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = (batch, 3, 3, 4, 16), *[(batch, channels, 4, 16)] * 2
+    grad, *inputs = (torch.randint(-3, 4, shape, generator=generator).to(backend.device, dtype) for shape in shapes)
+    with backends.using(backend), audit() as record:
+        found = results(accelops.correlation, grad, inputs)
+    return Ran([kernel.partition(":")[2] for kernel in record.kernels], found)
 
 
 def python(*arguments, **environment):

@@ -11,7 +11,14 @@ from typing import Literal, NamedTuple
 
 ACCELOPS = sys.executable, "-m", "accelops"
 _WITH_KERNELS = "dcnv4", "correlation", "ms_deform_attn", "dcnv3", "depthwise_conv2d", "dynamic_conv1d"
-_TESTS = "backends/test_gpu", "core/test_gradients", "ops/test_large", "ops/test_golden", "ops/test_ms_deform_attn"
+_TESTS = (
+    "backends/test_gpu",
+    "backends/test_choices",
+    "core/test_gradients",
+    "ops/test_large",
+    "ops/test_golden",
+    "ops/test_ms_deform_attn",
+)
 
 
 @dataclass

@@ -10,8 +10,9 @@ from collections import Counter
 
 import pytest
 import torch
-from samples import OPERATORS, ROOT, assert_agrees_flipped, named, python
+from samples import OPERATORS, ROOT, assert_agrees_flipped, correlated, named, python
 
+from accelops._core import backends
 from accelops.cli._main import main
 from accelops.testing._parity import Trial
 from accelops_backends.builder import _build
@@ -114,14 +115,17 @@ FAULTS = {
     ),
 }
 
+WRONG_FRAGMENT = "matrix_units.h", "sums = {d.x, d.y,", "sums = {PLANTED ? d.y : d.x, PLANTED ? d.x : d.y,"
+CHANGES = [*(change for change, _ in FAULTS.values()), WRONG_FRAGMENT]
+
 
 @pytest.fixture(scope="module")
 def planted(tmp_path_factory):
     root = tmp_path_factory.mktemp("planted")
     for folder in "csrc_common", "csrc_cuda", "csrc_hip", "csrc_emulator":
         shutil.copytree(ROOT / folder, root / folder)
-    for number, ((name, old, new), _) in enumerate(FAULTS.values(), 1):
-        (path,) = (root / "csrc_cuda").rglob(name)
+    for number, (name, old, new) in enumerate(CHANGES, 1):
+        (path,) = list((root / "csrc_hip").glob(name)) or (root / "csrc_cuda").rglob(name)
         text = path.read_text()
         assert text.count(old) == 1, f"{name} no longer has one {old!r}"
         path.write_text(text.replace(old, new.replace("PLANTED", f"(planted == {number})")))
@@ -144,6 +148,39 @@ def test_a_planted_fault_is_caught(backend, planted, fault):
     result, _ = trial.run(planted, planted.device)
     assert result.status != "pass"
     assert re.search(symptom, result.message), result.message
+
+
+@pytest.fixture
+def wrong_units(planted):
+    """A backend that has not yet met its matrix units, in which two of a fragment's sums have changed places."""
+    library = planted.library(planted.device)
+    ctypes.c_int.in_dll(library.symbols, "planted").value = 1 + CHANGES.index(WRONG_FRAGMENT)
+    return RocmEmulated(library.path)
+
+
+@pytest.mark.accel("rocm-emulated")
+def test_wrong_matrix_units_get_one_warning_and_no_call(backend, wrong_units, monkeypatch):
+    monkeypatch.delenv("ACCELOPS_STRICT")
+    expected = correlated(backends.find("reference")).results
+    with pytest.warns(RuntimeWarning, match="matrix units' correlation in torch.float16 differs") as warned:
+        runs = [correlated(wrong_units), correlated(wrong_units), correlated(wrong_units, dtype=torch.bfloat16)]
+    assert len(warned) == 1
+    for run in runs:
+        assert run.kernels == ["correlation_tiles", "correlation_backward_tiles"]
+        torch.testing.assert_close(run.results, expected, rtol=0, atol=0, check_dtype=False)
+
+
+@pytest.mark.accel("rocm-emulated")
+def test_wrong_matrix_units_fail_strict_mode_and_verify(backend, wrong_units, monkeypatch, command):
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"ACCELOPS_STRICT forbids .* differs from the plain kernel"):
+            correlated(wrong_units)
+    monkeypatch.delenv("ACCELOPS_STRICT")
+    with pytest.warns(RuntimeWarning, match="runs its slower plain kernels"):
+        correlated(wrong_units)
+    monkeypatch.setitem(backends.AVAILABLE, backend.name, wrong_units)
+    selection = "--op", "correlation", "--case", "ragged", "--dtype", "float16"
+    assert command("verify", "--backend", backend.name, *selection)[0] == 1
 
 
 def test_no_emulator_is_built_unless_it_is_named(tmp_path):

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -84,6 +85,33 @@ def test_an_input_that_no_gradient_reads_is_not_copied(device, monkeypatch):
     copied.clear()
     output.backward(torch.ones_like(output))
     assert copied == [output.shape, weight.shape]
+
+
+def copies(call, inputs):
+    """Those of forward and backward, when the output's gradient has the output's layout."""
+    grad_output = torch.ones_like(call(*inputs))
+    results(call, grad_output, inputs)  # A first call may check the matrix units.
+    with torch.autograd.profiler.profile() as profile:
+        results(call, grad_output, inputs)
+    return sum(event.name == "aten::copy_" for event in profile.function_events)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("shape", [(2, 16, 5, 8), (2, 1, 5, 8), (2, 16, 1, 1)], ids=str)
+def test_a_channels_last_call_makes_no_copy(device, dtype, shape):
+    """The last two shapes have both layouts. cuDNN would take a smaller kernel."""
+    features = torch.empty(shape, dtype=dtype, device=device, memory_format=torch.channels_last).fill_(1)
+    weight = features.new_ones(shape[1], 1, 9, 9)
+    assert copies(accelops.correlation, [features, features]) == 0
+    assert copies(partial(accelops.depthwise_conv2d, padding=4), [features, weight]) == 0
+
+
+def test_a_misaligned_channels_last_input_is_copied_and_read_rightly(device):
+    memory = torch.arange(1 + 2 * 5 * 8 * 16, dtype=torch.float32, device=device) % 7
+    misaligned = memory[1:].view(2, 5, 8, 16).permute(0, 3, 1, 2)
+    plain = misaligned.contiguous()
+    assert copies(accelops.correlation, [misaligned, plain]) == 2
+    assert torch.equal(accelops.correlation(misaligned, plain), accelops.correlation(plain, plain))
 
 
 @pytest.mark.parametrize("kernel", [7, 9])
