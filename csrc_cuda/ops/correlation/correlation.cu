@@ -102,7 +102,7 @@ template <class Kernel>
 bool launch_tiles(Launch& launch, const Kernel& kernel, Index tasks) {
   if (tasks > INT_MAX) return false;
   if (Kernel::kBytes > kUsualBytes &&
-      cudaFuncSetAttribute(grid_stride<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize, Kernel::kBytes) !=
+      cudaFuncSetAttribute(run_task<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize, Kernel::kBytes) !=
           cudaSuccess) {
     static_cast<void>(cudaGetLastError());
     return false;
@@ -158,7 +158,7 @@ bool takes_matrix_units(const Launch& launch) {
   const int dtype = int(launch.call.dtype), device = int(launch.call.device);
   if (dtype != ACCELOPS_FLOAT16 && dtype != ACCELOPS_BFLOAT16) return false;
   static thread_local std::map<int, matrix::Dtypes> known;
-  if (!known.count(device)) known[device] = matrix::multiplied(grid_stride<MatrixVolume<1>>, device);
+  if (!known.count(device)) known[device] = matrix::multiplied(run_task<MatrixVolume<1>>, device);
   const bool multiplies = dtype == ACCELOPS_FLOAT16 ? known[device].float16 : known[device].bfloat16;
   return multiplies && launch.chooses("matrix_units", true);
 }
