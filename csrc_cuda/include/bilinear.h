@@ -35,7 +35,7 @@ DEVICE void arrive_together([[maybe_unused]] Array<Bits, 4>& pixels) {
 #endif
 }
 
-// The channels of a tuned lane in the backward pass, whatever their dtype: their sums are one such atomic.
+// The channels of a tuned lane in the backward pass, whatever their dtype. The widest atomic takes as many sums.
 constexpr int kGradientWidth = 4;
 
 // All that a lane needs to find the corners of another's tap.
@@ -183,7 +183,8 @@ struct Sample : BySlot<Sites, 0> {
     constexpr int kUsualTaps = Base::Path::kTuned && kUnrollsRounds ? Sites::kUsualTaps : 0;
     if (kUsualTaps && this->sites.taps == kUsualTaps) {
       this->template each_round<kUsualTaps>(slot, [&](Round round, const Tap<S>& tap) {
-        round.turns == 1 ? add(Cell<I>::of(tap), tap.weights()) : take_turns(round, tap);  // all lanes have a lone tap
+        if (round.turns > 1) return take_turns(round, tap);
+        add(Cell<I>::of(tap), tap.weights());  // the spare lanes have placed this tap too
       });
     } else {
       this->each_round(slot, take_turns);

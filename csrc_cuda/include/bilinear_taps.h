@@ -66,7 +66,7 @@ struct General {
 };
 
 // The path for features of type T whose groups are whole vectors, in tensors that 32 bits can index. A slot's
-// lanes hold `Channels` channels at a time. A group has no more than that, unless these are the most that any hold.
+// lanes hold `Channels` channels at a time. Only with `kMostChannels` may a group have more, which they take in turn.
 template <class T, int Channels>
 struct Tuned {
   using Sum = float;

@@ -20,11 +20,14 @@ namespace accelops::bilinear {
 // Every lane of the warp must take part.
 DEVICE bool any_lane(bool vote) { return __any_sync(0xffffffffu, vote); }
 
+// The largest nearly equal tiles whose taps and gradients fit shared memory.
 struct Tiling {
-  static constexpr int kSide = 16;     // of the part of the map that lies under a tile, at most
-  static constexpr int kHalo = 7;      // rows above and below that: three standard deviations of usual taps
-  static constexpr int kColumns = 32;  // of a window
+  static constexpr int kSide = 16;       // of the part of the map that lies under a tile, at most
+  static constexpr int kHalo = 7;        // rows above and below that: three standard deviations of usual taps
+  static constexpr int kColumns = 32;    // of a window
+  static constexpr int kFewestRows = 4;  // that a wide tile leaves room for
   static constexpr int kMostRows = kSide + 2 * kHalo;
+  static constexpr int kHeadBytes = kMostRows * kColumns * sizeof(unsigned);
   static constexpr int kFewestSlots = 32, kFewestTaps = 4;  // with fewer, too little would be summed on chip
 
   int height;
@@ -36,7 +39,7 @@ struct Tiling {
     constexpr Index kRoom = hardware::kTileBytes - kHeadBytes;
     const Index bytes = Index(sites.taps) * sizeof(uint4) + Index(sites.map.depth) * sizeof(float);
     const int most = sites.taps < kFewestTaps ? 0 : int(kRoom / bytes);
-    width = even_size(sites.x.outputs, lesser(kSide / sites.x.stride, most / 4));
+    width = even_size(sites.x.outputs, lesser(kSide / sites.x.stride, most / kFewestRows));
     height = even_size(sites.y.outputs, lesser(kSide / sites.y.stride, most / width));
     down = ceil_div(sites.y.outputs, height);
     across = ceil_div(sites.x.outputs, width);
@@ -46,8 +49,6 @@ struct Tiling {
   ANYWHERE int slots() const { return height * width; }
   bool pays() const { return slots() >= kFewestSlots; }
   int bytes() const { return kHeadBytes + slots() * slot_bytes; }
-
-  static constexpr int kHeadBytes = kMostRows * kColumns * sizeof(unsigned);
 };
 
 // A window of cells, each with a list of its taps, in shared memory.
@@ -142,6 +143,7 @@ struct TiledGradients : Gradients<Sites> {
     return {top, greater(middle - Tiling::kColumns / 2, -1), greater(bottom - top, 0), heads, records, grads};
   }
 
+  // A place beyond the tile or the output has a copy of a slot inside, which is not live.
   DEVICE Slot slot_in(const Tile& tile, int place) const {
     const int wo = tile.wo + tiling.width.peel(place);
     const int ho = tile.ho + place;
@@ -168,7 +170,8 @@ struct TiledGradients : Gradients<Sites> {
 
   static DEVICE int own_column() { return threadIdx.x / kColumnLanes % Tiling::kColumns; }
 
-  // It goes one row past its band, for the lower corners of the last cell.
+  // It goes one row past its band, for the lower corners of the last cell. The last column of a warp has no neighbour
+  // to pass its right corner to, and adds that itself.
   DEVICE void walk_column(const Window& window, int origin, int channel) const {
     const int lane = threadIdx.x % hardware::kWarp;
     const int column = own_column();
