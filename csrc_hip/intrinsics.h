@@ -61,6 +61,15 @@ __device__ __forceinline__ void write_global(T* address, T value) {
 
 __device__ __forceinline__ void write_shared(uint4* address, uint4 value) { *address = value; }
 
+// The compiler moves no instruction across this.
+__device__ __forceinline__ void keep_order() {
+#if defined(__HIP_DEVICE_COMPILE__) && !defined(EMULATED_WARP)
+#if __has_builtin(__builtin_amdgcn_sched_barrier)
+  __builtin_amdgcn_sched_barrier(0);
+#endif
+#endif
+}
+
 // The same value, of which the compiler then knows nothing. It would keep every earlier comparison with it, each in two
 // scalar registers, rather than make it again.
 __device__ __forceinline__ int afresh(int value) {

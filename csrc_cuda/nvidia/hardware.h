@@ -9,7 +9,6 @@ constexpr int kWarp = 32;  // for device code only: one AMD library serves two w
 constexpr int kTileBytes = 48 * 1024;
 constexpr int kStripBytes = 32 * 1024;  // strips wait on memory, so more blocks should take turns
 
-constexpr int kVolumeRows = 4;       // of correlation's forward tile: a warp then has one row of displacements
 constexpr int kVolumeChannels = 16;  // staged between two barriers
 constexpr int kGatherChannels = 8;   // that a thread of correlation's backward pass sums
 

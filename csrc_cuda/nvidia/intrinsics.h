@@ -64,7 +64,8 @@ __device__ __forceinline__ void* shared_start() {
 #endif
 }
 
-// These two save scalar registers on AMD, whose header explains them. Here they do nothing.
+// These three guide AMD's compiler, and its header explains them. Here they do nothing.
+__device__ __forceinline__ void keep_order() {}
 __device__ __forceinline__ int afresh(int value) { return value; }
 
 template <class Kernel>

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "correlation_registers.h"
-#include "lattice.h"
+#include "point.h"
 
 namespace accelops::correlation {
 

@@ -9,7 +9,7 @@
 
 #include "depthwise_general.h"
 #include "depthwise_stencil.h"
-#include "lattice.h"
+#include "point.h"
 
 namespace accelops::depthwise_conv2d {
 
@@ -87,9 +87,11 @@ class Lines {
   }
 
   DEVICE Line next() {
-    Line line;
-    UNROLLED(i, N) line[i] = V::widen(ahead_[i]);
+    const auto bits = ahead_;
     load();
+    keep_order();  // or float16 is converted between the loads, each time with a wait
+    Line line;
+    UNROLLED(i, N) line[i] = V::widen(bits[i]);
     return line;
   }
 

@@ -4,7 +4,7 @@
 // phases, is tiled as a map of its own, and the kernels know no dilation.
 #pragma once
 
-#include "lattice.h"
+#include "point.h"
 
 namespace accelops::depthwise_conv2d {
 

@@ -8,7 +8,7 @@
 
 #include "depthwise_general.h"
 #include "flat.h"
-#include "lattice.h"
+#include "point.h"
 
 namespace accelops::depthwise_conv2d {
 
