@@ -19,6 +19,8 @@ static_assert(kWarp == __AMDGCN_WAVEFRONT_SIZE, "this architecture's wavefront i
 constexpr int kTileBytes = 32 * 1024;
 constexpr int kStripBytes = 16 * 1024;
 
+constexpr bool kTakesMoreRegisters = false;
+
 constexpr int kVolumeChannels = 8;
 constexpr int kGatherChannels = 4;
 

@@ -9,7 +9,14 @@ constexpr int kWarp = 32;  // for device code only: one AMD library serves two w
 constexpr int kTileBytes = 48 * 1024;
 constexpr int kStripBytes = 32 * 1024;  // strips wait on memory, so more blocks should take turns
 
-constexpr int kVolumeChannels = 16;  // staged between two barriers
+// From Blackwell on, nvcc needs a few more registers for the same code. For launch bounds only.
+#if __CUDA_ARCH__ >= 1000
+constexpr bool kTakesMoreRegisters = true;
+#else
+constexpr bool kTakesMoreRegisters = false;
+#endif
+
+constexpr int kVolumeChannels = 16;  // of correlation, staged between two barriers
 constexpr int kGatherChannels = 8;   // that a thread of correlation's backward pass sums
 
 constexpr int kVectorAtomicsFrom = 9;  // the compute capability that adds four floats at once

@@ -142,7 +142,7 @@ struct ChannelsLastFilter {
   using V = Vectors<T, Patch::kWidth>;
   using S = typename V::Sum;
   using Weights = TileLines<S, V::kWidth, Patch::kTaps>;
-  static constexpr int kThreads = 192, kBlocks = 2;
+  static constexpr int kThreads = 128, kBlocks = sizeof(T) == 4 && hardware::kTakesMoreRegisters ? 2 : 3;
   static constexpr int kRowPitch = Weights::kLength;
 
   Walk y, x;
@@ -187,18 +187,28 @@ struct ChannelsLastFilter {
     if (live) reread(*this).store(patch, sample, corner, channel);
   }
 
+  // A thread works out one place, and fills it for a batch of lanes.
   DEVICE void stage(int first_channel, int term, int slab) const {
+    constexpr int kBatch = 8;
     const int taps = y.kernel * x.kernel;
-    fill_tile(weight, shared<S>(), team.lanes * lane_pitch, [&](int lane) {
-      const unsigned place = lane_pitch.peel(lane);
+    const int lanes = lesser(int(team.lanes), (team.channels - first_channel) / V::kWidth);
+#pragma unroll 1
+    for (int item = threadIdx.x; item < (lanes + kBatch - 1) / kBatch * lane_pitch; item += kThreads) {
+      int batch = item;
+      const unsigned place = lane_pitch.peel(batch);
       int phase = place / kRowPitch;
       const int row = filter_rows.peel(phase);
       const int column = slab + phase + place % kRowPitch / V::kWidth * x.stride;
-      const int channel = first_channel + lane * V::kWidth + place % V::kWidth;
-      const int tap = row * x.kernel + column;
-      return Origin{Index(channel * terms + term) * taps + (mirrored ? taps - 1 - tap : tap),
-                    channel < team.channels && column < x.kernel};
-    });
+      if (column >= x.kernel) continue;
+      const int lane = batch * kBatch, tap = row * x.kernel + column;
+      const int filter = (first_channel + lane * V::kWidth + place % V::kWidth) * terms + term;
+      const auto first = weight + (Index(filter) * taps + (mirrored ? taps - 1 - tap : tap));
+      const auto bits = load_rows<kBatch>(first, Index(V::kWidth * terms) * taps, 0, lanes - lane);
+      keep_order();
+      UNROLLED(i, kBatch) {
+        if (i < lanes - lane) shared<S>()[(lane + i) * lane_pitch + place] = bits[i][0];
+      }
+    }
   }
 
   DEVICE void add_phase(Patch& patch, V map, Point corner, int slab, int phases, int lane) const {

@@ -94,19 +94,20 @@ struct Strips {
   // that is not `inside` the map is a zero.
   template <class Body>
   DEVICE void each_product(const Strip& strip, int row, int x, Body body) const {
+    constexpr int kReach = reach(kRun);
     const int top = source_row(row), left = (x * Down - padding.x + first_tap()) / Up;
     const S* line = strip.source.tile + (plane() * source.y + top - strip.first_source) * source.x + left;
-    const S* lines[reach(kRun)];
-    UNROLLED(s, reach(kRun)) {
+    const S* lines[kReach];
+    UNROLLED(s, kReach) {
       lines[s] = has_source(top, s) ? line : shared<S>();
       line = below(line, source_pitch);
     }
     UNROLLED(j, kTaps) {
       if (!within(left + j, source.x) || first_tap() + j * Up >= K) continue;
-      S values[reach(kRun)];
-      UNROLLED(s, reach(kRun)) values[s] = lines[s][j];
+      S values[kReach];
+      UNROLLED(s, kReach) values[s] = lines[s][j];
       const int first = afresh(top);
-      UNROLLED(s, reach(kRun))
+      UNROLLED(s, kReach)
         UNROLLED(i, K) {
           const int distance = s * Up - i, r = distance / Down;
           if (distance >= 0 && distance % Down == 0 && r < kRun) body(r, i, j, values[s], has_source(first, s));

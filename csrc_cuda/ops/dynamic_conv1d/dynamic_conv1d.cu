@@ -52,7 +52,7 @@ template <class S>
 bool weight_gradient(Launch& launch, const Geometry& g, Scalars<S> grad, Scalars<S> input, Scalars<S> result) {
   const Index runs = ceil_div(g.steps, kRun), row_blocks = ceil_div(g.taps + lesser(g.steps, kRun) - 1, kRun);
   const Index copies = g.shared ? g.batch : 1, heads = g.shared ? Index(g.heads) : g.batch * g.heads;
-  return with_widest(input, g.depth, [&](auto access) {
+  const auto start = [&](auto access) {
     using Kernel = BandGradient<decltype(access(input))>;
     constexpr int kItems = Kernel::kThreads / Kernel::kLanes;
     const Index taps = heads * g.taps, parts = lesser(g.steps, kRun);
@@ -66,7 +66,12 @@ bool weight_gradient(Launch& launch, const Geometry& g, Scalars<S> grad, Scalars
                   ceil_div(heads * slices * row_blocks, kItems));
     if (g.shared) finish_sums(launch, static_cast<S*>(sums.data), slices * parts, Totals<S>{result, taps});
     return access(input).kWidth > 1;
-  });
+  };
+  if constexpr (sizeof(S) == 8) {
+    return start([](Scalars<S> each) { return each; });  // its 64 sums leave no registers for vectors
+  } else {
+    return with_widest(input, g.depth, start);
+  }
 }
 
 // Shallow heads would leave half the lanes idle.
