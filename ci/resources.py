@@ -3,7 +3,8 @@
 python ci/resources.py cuda|rocm DIRECTORY builds the library, for the architectures in the usual variables.
 python ci/resources.py sm_90|gfx942|... SOURCE... compiles only those sources' device code, into build/machine.
 
-It fails on a spill, on vector accesses that have gone missing, and on a tuned kernel whose loads are serial on gfx942.
+It fails on a spill to memory, and on vector accesses that have gone missing. On gfx942 it also fails on a spill to
+other registers, and on a tuned kernel whose loads are serial.
 """
 
 import os
@@ -46,9 +47,6 @@ def faults(kernel: reports.Kernel) -> Iterator[str]:
     for pattern, required in _REQUIRED.items():
         if re.search(pattern, kernel.name) and (missing := set(required.split()) - kernel.accesses):
             yield f"has no {' or '.join(sorted(missing))}"
-
-
-def tuning_faults(kernel: reports.Kernel) -> Iterator[str]:
     if kernel.architecture != _TUNED_FOR:
         return
     if kernel.spilled_sgprs or kernel.spilled_vgprs:
@@ -113,7 +111,7 @@ def kernels_in(folder: Path) -> list[reports.Kernel]:
 def check_sources(architecture: str, *sources: str) -> list[str]:
     kernels = [kernel for source in sources for kernel in kernels_in(device_code(architecture, Path(source)))]
     print(table(kernels))
-    return [f"{kernel.name} {fault}" for kernel in kernels for fault in (*faults(kernel), *tuning_faults(kernel))]
+    return [f"{kernel.name} {fault}" for kernel in kernels for fault in faults(kernel)]
 
 
 def check_library(toolchain: str, folder: str) -> list[str]:

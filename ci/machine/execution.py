@@ -17,7 +17,7 @@ from . import floats, integers, sass, transfers  # noqa: F401  (They fill the ta
 from .opcodes import EFFECTS
 from .threads import WARP, Launch, Threads
 
-_CONTROL = {"BRA", "CALL", "RET", "EXIT", "BSSY", "BREAK", "BSYNC", "BAR"}
+_CONTROL = {"BRA", "BRX", "BRXU", "CALL", "RET", "EXIT", "BSSY", "BREAK", "BSYNC", "BAR"}
 _MEETINGS = {"BSYNC", "BAR"}
 _MOST_THREADS = 4096  # Up to here, NumPy's time goes mostly to its calls.
 _MOST_BLOCKS = 16
@@ -47,7 +47,7 @@ class Executed(NamedTuple):
 class Blocks:
     def __init__(self, program: sass.Program, launch: Launch, blocks: Sequence[int]) -> None:
         self.program = program
-        self.threads = Threads(launch, blocks)
+        self.threads = Threads(launch, blocks, program.tables)
         self.counts = np.zeros(len(program.instructions))
         self.places = np.zeros_like(self.threads.index)
         self.waiting = np.zeros_like(self.threads.alive)
@@ -117,11 +117,15 @@ class Blocks:
         who = t.active & t.predicate(operands[0]) if conditional else t.active
         if opcode in ("BRA", "CALL"):
             self.places[who] = self.program.labels[operands[-1].strip("`()")]
+        elif opcode in ("BRX", "BRXU"):
+            self.places[who] += (t.each(t.signed(operands[0]))[who] + int(operands[1], 0)) // sass.BYTES
         elif opcode == "RET":
             self.places[who] = t.each(t.bits(operands[0]))[who] // sass.BYTES
         elif opcode == "EXIT":
             t.alive[who] = False
-        elif opcode != "BAR":
+        elif opcode == "BAR":
+            transfers.vote_at_barrier(t, modifiers, operands[-1])
+        else:
             self.members[operands[0 if opcode == "BSSY" else -1]][who] = opcode == "BSSY"
 
 

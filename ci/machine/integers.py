@@ -60,6 +60,15 @@ def _multiply_add(t: Threads, modifiers: Modifiers, result: str, *operands: str)
         t.write(carry, total < product)
 
 
+@does("IDP")
+def _dot(t: Threads, modifiers: Modifiers, result: str, a: str, b: str, c: str) -> None:
+    """Of four bytes with four, or of two halves with the low or the high two."""
+    kinds = [{"U8": "u1", "S8": "i1", "U16": "u2", "S16": "i2"}[each] for each in modifiers[-2:]]
+    left, right = (t.bits(each)[:, None].view(kind).astype(np.int64) for each, kind in zip((a, b), kinds, strict=True))
+    right = right[:, 2:] if "HI" in modifiers else right[:, : left.shape[1]]
+    t.write(result, (left * right).sum(1) + t.unsigned(c))
+
+
 @does("LEA ULEA")
 def _shift_add(t: Threads, modifiers: Modifiers, result: str, *operands: str) -> None:
     carries, (a, b, *high, shift), carried = _with_carries(t, operands)

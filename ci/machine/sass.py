@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 BYTES = 16  # of one instruction
 _FROM_THE_WHEEL = Path(__file__).resolve().parents[2] / "build/toolchains/nvdisasm/nvidia/cu13/bin/nvdisasm"
-_LINE = re.compile(r"^([\w.$]+):$|^\s+/\*[0-9a-f]+\*/\s+(?:@(\S+)\s+)?([\w.]+)\s*(.*?)\s*;", re.MULTILINE)
+_LINE = re.compile(r"^([\w.$]+):$|^\s+/\*[0-9a-f]+\*/\s+(?:@(\S+)\s+)?([\w.]+)\s*(.*?)\s*(?:\(\*.*)?;", re.MULTILINE)
 
 
 class Instruction(NamedTuple):
@@ -26,6 +26,7 @@ class Instruction(NamedTuple):
 class Program(NamedTuple):
     instructions: list[Instruction]
     labels: dict[str, int]
+    tables: bytes  # the compiler's own constants, such as where each case of a `switch` starts
 
 
 def disassembler() -> str | None:
@@ -33,7 +34,8 @@ def disassembler() -> str | None:
 
 
 def parse(listing: str) -> Program:
-    program = Program([], {})
+    rows = re.findall(r"\.byte\t(.*)", listing)
+    program = Program([], {}, bytes(int(byte, 0) for row in rows for byte in row.split(",")))
     for label, guard, name, operands in _LINE.findall(listing):
         if label:
             program.labels[label] = len(program.instructions)
@@ -46,9 +48,11 @@ def parse(listing: str) -> Program:
 
 @cache
 def listings(cubin: Path) -> dict[str, str]:
-    """By symbol. Each ends with the subroutines that its kernel calls."""
+    """By symbol. Each has the subroutines that its kernel calls, and its tables."""
     if not (tool := disassembler()):
         raise RuntimeError("nvdisasm is missing; run `ci/toolchains cuda-compile`")
-    text = subprocess.check_output([tool, "--print-code", cubin], text=True)
-    _, *parts = re.split(r"^\.text\.(\w+):$", text, flags=re.MULTILINE)
-    return dict(zip(parts[::2], parts[1::2], strict=True))
+    found: dict[str, str] = {}
+    for section in subprocess.check_output([tool, cubin], text=True).split("\t.section\t"):
+        if named := re.match(r"\.(?:text|nv\.constant2)\.(\w+)", section):
+            found[named[1]] = found.get(named[1], "") + section
+    return found

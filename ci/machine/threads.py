@@ -94,7 +94,7 @@ def number(operand: str) -> float:
 
 
 class Threads:
-    def __init__(self, launch: Launch, blocks: Sequence[int]) -> None:
+    def __init__(self, launch: Launch, blocks: Sequence[int], tables: bytes) -> None:
         size = math.prod(launch.block)
         self.per_block = -(-size // WARP) * WARP
         self.index = np.arange(len(blocks) * self.per_block)
@@ -108,7 +108,8 @@ class Threads:
         self.local = Memory(len(self.index) * LOCAL_BYTES)
         self.memory = ProcessMemory()
         sizes = struct.pack("6I16xI", *launch.block, *launch.grid, LOCAL_BYTES)  # The last is the top of the stack.
-        self.constants = np.frombuffer(sizes.ljust(_PARAMETERS, b"\0") + launch.arguments + bytes(8), np.uint8)
+        banks = {"c[0x0]": sizes.ljust(_PARAMETERS, b"\0") + launch.arguments, "c[0x2]": tables}
+        self.banks = {name: np.frombuffer(bank + bytes(8), np.uint8) for name, bank in banks.items()}
 
         self.registers: dict[str, Array] = defaultdict(lambda: np.zeros(1, np.uint32))
         self.predicates: dict[str, Array] = defaultdict(lambda: np.zeros(1, bool))
@@ -134,10 +135,9 @@ class Threads:
         return ~value if signs else value
 
     def constant(self, operand: str, size: int = 4) -> Array:
-        if not operand.startswith("c[0x0]"):
-            raise NotImplementedError("only the launch's own constants are known")
-        offsets = np.minimum(self.address(operand), len(self.constants) - size)  # An idle thread may hold any index.
-        return self.constants[offsets[:, None] + np.arange(size)].view(f"u{size}")[:, 0]
+        bank = self.banks[operand[: operand.rindex("[")]]
+        offsets = np.minimum(self.address(operand), len(bank) - size)  # An idle thread may hold any index.
+        return bank[offsets[:, None] + np.arange(size)].view(f"u{size}")[:, 0]
 
     def bits(self, operand: str) -> Array:
         """Before its signs."""

@@ -124,6 +124,18 @@ def _vote(t: Threads, modifiers: Modifiers, *operands: str) -> None:
         t.write(result, verdict if is_predicate(result) else ballot)
 
 
+def vote_at_barrier(t: Threads, modifiers: Modifiers, operand: str) -> None:
+    if "RED" in modifiers:
+        decisive = chosen(modifiers, {"OR": True, "AND": False})
+        decided = (t.active & (t.predicate(operand) == decisive)).reshape(-1, t.per_block).any(1)
+        t.write("P_BARRIER", decided[t.block] == decisive)
+
+
+@does("B2R")
+def _barriers_vote(t: Threads, modifiers: Modifiers, count: str, result: str) -> None:
+    t.write(result, t.predicates["P_BARRIER"])
+
+
 @does("MATCH")
 def _match(t: Threads, modifiers: Modifiers, result: str, source: str) -> None:
     values = t.by_warp(t.wide(source) if "U64" in modifiers else t.bits(source))

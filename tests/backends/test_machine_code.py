@@ -80,6 +80,12 @@ def test_the_count_of_two_warps_is_the_one_by_hand(name):
     assert (executed.warp_instructions, executed.per_thread) == (300 * count, count / 2)
 
 
+def test_a_switch_goes_where_its_table_says():
+    code = "S2R R0, SR_TID.X; LOP3.LUT R0, R0, 0x20, RZ, 0xc0, !PT; LDC R0, c[0x2][R0]; BRX R0 -0x40; a:; NOP; b:; EXIT"
+    program = written(code)._replace(tables=struct.pack("I28xI", 0x40, 0x50))
+    assert execution.executed(program, launch_of(threads=64)).counts.tolist() == [2, 2, 2, 2, 1, 2]
+
+
 def test_the_sampled_blocks_stand_for_the_grid():
     """Every fourth block, as at the edge of a row of tiles, runs 10 instructions and not 4."""
     code = "S2R R0, SR_CTAID.X; LOP3.LUT P0, RZ, R0, 0x3, RZ, 0xc0, !PT; NOP; @P0 EXIT; " + "NOP; " * 5 + "EXIT"
@@ -139,6 +145,13 @@ def test_shuffles_and_shared_atomics_lose_nothing(paths):
 def test_lanes_find_their_equals_and_their_greatest(paths):
     found = results(paths, "equals", np.array([-5, -3] * 16, np.int32), np.zeros(64, np.int32), threads=32)
     assert found.tolist() == [0x55555555, ~0x55555555] * 16 + [-3] * 32
+
+
+@with_nvcc
+@pytest.mark.parametrize(("fives", "votes"), [(0, [0, 0]), (1, [1, 0]), (64, [1, 1])])
+def test_a_block_votes_at_a_barrier(paths, fives, votes):
+    values = np.array([4] * (64 - fives) + [5] * fives, np.int32)
+    assert results(paths, "fives", values, np.zeros(2, np.int32), threads=64).tolist() == votes
 
 
 @with_nvcc
@@ -224,7 +237,7 @@ def test_amds_round_trips_are_the_ones_by_hand(code, batches, serial):
 @with_rocm
 def test_serial_loads_and_spilled_sgprs_are_faults_on_gfx942(tmp_path):
     kernels = resources.kernels_in(resources.device_code("gfx942", SOURCES / "faults.cu", tmp_path))
-    together, chained, crowded = ([*resources.faults(each), *resources.tuning_faults(each)] for each in kernels)
+    together, chained, crowded = (list(resources.faults(each)) for each in kernels)
     assert together == []
     assert chained == ["waits for 4 loads one after another"]
     assert crowded == [f"spills {kernels[2].spilled_sgprs} SGPRs and 0 VGPRs"]

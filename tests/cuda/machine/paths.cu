@@ -37,6 +37,12 @@ extern "C" __global__ void equals(const int* in, int* out) {
   out[32 + threadIdx.x] = __reduce_max_sync(~0u, in[threadIdx.x]);
 }
 
+// Whether any of the block's inputs is 5, and whether all are.
+extern "C" __global__ void fives(const int* in, int* out) {
+  out[0] = __syncthreads_or(in[threadIdx.x] == 5) != 0;
+  out[1] = __syncthreads_and(in[threadIdx.x] == 5) != 0;
+}
+
 // One more than the product of two matrices of 16 by 16, through shared memory. NVIDIA deals out the fragments.
 extern "C" __global__ void product(const __half* in, float* out) {
   using namespace nvcuda::wmma;
