@@ -35,6 +35,7 @@ _REQUIRED = {
     r"(TileFilter|TilePartials)<float": "load8",
     r"Tiled(Volume|Gather)<float": "load16 store16",
     r"Tiled(Volume|Gather)<B?Float16": "load8 store8",
+    r"Matrix(Volume|Gather)<": "",  # They are empty where there are no matrix units.
 }
 _TUNED_FOR = "gfx942"
 _MOST_SERIAL = 2  # one load may well need another's result, as an index
