@@ -30,7 +30,8 @@ Features<S> features(const Geometry& g, const TensorArgument& tensor) {
                                : Features<S>{scalars<S>(tensor), 1, g.channels};
 }
 
-// With a stride that divides the step, every pixel that is read lies on the lattice of some output.
+// With a stride that divides the step, every pixel that is read lies on the lattice of some output. Every place in a
+// sample must also be an `Offset`.
 bool tiles_fit(const Geometry& g) {
   const auto fits = [](const PatchAxis& a) {
     return a.kernel == 1 && a.padding == 0 && a.step <= kMostStep && a.step % a.stride == 0 && a.size < kMostSide;
@@ -49,12 +50,6 @@ bool with_dilation(const Geometry& g, Body body) {
   return body(Constant<1>());
 }
 
-// The outputs from one pixel of a lattice to the next.
-template <int Dilation>
-Point lattice_step(const Geometry& g) {
-  return {int(g.y.step / g.y.stride), int(g.x.step / g.x.stride / Dilation)};
-}
-
 // Calls body(T(), Constant<Dilation>()) for the call's dtype.
 template <class S, class Body>
 bool with_type_and_dilation(const Launch& launch, const Geometry& g, Body body) {
@@ -65,6 +60,12 @@ bool with_type_and_dilation(const Launch& launch, const Geometry& g, Body body) 
       return body(S(), dilation);
     }
   });
+}
+
+// The outputs from one pixel of a lattice to the next.
+template <int Dilation>
+Point lattice_step(const Geometry& g) {
+  return {int(g.y.step / g.y.stride), int(g.x.step / g.x.stride / Dilation)};
 }
 
 template <class S, int Dilation>
@@ -100,10 +101,10 @@ Patch<Kernel::kSteps, Dilation> patch_of(const Geometry& g) {
 // It is false, and nothing runs, if the tasks outnumber an int or the device lacks the shared memory.
 template <class Kernel>
 bool launch_tiles(Launch& launch, const Kernel& kernel, Index tasks) {
+  static_assert(Kernel::kBytes <= 64 << 10, "Turing and AMD's devices have no more");
   if (tasks > INT_MAX) return false;
-  if (Kernel::kBytes > kUsualBytes &&
-      cudaFuncSetAttribute(run_task<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize, Kernel::kBytes) !=
-          cudaSuccess) {
+  constexpr auto kLimit = cudaFuncAttributeMaxDynamicSharedMemorySize;
+  if (Kernel::kBytes > kUsualBytes && cudaFuncSetAttribute(run_task<Kernel>, kLimit, Kernel::kBytes) != cudaSuccess) {
     static_cast<void>(cudaGetLastError());
     return false;
   }
@@ -125,7 +126,8 @@ bool launch_volume(Launch& launch, const Geometry& g, const ForwardArguments& ar
 template <class Kernel, class S, int Dilation>
 auto side_of(const Geometry& g, const BackwardArguments& arguments, bool second) {
   typename Gathers<S, Kernel::kSteps, Dilation>::Side side;
-  Map<S>& weights = side.weights = volume_map<S, Dilation>(g, arguments.grad_output);
+  Map<S>& weights = side.weights;
+  weights = volume_map<S, Dilation>(g, arguments.grad_output);
   side.weight_rows = Offset(g.x.patch) * weights.plane;
   side.other = feature_map<S, Dilation>(g, second ? arguments.input1 : arguments.input2);
   side.result = feature_map<S, Dilation>(g, second ? arguments.grad_input2 : arguments.grad_input1);

@@ -147,6 +147,13 @@ struct Patch {
   }
 };
 
+// A block's share of the forward pass.
+struct Slice {
+  Chunk chunk;
+  int band;  // where its rows of displacements start
+  Site site;
+};
+
 // The arguments of a forward kernel.
 template <class S, int Steps, int Dilation>
 struct Volume {
@@ -155,6 +162,12 @@ struct Volume {
   Patch<Steps, Dilation> patch;
   SmallCount chunks, bands;  // A band is the rows of displacements that one block takes.
   int channels;
+
+  DEVICE Slice share(int task, int band_rows) const {
+    const Chunk chunk = patch.chunk(chunks.peel(task));
+    const int band = bands.peel(task) * band_rows;
+    return {chunk, band, sites[task]};
+  }
 };
 
 // A block's share of the backward pass, which is a gather: one input's gradient is the other input, shifted and

@@ -72,7 +72,7 @@ struct MatrixVolume {
   static constexpr int kOwn = Dilation, kCells = kOwn + kReach - 1;
   static constexpr int kDown = Dilation == 1 ? 3 : 1, kBand = kDown * kCell;
   static constexpr int kRows = kCell, kColumns = kWarps * kOwn * kCell, kChannels = 32;
-  static constexpr int kThreads = kWarps * matrix::kLanes, kBlocks = 2;
+  static constexpr int kThreads = kWarps * matrix::kLanes, kBlocks = kResident;
 
   using First = Stage<Half, kChannels, kRows, kColumns, 4, Holds::kChannels>;
   using Second = Stage<Half, kChannels, kBand, kColumns + (kSteps - 1) * Dilation, 4, Holds::kChannels>;
@@ -94,28 +94,36 @@ struct MatrixVolume {
   }
 
   DEVICE void run(int task) const {
-    const Chunk chunk = v.patch.chunk(v.chunks.peel(task));
-    const int band = v.bands.peel(task) * kBand;
-    const Site site = v.sites[task];
+    Sums sums{};
+    add_channels(sums, v.share(task, kBand));
+    const Slice slice = v.share(fresh(task), kBand);
+    if (has_results(slice.site, fresh_thread())) {
+      with_half_type(v.output.tensor.dtype, [&](auto type) { sort<decltype(type)>(sums); });
+    }
+    __syncthreads();
+    write(v.output.view(slice.site), slice.site.corner, slice.chunk, slice.band);
+  }
+
+  static DEVICE bool has_results(const Site& site, unsigned thread) {
+    return site.corner.x + warp_column(thread) < site.size.x;
+  }
+
+  DEVICE void add_channels(Sums& sums, const Slice& slice) const {
+    const Site& site = slice.site;
     const View<float> input1 = v.input1.view(site), input2 = v.input2.view(site);
-    const Point corner2{site.corner.y + v.patch.lowest.y + band, site.corner.x + chunk.left};
-    const int warp = threadIdx.x / matrix::kLanes;
-    const int column = warp / Dilation * kOwn * kCell * Dilation + warp % Dilation;
-    const bool has_results = site.corner.x + column < site.size.x;
+    const Point corner2{site.corner.y + v.patch.lowest.y + slice.band, site.corner.x + slice.chunk.left};
+    if (corner2.y >= site.size.y || corner2.y + kBand <= 0) return;
 
     Half *const first = shared<Half>(), *const second = first + First::kSize;
-    const Point pixel = in_cell(matrix::row(threadIdx.x));
-    const Half* const own = first + First::at(kQuad * matrix::quarter(threadIdx.x), pixel.y, column + pixel.x);
-    const Half* const other = second + Second::at(kQuad * matrix::quarter(threadIdx.x), pixel.y, column + pixel.x);
-    const unsigned inside = cells_inside({corner2.y + pixel.y, corner2.x + column + pixel.x}, site.size);
-
-    const bool overlaps = corner2.y < site.size.y && corner2.y + kBand > 0;
-    Sums sums{};
-    for (int channel = 0; overlaps && channel < v.channels; channel += kChannels) {
+    for (int channel = 0; channel < v.channels; channel += kChannels) {
       First::template fill<Float16>(first, input1, channel, v.channels, site.corner);
       Second::template fill<Float16>(second, input2, channel, v.channels, corner2);
       __syncthreads();
-      const int channels = has_results ? lesser(v.channels - channel, kChannels) : 0;
+      const unsigned thread = fresh_thread();
+      const Half *const own = first_quad<First>(first, thread), *const other = first_quad<Second>(second, thread);
+      const Point pixel = first_pixel(thread);
+      const unsigned inside = cells_inside({corner2.y + pixel.y, corner2.x + pixel.x}, site.size);
+      const int channels = has_results(site, thread) ? lesser(v.channels - channel, kChannels) : 0;
       with_half_type(input1.tensor.dtype, [&](auto type) {
 #pragma unroll 1
         for (int c = 0; c < channels; c += kSide) {
@@ -124,13 +132,27 @@ struct MatrixVolume {
       });
       __syncthreads();  // the tiles have been read
     }
-    if (has_results) with_half_type(input1.tensor.dtype, [&](auto type) { sort<decltype(type)>(sums, column); });
-    __syncthreads();
-    write(v.output.view(site), site.corner, chunk, band);
   }
 
   // Where a row of a product lies in its cell.
   static DEVICE Point in_cell(unsigned row) { return {int(row / kCell), int(row % kCell * Dilation)}; }
+
+  // Where the warp's first cell starts in either tile.
+  static DEVICE int warp_column(unsigned thread) {
+    const unsigned warp = thread / matrix::kLanes;
+    return warp / Dilation * kOwn * kCell * Dilation + warp % Dilation;
+  }
+
+  static DEVICE Point first_pixel(unsigned thread) {
+    const Point pixel = in_cell(matrix::row(thread));
+    return {pixel.y, warp_column(thread) + pixel.x};
+  }
+
+  template <class Tile>
+  static DEVICE const Half* first_quad(const Half* tile, unsigned thread) {
+    const Point pixel = first_pixel(thread);
+    return tile + Tile::at(kQuad * matrix::quarter(thread), pixel.y, pixel.x);
+  }
 
   // From a lane's first pixel to its pixel in a strip of the cell that is `i` cells down and `j` across.
   static DEVICE Point shift_to(int i, int j, int strip) {
@@ -182,10 +204,10 @@ struct MatrixVolume {
   }
 
   template <class T>
-  static DEVICE void sort(const Sums& sums, int column) {
-    Half* const first =
-        shared<Half>() + (column + place_of(matrix::sum_row(threadIdx.x), matrix::sum_column(threadIdx.x)));
-    const int first_step = step_of(matrix::sum_row(threadIdx.x), matrix::sum_column(threadIdx.x));
+  static DEVICE void sort(const Sums& sums) {
+    const unsigned thread = fresh_thread(), row = matrix::sum_row(thread), column = matrix::sum_column(thread);
+    Half* const first = shared<Half>() + (warp_column(thread) + place_of(row, column));
+    const int first_step = step_of(row, column);
     UNROLLED(n, kOwn) {
       UNROLLED(i, kDown) {
         UNROLLED(j, kReach) {
@@ -227,7 +249,7 @@ struct MatrixGather {
   static constexpr int kSteps = Dilation == 1 ? 9 : 21, kAcross = 8, kReach = (kAcross + kSteps - 1) / kCell;
   static constexpr int kOwn = 2, kRows = 2 * kCell, kColumns = kWarps / 2 * kAcross;
   static constexpr int kDepth = 3 * Dilation, kChannels = kDepth * kSide;
-  static constexpr int kThreads = kWarps * matrix::kLanes, kBlocks = Dilation == 1 ? 2 : 1;
+  static constexpr int kThreads = kWarps * matrix::kLanes, kBlocks = Dilation == 1 ? kResident : 1;
 
   // An odd number of quads in a lattice's row puts the rows of a cell into different banks.
   static constexpr int kQuads = (kColumns / Dilation + kSteps - 1) / kQuad | 1;
@@ -270,7 +292,7 @@ struct MatrixGather {
         const Point origin = warp_origin(fresh_thread());
         const bool has_results = g.other.has({g.corner.y + origin.y, g.corner.x + origin.x});
         const bool has_products = has_results && within(down - origin.y, g.patch.size.y + kCell - 1);
-        Weights weights;
+        Weights weights{};
         if (has_products) load_weights(weights, g, chunk, down);
         Other::template fill<Float16>(shared<Half>(), g.other, 0, g.channels, corner);
         __syncthreads();

@@ -10,6 +10,13 @@ constexpr int kQuad = 4;  // the elements in one access, whatever their dtype
 template <class S>
 using Quad = Array<S, kQuad>;
 
+// The blocks that should share a multiprocessor. Before Ampere its shared memory holds the tiles of only one.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+constexpr int kResident = 1;
+#else
+constexpr int kResident = 2;
+#endif
+
 // As `afresh`, but on NVIDIA too. What follows from the value is then worked out here, and is not kept from before the
 // enclosing loop.
 DEVICE int fresh(int value) {
@@ -20,6 +27,9 @@ DEVICE int fresh(int value) {
 }
 
 DEVICE unsigned fresh_thread() { return fresh(threadIdx.x); }
+
+// The same value, computed here. AMD's compiler would keep its operands until it is used.
+DEVICE float settled(float value) { return __int_as_float(afresh(__float_as_int(value))); }
 
 // AMD's compiler moves no instruction across this.
 DEVICE void keep_order() {

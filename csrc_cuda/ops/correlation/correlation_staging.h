@@ -61,8 +61,7 @@ class Stage {
 
   // An odd pitch spreads the channels over the banks. Of those, this one lets a warp's stores run on into the next
   // group.
-  static constexpr int kPitch =
-      kPlaces + ((kRun / kQuad | 1) - kPlaces) % 4 + 4 * (((kRun / kQuad | 1) - kPlaces) % 4 < 0);
+  static constexpr int kPitch = kPlaces + (((kRun / kQuad | 1) - kPlaces) & 3);
 
  public:
   static constexpr int kPlane = kPitch * kQuad, kSize = Channels * kPlane;

@@ -22,7 +22,7 @@ struct TiledVolume {
   static constexpr int kLayers = Dilation == 1 ? 3 : 2, kBand = kLayers * kOwn;
   static constexpr int kAcross = kQuadsAcross * Dilation, kRows = 8 / Dilation, kColumns = kAcross * kQuad;
   static constexpr int kChannels = kIsDouble ? 8 : hardware::kVolumeChannels;
-  static constexpr int kThreads = kAcross * kRows * kLayers, kBlocks = 2;
+  static constexpr int kThreads = kAcross * kRows * kLayers, kBlocks = kResident;
 
   static constexpr Holds kHolds = Dilation == 1 ? Holds::kPixels : Holds::kEveryOtherPixel;
   using First = Stage<S, kChannels, kRows + kBand - 1, kColumns, 2, kHolds>;
@@ -30,41 +30,58 @@ struct TiledVolume {
   static constexpr int kBytes = (First::kSize + Second::kSize) * sizeof(S);
   using Sums = Array<Array<Quad<S>, kSteps>, kOwn>;
 
+  // What the running thread owns.
+  struct Part {
+    int phase, column, row;  // in the second tile
+    int layer;               // the first of its displacements in the band
+    int lowest_row;          // of the first tile, at that displacement
+
+    DEVICE Part() {
+      const unsigned thread = fresh_thread();
+      phase = thread / kQuadsAcross % Dilation;
+      column = thread % kQuadsAcross * kQuad * Dilation;
+      row = thread / kAcross % kRows;
+      layer = thread / (kAcross * kRows) * kOwn;
+      lowest_row = row + kBand - 1 - layer;
+    }
+  };
+
   Volume<S, kSteps, Dilation> v;
 
   static Index bands(int patch_rows) { return ceil_div(patch_rows, kBand); }
 
-  DEVICE void operator()(Index whole_task) const {
-    int task = int(whole_task);
-    const Chunk chunk = v.patch.chunk(v.chunks.peel(task));
-    const int band = v.bands.peel(task) * kBand;
-    const Site site = v.sites[task];
+  DEVICE void operator()(Index task) const {
+    Sums sums{};
+    add_channels(sums, v.share(int(task), kBand));
+    if constexpr (Dilation == 2) interleave(sums, Part().phase);
+    reread(*this).write(sums, fresh(int(task)));
+  }
+
+  DEVICE Point first_corner(const Slice& slice) const {
+    return {slice.site.corner.y - v.patch.lowest.y - slice.band - (kBand - 1), slice.site.corner.x};
+  }
+
+  DEVICE bool has_results(const Slice& slice, const Part& part) const {
+    return slice.site.corner.y + part.row < slice.site.size.y && slice.band + part.layer < v.patch.size.y;
+  }
+
+  DEVICE void add_channels(Sums& sums, const Slice& slice) const {
+    const Site& site = slice.site;
     const View<S> input1 = v.input1.view(site), input2 = v.input2.view(site);
-    const Point corner1{site.corner.y - v.patch.lowest.y - band - (kBand - 1), site.corner.x};
-    const Point corner2{site.corner.y, site.corner.x + chunk.left};
-
-    const int phase = threadIdx.x / kQuadsAcross % Dilation, column = threadIdx.x % kQuadsAcross * kQuad * Dilation;
-    const int row = threadIdx.x / kAcross % kRows, layer = threadIdx.x / (kAcross * kRows) * kOwn;
-    const int lowest_row = row + kBand - 1 - layer;  // of the first tile, at the thread's first displacement
-    const bool has_results = site.corner.y + row < site.size.y && band + layer < v.patch.size.y;
-    const bool has_products = has_results && within(corner1.y + lowest_row, site.size.y + kOwn - 1);
-
+    const Point corner1 = first_corner(slice), corner2{site.corner.y, site.corner.x + slice.chunk.left};
     S *const first = shared<S>(), *const second = first + First::kSize;
     const bool overlaps = corner1.y < site.size.y && corner1.y + kRows + kBand - 1 > 0;
-    Sums sums{};
     for (int channel = 0; overlaps && channel < v.channels; channel += kChannels) {
       if (channel) __syncthreads();  // the last chunk has been read
       First::template fill<T>(first, input1, channel, v.channels, corner1);
       Second::template fill<T>(second, input2, channel, v.channels, corner2);
       __syncthreads();
-      if (!has_products) continue;
-      add_products(sums, first + First::at(0, lowest_row, column + phase), second + Second::at(0, row, column + phase),
-                   lesser(v.channels - channel, kChannels));
+      const Part part;
+      if (!has_results(slice, part) || !within(corner1.y + part.lowest_row, site.size.y + kOwn - 1)) continue;
+      const S* const own = first + First::at(0, part.lowest_row, part.column + part.phase);
+      const S* const other = second + Second::at(0, part.row, part.column + part.phase);
+      add_products(sums, own, other, lesser(v.channels - channel, kChannels));
     }
-    if constexpr (Dilation == 2) interleave(sums, phase);
-    if (has_results)
-      reread(*this).write(sums, site, chunk, band + layer,
-                          {corner1.y + lowest_row, corner1.x + column + phase * kQuad});
   }
 
   static DEVICE void add_products(Sums& sums, const S* first, const S* second, int channels) {
@@ -85,8 +102,8 @@ struct TiledVolume {
         const Quad<S> own = sums[r][k];
         UNROLLED(i, 2) {
           const S got = shuffle_xor(odd ? own[i] : own[i + 2], kQuadsAcross);
-          sums[r][k][2 * i] = odd ? got : own[i];
-          sums[r][k][2 * i + 1] = odd ? own[i + 2] : got;
+          sums[r][k][2 * i] = settled(odd ? got : own[i]);
+          sums[r][k][2 * i + 1] = settled(odd ? own[i + 2] : got);
         }
       }
     }
@@ -94,16 +111,21 @@ struct TiledVolume {
 
   // As many rows of the first map meet padding as of the second. So a row that lies outside wraps round to one of
   // those, and gives it its zeros.
-  DEVICE void write(Sums& sums, const Site& site, const Chunk& chunk, int p, Point pixel) const {
-    const View<S> output = v.output.view(site);
+  DEVICE void write(Sums& sums, int task) const {
+    const Slice slice = v.share(task, kBand);
+    const Part part;
+    if (!has_results(slice, part)) return;
+    const View<S> output = v.output.view(slice.site);
+    const Point corner = first_corner(slice);
     UNROLLED(r, kOwn) {
-      int y = pixel.y - r;
-      if (!within(y, site.size.y)) {
-        y = (y % site.size.y + site.size.y) % site.size.y;
+      Point pixel{corner.y + part.lowest_row - r, corner.x + part.column + part.phase * kQuad};
+      if (!within(pixel.y, output.size.y)) {
+        pixel.y = (pixel.y % output.size.y + output.size.y) % output.size.y;
         sums[r] = {};
       }
-      const Offset plane = Offset(p + r) * v.patch.size.x + chunk.first;
-      if (p + r < v.patch.size.y) output.template write<T>(plane, {y, pixel.x}, chunk.wanted, sums[r]);
+      const int p = slice.band + part.layer + r;
+      const Offset plane = Offset(p) * v.patch.size.x + slice.chunk.first;
+      if (p < v.patch.size.y) output.template write<T>(plane, pixel, slice.chunk.wanted, sums[r]);
     }
   }
 };
@@ -121,7 +143,7 @@ struct TiledGather {
   static constexpr int kLayers = 2 * Dilation, kDepth = kChannels / kLayers;
   static constexpr int kDown = 8 / Dilation, kRows = kDown * kOwn, kColumns = kQuadsAcross * kQuad;
   static constexpr int kTurns = Dilation == 1 ? 5 : 6;  // the rows that a thread reads from one tile
-  static constexpr int kThreads = kQuadsAcross * kLayers * kDown, kBlocks = 2;
+  static constexpr int kThreads = kQuadsAcross * kLayers * kDown, kBlocks = kResident;
 
   using Other = Stage<S, kChannels, kDown + kTurns - 1, kColumns + kReach - kQuad, 2, Holds::kPixels>;
   static constexpr int kBytes = Other::kSize * sizeof(S);
@@ -211,22 +233,25 @@ struct TiledGather {
     Quad<S> weights;
     const auto load = [&](auto width, int first) {
       constexpr int kWidth = decltype(width)::value;
-      const auto bits = (map.tensor.template as<T, kWidth>() + (place + first * (Shift == kSingly ? map.column : 1)))
-                            .load_if(present[greater(first, 0)] >> k & 1);
+      const Offset start = place + first * (Shift == kSingly ? map.column : 1);
+      const auto bits = (map.tensor.template as<T, kWidth>() + start).load_if(present[greater(first, 0)] >> k & 1);
       UNROLLED(i, kWidth) {
         if (within(first + i, kQuad)) weights[first + i] = bits[i];
       }
     };
     if constexpr (Shift == kSingly) {
       UNROLLED(i, kQuad) load(Constant<1>(), i);
+    } else if (const int skew = k * Shift % kQuad; skew == 0) {
+      load(Constant<4>(), 0);
+    } else if (skew == 1) {
+      load(Constant<4>(), -1);
+      load(Constant<1>(), 3);
+    } else if (skew == 2) {
+      load(Constant<2>(), 0);
+      load(Constant<2>(), 2);
     } else {
-      const int skew = k * Shift % kQuad;
-      if (skew < 2) load(Constant<4>(), -skew);
-      if (skew == 1) load(Constant<1>(), 3);
-      if (skew == 2)
-        UNROLLED(i, 2) load(Constant<2>(), 2 * i);
-      if (skew == 3) load(Constant<1>(), 0);
-      if (skew == 3) load(Constant<4>(), 1);
+      load(Constant<1>(), 0);
+      load(Constant<4>(), 1);
     }
     return weights;
   }
@@ -242,10 +267,13 @@ struct TiledGather {
 
   static DEVICE void write(const Share& g, const Sums& sums) {
     const Part part(g);
-    const int channel = part.channel;
-    const Point pixel = part.pixel;
-    UNROLLED(r, kOwn)
-      g.result.template write<T>(channel, {pixel.y + r, pixel.x}, bits_between(0, g.channels - channel), sums[r]);
+    const unsigned wanted = bits_between(0, g.channels - part.channel);
+    UNROLLED(r, kOwn) g.result.template write<T>(part.channel, {part.pixel.y + r, part.pixel.x}, wanted, sums[r]);
+    mend_nans(g, sums, part.channel, part.pixel);
+  }
+
+  // Registers cannot be indexed, so a mask says which sums the loop must visit.
+  static DEVICE void mend_nans(const Share& g, const Sums& sums, int channel, Point pixel) {
     Array<uint64_t, kOwn> nans{};
     UNROLLED(r, kOwn) {
       UNROLLED(n, kDepth * kQuad) {
