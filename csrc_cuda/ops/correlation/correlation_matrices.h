@@ -359,7 +359,7 @@ struct MatrixGather {
     const int channels = fresh(g.channels);
     with_half_type(g.other.tensor.dtype, [&](auto type) {
       UNROLLED(c, kDepth) {
-        if (c * kSide >= channels) break;
+        if (c * kSide >= channels) continue;
         UNROLLED(j, kReach) {
           matrix::Operand other;
           UNROLLED(strip, matrix::kStrips) {
@@ -381,7 +381,7 @@ struct MatrixGather {
     const int lane = place_of(matrix::sum_column(thread), pixel_of(0, matrix::sum_row(thread)));
     Half* const first = shared<Half>() + (place_of(0, warp_origin(thread)) + lane);
     UNROLLED(c, kDepth) {
-      if (c * kSide >= channels) break;
+      if (c * kSide >= channels) continue;
       UNROLLED(n, kOwn) {
         each_sum<T>(sums[n][c], [&](unsigned row, unsigned column, Half bits) {
           first[place_of(c * kSide + column, pixel_of(n, row))] = bits;

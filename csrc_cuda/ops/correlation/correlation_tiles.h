@@ -111,22 +111,28 @@ struct TiledVolume {
 
   // As many rows of the first map meet padding as of the second. So a row that lies outside wraps round to one of
   // those, and gives it its zeros.
-  DEVICE void write(Sums& sums, int task) const {
+  DEVICE void write(const Sums& sums, int task) const {
     const Slice slice = v.share(task, kBand);
     const Part part;
     if (!has_results(slice, part)) return;
     const View<S> output = v.output.view(slice.site);
     const Point corner = first_corner(slice);
     UNROLLED(r, kOwn) {
-      Point pixel{corner.y + part.lowest_row - r, corner.x + part.column + part.phase * kQuad};
-      if (!within(pixel.y, output.size.y)) {
-        pixel.y = (pixel.y % output.size.y + output.size.y) % output.size.y;
-        sums[r] = {};
-      }
-      const int p = slice.band + part.layer + r;
+      const Point pixel{corner.y + part.lowest_row - r, corner.x + part.column + part.phase * kQuad};
+      const int p = slice.band + part.layer + r, height = output.size.y;
       const Offset plane = Offset(p) * v.patch.size.x + slice.chunk.first;
-      if (p < v.patch.size.y) output.template write<T>(plane, pixel, slice.chunk.wanted, sums[r]);
+      const unsigned wanted = p < v.patch.size.y ? slice.chunk.wanted : 0;
+      if (within(pixel.y, height)) {
+        output.template write<T>(plane, pixel, wanted, sums[r]);
+      } else {
+        write_zeros(output, plane, {(pixel.y % height + height) % height, pixel.x}, wanted);
+      }
     }
+  }
+
+  static DEVICE void write_zeros(const View<S>& output, Offset plane, Point pixel, unsigned wanted) {
+#pragma unroll 1
+    for (int k = 0; k < kSteps; ++k) output.template write<T>(plane + k, pixel, wanted >> k, Array<Quad<S>, 1>{});
   }
 };
 
