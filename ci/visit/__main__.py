@@ -15,7 +15,7 @@ import sys
 import time
 from pathlib import Path
 
-from .plan import ACCELOPS, Job, Plan, Step, selected
+from .plan import ACCELOPS, Job, Plan, Step
 from .results import Results
 from .runner import run_jobs, run_steps
 
@@ -59,9 +59,7 @@ def main(backend: str, out: str) -> int:
     results.out.mkdir(parents=True, exist_ok=True)
     try:
         if _install(backend, deadline, results):
-            steps = selected(Plan(backend, results.work).steps(), os.environ.get("VISIT_JOBS", "").split())
-            results.steps += steps
-            results.planned = True
+            steps = results.plan(Plan(backend, results.work).steps(), os.environ.get("VISIT_JOBS", "").split())
             run_steps(steps, deadline, _processes(backend), results)
         else:
             for log in results.work.glob("install.log"):

@@ -9,7 +9,7 @@ from contextlib import redirect_stdout, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from .plan import Job, Step
+from .plan import Job, Step, selected
 
 _NOTE_COLUMNS = 100
 
@@ -20,7 +20,14 @@ class Results:
     def __init__(self, work: Path, out: Path) -> None:
         self.work, self.out = work, out
         self.steps: list[Step] = []
-        self.planned = False  # Whether `steps` has all of them.
+        self.planned: list[Job] = []  # These are all that could have been selected. The install comes before them.
+
+    def plan(self, steps: Sequence[Step], patterns: Sequence[str]) -> list[Step]:
+        """It adds and returns the steps that are selected."""
+        chosen = selected(steps, patterns)
+        self.steps += chosen
+        self.planned = [job for step in steps for job in step.jobs]
+        return chosen
 
     def jobs(self, optional: bool = True) -> list[Job]:
         return [job for step in self.steps if optional or step.share for job in step.jobs]
@@ -40,7 +47,7 @@ class Results:
         lines += ["", ("PASSED", "FAILED", "UNFINISHED")[self.exit_code()]]
         left = [job.name for job in self.jobs() if job.status in ("not run", "running", "cut off")]
         if left and self.planned:
-            lines.append(f"To go on, set VISIT_JOBS='{' '.join(_shortened(left, self.jobs()))}'")
+            lines.append(f"To go on, set VISIT_JOBS='{' '.join(_shortened(left, self.planned))}'")
         return "\n".join(lines) + "\n"
 
     def save(self) -> None:

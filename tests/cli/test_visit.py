@@ -25,8 +25,7 @@ def visit(monkeypatch, tmp_path):
             plan.Step(share, [plan.Job(name, ["sh", "-c", script]) for name, script in jobs.items()], alone)
             for share, alone, jobs in steps
         ]
-        found.steps, found.planned = plan.selected(steps, patterns), True
-        runner.run_steps(found.steps, time.monotonic() + seconds, 2, found)
+        runner.run_steps(found.plan(steps, patterns), time.monotonic() + seconds, 2, found)
         found.save()
         return found.exit_code(), {job.name: job.status for job in found.jobs()}
 
@@ -62,9 +61,11 @@ def test_an_optional_job_may_be_cut_off_but_may_not_fail(visit, script, code):
     assert visit(1, (0, False, {"optional": script}))[0] == code
 
 
-def test_a_second_visit_runs_only_the_jobs_that_it_names(visit):
+def test_a_second_visit_runs_only_the_jobs_that_it_names(visit, tmp_path):
     steps = (1, False, {"a-1": "false", "a-2": "true"}), (0, True, {"b-1": "true", "b-2": "true"})
     assert visit(30, *steps, patterns=["a-2", "b-*"]) == (0, dict.fromkeys(["a-2", "b-1", "b-2"], "passed"))
+    assert visit(0, *steps, patterns=["a-2", "b-*"])[0] == 2
+    assert "VISIT_JOBS='a-2 b-*'" in (tmp_path / "summary.txt").read_text()
     with pytest.raises(SystemExit, match="'c', which matches nothing; choose from a-1 a-2 b-1 b-2"):
         visit(30, *steps, patterns=["c"])
 
