@@ -233,7 +233,7 @@ struct ChannelsLastFilter {
     const Point size{y.targets_from(corner.y), x.targets_from(corner.x)};
     V cursor = target.at(sample, corner, channel);
     UNROLLED(r, Patch::kRows) {
-      if (r >= size.y) return;
+      if (r >= size.y) continue;
       UNROLLED(i, Patch::kColumns) {
         if (i < size.x) (cursor + Index(i) * target.column_stride).store(patch.sums[r][i]);
       }

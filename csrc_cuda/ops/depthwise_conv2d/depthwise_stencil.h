@@ -25,11 +25,11 @@ struct Stencil {
 #pragma unroll 1
     for (int first = 0; first < height; first += Rows) {
       UNROLLED(turn, Rows) {
-        if (first + turn >= height) return;
+        if (first + turn >= height) continue;  // older compilers for AMD unroll no loop that is left early
         lines[(turn + Rows - 1) % Rows] = image.next();
         const Line<Taps> taps = filter.next();
         UNROLLED(j, Taps) {
-          if (j >= width) break;  // taps of zero would still spread a NaN
+          if (j >= width) continue;  // taps of zero would still spread a NaN
           UNROLLED(r, Rows)
             UNROLLED(x, Columns)
               UNROLLED(c, Width) add_product(sums[r][x][c], taps[j][c], lines[(turn + r) % Rows][x + j][c]);

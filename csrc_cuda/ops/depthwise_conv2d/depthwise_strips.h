@@ -232,7 +232,9 @@ struct StripGradients {
       strips.each_pixel(row, pixels, [&](int r, S pixel) { inputs[r] = pixel; });
       strips.each_product(strip, row, x, [&](int r, int i, int j, S value, bool inside) {
         add_product(results[r], weights[i][j], value);
-        if (inside) add_product(sums[i][j], inputs[r], value);  // a zero would still spread a NaN
+        S sum = sums[i][j];
+        add_product(sum, inputs[r], value);
+        sums[i][j] = inside ? sum : sums[i][j];  // a zero would still spread a NaN
       });
       strips.each_pixel(row, pixels, [&](int r, S& pixel) { pixel = results[r]; });
     });
