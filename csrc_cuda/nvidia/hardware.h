@@ -17,7 +17,7 @@ constexpr bool kTakesMoreRegisters = false;
 #endif
 
 constexpr int kVolumeChannels = 16;  // of correlation, staged between two barriers
-constexpr int kGatherChannels = 8;   // that a thread of correlation's backward pass sums
+constexpr int kGatherChannels = 8;   // a quarter of those that a block of correlation's backward pass sums
 
 constexpr int kVectorAtomicsFrom = 9;  // the compute capability that adds four floats at once
 
