@@ -83,7 +83,8 @@ struct MatrixVolume {
   static constexpr int kStepPitch = kColumns + 4;
   static constexpr int kSecondPitch = round_up(kSteps * kStepPitch - 16, 32) + 16;
   static constexpr int kFirstPitch = kBand * kSecondPitch + 32;
-  static constexpr int kBytes = greater(First::kSize + Second::kSize, kRows* kFirstPitch) * sizeof(Half);
+  static constexpr int kResults = kRows * kFirstPitch;
+  static constexpr int kBytes = greater(First::kSize + Second::kSize, kResults) * sizeof(Half);
 
   Volume<float, kSteps, Dilation> v;
 
@@ -254,9 +255,10 @@ struct MatrixGather {
   // An odd number of quads in a lattice's row puts the rows of a cell into different banks.
   static constexpr int kQuads = (kColumns / Dilation + kSteps - 1) / kQuad | 1;
   static constexpr Holds kHolds = Dilation == 1 ? Holds::kPixels : Holds::kEveryOtherPixel;
-  using Other = Stage<Half, kChannels, kCell, kQuads * kQuad * Dilation, 4 * Dilation, kHolds>;
-  static constexpr int kResultPitch = kRows * kColumns + 8;
-  static constexpr int kBytes = greater(Other::kSize, kChannels* kResultPitch) * sizeof(Half);
+  static constexpr int kStaged = Dilation == 1 ? 32 : kChannels;  // the channels whose loads the registers hold at once
+  using Other = Stage<Half, kStaged, kCell, kQuads * kQuad * Dilation, 4 * Dilation, kHolds>;
+  static constexpr int kResultPitch = kRows * kColumns + 8, kResults = kChannels * kResultPitch;
+  static constexpr int kBytes = greater(round_up(kChannels, kStaged) * Other::kPlane, kResults) * sizeof(Half);
 
   using Share = Gather<float, kSteps, Dilation>;
   using Sums = Array<Array<matrix::Sums, kDepth>, kOwn>;
@@ -289,14 +291,13 @@ struct MatrixGather {
       for (int down = 0; down < g.patch.size.y + kRows - 1; down += kCell) {
         const Point corner{g.corner.y + g.patch.lowest.y + down, g.corner.x + chunk.left};
         if (corner.y >= g.other.size.y || corner.y + kCell <= 0) continue;
-        const Point origin = warp_origin(fresh_thread());
-        const bool has_results = g.other.has({g.corner.y + origin.y, g.corner.x + origin.x});
-        const bool has_products = has_results && within(down - origin.y, g.patch.size.y + kCell - 1);
-        Weights weights{};
-        if (has_products) load_weights(weights, g, chunk, down);
-        Other::template fill<Float16>(shared<Half>(), g.other, 0, g.channels, corner);
+        const Weights weights = has_products(g, down) ? load_weights(g, chunk, down) : Weights{};
+#pragma unroll 1
+        for (int channel = 0; channel < g.channels; channel += kStaged) {
+          Other::template fill<Float16>(shared<Half>() + channel * Other::kPlane, g.other, channel, g.channels, corner);
+        }
         __syncthreads();
-        if (has_products) add_products(g, sums, weights, corner);
+        if (has_products(g, down)) add_products(g, sums, weights, corner);
         __syncthreads();  // the tile has been read
       }
     }
@@ -305,7 +306,14 @@ struct MatrixGather {
     write(reread(*this).gathers.share(task, kChannels), spoiled);
   }
 
-  static DEVICE void load_weights(Weights& weights, const Share& g, const Chunk& chunk, int down) {
+  static DEVICE bool has_products(const Share& g, int down) {
+    const Point origin = warp_origin(fresh_thread());
+    const bool has_results = g.other.has({g.corner.y + origin.y, g.corner.x + origin.x});
+    return has_results && within(down - origin.y, g.patch.size.y + kCell - 1);
+  }
+
+  static DEVICE Weights load_weights(const Share& g, const Chunk& chunk, int down) {
+    Weights weights;
     const unsigned thread = fresh_thread();
     const Point origin = warp_origin(thread), first = pixel_of(0, matrix::row(thread));
     const int x = g.corner.x + origin.x + first.x;
@@ -321,6 +329,7 @@ struct MatrixGather {
           weights[n][strip][k] = Half((source + (place + k * stride)).load_if(present >> k & 1).words[0]);
       }
     }
+    return weights;
   }
 
   // Packs the weights in pairs, behind as many zeros as the pixel's column. Registers cannot be indexed, so it shifts
