@@ -53,7 +53,7 @@ struct GeneralVolume : PerThread {
       each_tap(g.x, wo, [&](Index, Index x) {
         if (!within(y + dy, g.y.size) || !within(x + dx, g.x.size)) return;
         S part = 0;
-#pragma unroll 4
+#pragma unroll 2
         for (Index channel = 0; channel < g.channels; ++channel) {
           add_product(part, input1.at(g, sample, channel, y, x), input2.at(g, sample, channel, y + dy, x + dx));
         }
