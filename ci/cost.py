@@ -14,7 +14,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import torch
 
 from accelops._benchmark import measure
-from accelops._benchmark.counts import PASS_BYTES
+from accelops._benchmark.costs import PASS_BYTES
 from accelops._benchmark.rows import Bench, laid_out
 from accelops._core import backends
 from accelops._fleet.record import Record, dumps

@@ -14,11 +14,11 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import torch
 
 from accelops._benchmark import costs
-from accelops._benchmark.counts import Launch
 from accelops._benchmark.rows import Bench, laid_out
 from accelops._core import backends
 from accelops._fleet.record import Record
 from accelops.extend._installed import installed
+from accelops_backends.emulated._counts import Launch
 from backends.builder import _build
 from ci import resources
 from ci.machine import execution, reports, sass

@@ -40,9 +40,8 @@ std::string refusal(const Launch& launch) {
 }
 
 Checks checks() {
-  if (device().checks) return *device().checks;
   const char* const variable = std::getenv("ACCELOPS_EMULATOR_CHECKS");
-  const std::string name = variable ? variable : "";
+  const std::string name = device().checks.empty() && variable ? variable : device().checks;
   if (name == "" || name == "basic") return Checks::kBasic;
   if (name == "strict") return Checks::kStrict;
   if (name == "all") return Checks::kAll;
@@ -228,9 +227,10 @@ ACCELOPS_EXPORT const char* accelops_emulator_launches() {
   return lines.c_str();
 }
 
-// A negative level leaves the choice to the environment.
-ACCELOPS_EXPORT void accelops_emulator_set_checks(int level) {
-  emulator::device().checks = level < 0 ? std::nullopt : std::optional(emulator::Checks(level));
+// A null level leaves the choice to the environment.
+ACCELOPS_EXPORT void accelops_emulator_set_checks(const char* level) {
+  const std::lock_guard<std::recursive_mutex> hold(emulator::device().lock);
+  emulator::device().checks = level ? level : "";
 }
 
 // With a null function it stops counting. Only GCC can be told to keep the access of a vector whole.

@@ -1,9 +1,10 @@
 """Counting one row of an operator on an emulator, against the bytes that any kernel must move."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -11,17 +12,22 @@ from torch import Tensor
 from .._core import audit
 from .._fleet.record import Record
 from ..extend import Case, Declaration
-from .counts import PASS_BYTES, SECTOR_BYTES, Launch, total
 from .rows import ACCELERATOR_BATCH, Bench, Choosing, Passes
 
+SECTOR_BYTES, PASS_BYTES = 32, 128
 _H100_MULTIPROCESSORS = 132
 _ENOUGH_ELEMENTS = 2**19  # of a row's first operand. Further samples of the batch only repeat the same counts.
 
 
-class _Control(Protocol):
-    before_counting: Callable[[Launch], None]
+class _Launch(Protocol):
+    kernel: str
+    grid: Sequence[int]
+    block: Sequence[int]
+    counts: NamedTuple
 
-    def counting(self, multiprocessors: int) -> AbstractContextManager[list[Launch]]: ...
+
+class _Control(Protocol):
+    def counting(self, multiprocessors: int) -> AbstractContextManager[list[_Launch]]: ...
 
 
 @runtime_checkable
@@ -78,21 +84,23 @@ def _count_passes(bench: Bench, control: _Control) -> list[Record]:
     return records
 
 
-def against(launches: Sequence[Launch], read: int, written: int) -> Record:
+def against(launches: Sequence[_Launch], read: int, written: int) -> Record:
     """The launches' counts, their sums, and the sums over the compulsory bytes."""
-    counts = total(launches)
+    total: Counter[str] = Counter()
+    for launch in launches:
+        total.update(launch.counts._asdict())
     ratios = {
-        "reads": counts.sectors_read * SECTOR_BYTES / max(read, 1),
-        "stores": counts.sectors_written * SECTOR_BYTES / max(written, 1),
-        "atomics": counts.atomic_bytes / max(read + written, 1),
-        "passes": counts.passes * PASS_BYTES / max(read + written, 1),
+        "reads": total["sectors_read"] * SECTOR_BYTES / max(read, 1),
+        "stores": total["sectors_written"] * SECTOR_BYTES / max(written, 1),
+        "atomics": total["atomic_bytes"] / max(read + written, 1),
+        "passes": total["passes"] * PASS_BYTES / max(read + written, 1),
     }
     listed = [
         {"kernel": _short(each.kernel), "grid": each.grid, "block": each.block, **each.counts._asdict()}
         for each in launches
     ]
     compulsory = {"read": read, "written": written}
-    return {"compulsory": compulsory, "ratios": ratios, "total": counts._asdict(), "launches": listed}
+    return {"compulsory": compulsory, "ratios": ratios, "total": dict(total), "launches": listed}
 
 
 def _bytes(tensors: Iterable[Tensor | None]) -> int:

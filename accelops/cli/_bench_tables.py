@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from textwrap import shorten
 
-from .._benchmark.counts import PASS_BYTES, SECTOR_BYTES, Counts
+from .._benchmark.costs import PASS_BYTES, SECTOR_BYTES
 from .._fleet.record import Record
 from ._terminal import print_table
 
@@ -45,9 +45,8 @@ def print_counts(records: Sequence[Record]) -> None:
     lines = []
     for record in records:
         for index, launch in enumerate(record["launches"]):
-            counts = Counts(*(launch[name] for name in Counts._fields))
             kernel = shorten(launch["kernel"], _KERNEL_COLUMNS, placeholder=" ...")
-            lines.append(["" if index else _title(record), kernel, *_of_a_kernel(counts)])
+            lines.append(["" if index else _title(record), kernel, *_of_a_kernel(launch)])
     print_table(("row", "kernel", *header), lines, text_columns=2)
 
     ratios = "reads", "stores", "atomics", "passes"
@@ -67,18 +66,19 @@ def _title(record: Record) -> str:
     return " ".join([*_cells(record, ("op", "row", "dtype", "layout", "pass")), *flipped])
 
 
-def _of_a_kernel(counts: Counts) -> list[str]:
+def _of_a_kernel(launch: Record) -> list[str]:
     """A kernel's compulsory bytes are those that it touches."""
 
-    def over(count: int, unit: int, compulsory: int) -> str:
-        return f"{count:,} ({count * unit / compulsory:.2f}x)" if compulsory else "0"
+    def over(name: str, unit: int, *touched: str) -> str:
+        compulsory = sum(launch[each] for each in touched)
+        return f"{launch[name]:,} ({launch[name] * unit / compulsory:.2f}x)" if compulsory else f"{launch[name]:,}"
 
     return [
-        over(counts.sectors_read, SECTOR_BYTES, counts.bytes_read),
-        over(counts.sectors_written, SECTOR_BYTES, counts.bytes_written),
-        over(counts.atomic_bytes, 1, counts.bytes_updated),
-        *(f"{count:,}" for count in (counts.shared_passes, counts.bank_conflicts, counts.shuffles)),
-        over(counts.passes, PASS_BYTES, counts.bytes_read + counts.bytes_written + counts.bytes_updated),
+        over("sectors_read", SECTOR_BYTES, "bytes_read"),
+        over("sectors_written", SECTOR_BYTES, "bytes_written"),
+        over("atomic_bytes", 1, "bytes_updated"),
+        *(f"{launch[name]:,}" for name in ("shared_passes", "bank_conflicts", "shuffles")),
+        over("passes", PASS_BYTES, "bytes_read", "bytes_written", "bytes_updated"),
     ]
 
 

@@ -12,7 +12,7 @@ from .._core import backends
 
 _GPUS = "cuda", "rocm"
 _EMULATORS = "cuda-emulated", "rocm-emulated"
-LEVELS = "basic", "strict", "all"
+_CHECKS = "basic", "strict", "all"
 
 
 def load_extension(
@@ -49,8 +49,8 @@ def load_extension(
     """
     if backend not in (*_EMULATORS, *_GPUS):
         raise ValueError(f"backend is {backend!r}; choose one of {', '.join((*_EMULATORS, *_GPUS))}")
-    if checks not in (None, *LEVELS):
-        raise ValueError(f"checks is {checks!r}; choose one of {', '.join(LEVELS)}")
+    if checks not in (None, *_CHECKS):
+        raise ValueError(f"checks is {checks!r}; choose one of {', '.join(_CHECKS)}")
     if not isinstance(name, str) or not (name.isidentifier() and name.isascii()):
         raise ValueError(f"name is {name!r}; give an identifier, such as 'my_extension'")
     files = _strings("sources", [sources] if isinstance(sources, str | os.PathLike) else sources)

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from accelops._benchmark.counts import Counts, Launch
-from accelops.extend._extension import LEVELS
+from ._counts import Counts, Launch
 
 
 class _Counted(ctypes.Structure):
@@ -86,7 +85,7 @@ class Control:
 
     def checks(self, level: str | None) -> None:
         """None leaves the level to ACCELOPS_EMULATOR_CHECKS."""
-        self._symbols.accelops_emulator_set_checks(-1 if level is None else LEVELS.index(level))
+        self._symbols.accelops_emulator_set_checks(level and level.encode())
 
     def allow(self, address: int, size: int) -> None:
         """Kernels may touch this memory until the next `forget`."""

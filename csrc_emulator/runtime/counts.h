@@ -42,10 +42,10 @@ class Footprint {
   Page* page_ = nullptr;
 };
 
-// `Counts` in `_control.py` has these in the same order.
+// `Counts` in `_counts.py` has these in the same order.
 struct Counts {
   uint64_t sectors_read, sectors_written, atomic_bytes;
-  uint64_t global_passes, shared_passes, bank_conflicts, shuffles;
+  uint64_t global_passes, shared_passes, bank_conflicts, shuffles, passes;
   uint64_t bytes_read, bytes_written, bytes_updated;
 };
 
@@ -87,6 +87,7 @@ class Counter {
 
   Counts total() const {
     Counts total = counts_;
+    total.passes = total.global_passes + total.shared_passes + total.shuffles;
     total.bytes_read = read_.bytes();
     total.bytes_written = written_.bytes();
     total.bytes_updated = updated_.bytes();
@@ -140,6 +141,7 @@ Counts counts_of_a_copy(size_t read, size_t written) {
   counts.sectors_read = pieces(read, kSectorBytes);
   counts.sectors_written = pieces(written, kSectorBytes);
   counts.global_passes = pieces(read, kPassBytes) + pieces(written, kPassBytes);
+  counts.passes = counts.global_passes;
   counts.bytes_read = read;
   counts.bytes_written = written;
   return counts;

@@ -196,7 +196,7 @@ struct Device {
   std::vector<Range> announced;
   std::map<void*, size_t> allocations;
   size_t permitted_shared = kUsualShared;
-  std::optional<Checks> checks;
+  std::string checks;
   void (*warn)(const char*) = nullptr;
   void* last_stream = nullptr;
   int multiprocessors = 0;  // With none, it has the usual few.

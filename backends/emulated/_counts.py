@@ -1,10 +1,6 @@
 """What an emulator counts of a launch. `docs/counts.md` defines each count."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
-
-SECTOR_BYTES = 32
-PASS_BYTES = 128
 
 
 class Counts(NamedTuple):
@@ -17,14 +13,10 @@ class Counts(NamedTuple):
     shared_passes: int = 0
     bank_conflicts: int = 0
     shuffles: int = 0
+    passes: int = 0
     bytes_read: int = 0
     bytes_written: int = 0
     bytes_updated: int = 0
-
-    @property
-    def passes(self) -> int:
-        """The cache, shared memory and shuffles all go through one path of a multiprocessor."""
-        return self.global_passes + self.shared_passes + self.shuffles
 
 
 class Launch(NamedTuple):
@@ -34,7 +26,3 @@ class Launch(NamedTuple):
     shared_bytes: int  # These are the dynamic ones.
     arguments: bytes  # They lie as the host had them.
     counts: Counts
-
-
-def total(launches: Iterable[Launch]) -> Counts:
-    return Counts(*map(sum, zip(*(launch.counts for launch in launches), strict=True)))
