@@ -31,15 +31,6 @@ DEVICE unsigned fresh_thread() { return fresh(threadIdx.x); }
 // The same value, computed here. AMD's compiler would keep its operands until it is used.
 DEVICE float settled(float value) { return __int_as_float(afresh(__float_as_int(value))); }
 
-// AMD's compiler moves no instruction across this.
-DEVICE void keep_order() {
-#ifdef __HIP_DEVICE_COMPILE__
-#if __has_builtin(__builtin_amdgcn_sched_barrier)
-  __builtin_amdgcn_sched_barrier(0);
-#endif
-#endif
-}
-
 // sums[i] += a[i] * b[i]. CDNA does two at once, and left to choose the pairs its compiler copies most of them.
 template <class S>
 DEVICE void add_quad(Quad<S>& sums, const Quad<S>& a, const S* b) {
