@@ -53,7 +53,7 @@ def test_the_cuda_path_runs_and_its_launches_are_counted(load, dtype):
 def test_an_extensions_accesses_are_counted(load):
     module = load()
     with module.emulated_counts() as launches:
-        module.scale(torch.randn(256), torch.tensor(2.0))
+        module.scale(torch.randn(4, 64), torch.tensor(2.0))
     [launch] = launches
     assert launch.kernel.startswith("scale_kernel")
     assert (launch.counts.sectors_written, launch.counts.bytes_read) == (32, 1024)

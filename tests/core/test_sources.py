@@ -177,7 +177,7 @@ def test_bench_counts_the_examples_kernels(backend, soft_gate, monkeypatch, comm
     monkeypatch.setattr(backend, "library", pytest.fail)
     code, out, _ = command("bench", "--op", "soft_gate", "--backend", backend.name)
     assert code == 0
-    assert re.search(r"forward +1 +0 +1\.00x +1\.00x +0\.00x +1\.00x\n", out), out
+    assert re.search(r"forward +1 +0 +2\.00x +1\.00x +0\.00x +1\.50x\n", out), out  # Each element reads its bias.
 
 
 @pytest.mark.accel("*-emulated")

@@ -80,8 +80,9 @@ template <class S>
 const char* backward(Launch& launch, const BackwardArguments& arguments) {
   const Geometry g = geometry(arguments, arguments.grad_output);
   const auto grad = scalars<S>(arguments.grad_output);
-  const Summing<S> summing{grad, scalars<S>(arguments.input), scalars<S>(arguments.grad_weight),
-                           scalars<S>(arguments.grad_bias)};
+  // The bias's gradient alone reads no input, but its kernels still work out addresses in one.
+  const auto input = arguments.input.data ? scalars<S>(arguments.input) : grad;
+  const Summing<S> summing{grad, input, scalars<S>(arguments.grad_weight), scalars<S>(arguments.grad_bias)};
   const Filtering<S> filtering{grad, scalars<S>(arguments.weight), {}, scalars<S>(arguments.grad_input), true};
   static const char* const kNames[] = {"depthwise_conv2d_backward_strips", "depthwise_conv2d_backward_tiles",
                                        "depthwise_conv2d_backward_channels_last", "depthwise_conv2d_backward_general"};
