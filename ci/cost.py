@@ -18,7 +18,7 @@ from accelops._benchmark.costs import PASS_BYTES
 from accelops._benchmark.rows import Bench, laid_out
 from accelops._core import backends
 from accelops._fleet.record import Record, dumps
-from accelops.extend._operator import OPERATORS
+from accelops.extend._installed import installed
 from ci import instructions
 
 Key = tuple[str, ...]
@@ -38,7 +38,7 @@ def _is_among(patterns: Sequence[str], op: str, row: str) -> bool:
 
 def benches(patterns: Sequence[str]) -> Iterator[Bench]:
     """Each row in float32 and float16, and in channels last where mixed-precision models pass that."""
-    for name, operator in OPERATORS.items():
+    for name, operator in installed().operators.items():
         variants = [(torch.float32, "usual"), (torch.float16, "usual")]
         variants += [(torch.float16, "other")] * (name in ("correlation", "depthwise_conv2d"))
         for row in operator.suite.rows:

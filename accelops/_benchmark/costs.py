@@ -64,7 +64,7 @@ def _count_passes(bench: Bench, control: _Control) -> list[Record]:
     part, multiprocessors = counted_part(bench)
     sample = bench.sample(part)
     passes = Passes(bench.operator.suite.timed or bench.operator, sample, differentiable=True)
-    if "::" in bench.operator.name:  # The first call of another package's kernel copies the inputs, to check it.
+    if "::" in bench.operator.name:  # The first call of another package's operator tries its definition on copies.
         returned = passes.forward()
         if passes.leaves:
             passes.backward(returned)

@@ -42,10 +42,11 @@ class Plan:
     """What to run. It reads the operators from the install."""
 
     def __init__(self, backend: str, work: Path) -> None:
-        from accelops.extend._operator import OPERATORS
+        from accelops.extend._installed import installed
 
         self.backend, self.work = backend, work
-        self.suites = {name: OPERATORS[name].suite for name in dict.fromkeys([*_WITH_KERNELS, *OPERATORS])}
+        operators = installed().operators
+        self.suites = {name: operators[name].suite for name in dict.fromkeys([*_WITH_KERNELS, *operators])}
 
     def steps(self) -> list[Step]:
         emulated = self.backend.endswith("-emulated")

@@ -110,9 +110,9 @@ def test_a_count_refuses_what_it_cannot_do(launch):
 
 
 @one_emulator
-def test_bench_gives_counts_and_no_time_on_an_emulator(tmp_path, capsys):
+def test_bench_gives_counts_and_no_time_on_an_emulator(backend, tmp_path, capsys):
     path = tmp_path / "counts.json"
-    assert main(["bench", "--backend", "cuda-emulated", "--row", "wmt-k7", "--json", str(path)]) == 0
+    assert main(["bench", "--backend", backend.name, "--row", "wmt-k7", "--json", str(path)]) == 0
     assert "These are counts from an emulator, not times" in capsys.readouterr().out
     assert "seconds" not in path.read_text()
     forward, backward = json.loads(path.read_text())["counts"]
