@@ -174,8 +174,9 @@ void launch(const Launch& launch) {
   Kernel& kernel = kernel_of(launch);
   ++kernel.launches;
   Journal journal;
-  Run run{launch, kOwnKernels ? Checks::kBasic : checks(), kOwnKernels ? Order::kShuffled : Order::kAscending,
-          EMULATED_WARP};
+  // The counters learn a kernel's loops from its first lanes, so a count repeats only in a fixed order.
+  const Order order = kOwnKernels && !device().count ? Order::kShuffled : Order::kAscending;
+  Run run{launch, kOwnKernels ? Checks::kBasic : checks(), order, EMULATED_WARP};
   const auto counter = device().count ? std::make_unique<Counter>() : nullptr;
   run.counter = counter.get();
   if (counter) report_counts(launch, kernel, nullptr);
