@@ -47,7 +47,7 @@ def _route(plan: Plan, backend: Backend | None) -> Route:
     if backend is not None and plan.dtype not in backend.dtypes:
         served = " or ".join(map(str, backend.dtypes))
         raise TypeError(f"backend {backend.name!r} does not serve {plan.dtype}; convert the inputs to {served}")
-    name = backend.name if backend is not None and backend.name != backends.PORTABLE else None
+    name = backend.name if backend is not None and backend.name not in backend.looks_up else None
     kernel = None if plan.empty else plan.operator.kernel_for(plan, name)
     supported = not (kernel or plan.empty) and backend is not None and backend.supports(plan)
     plan.routes[id(backend)] = route = Route(backend, kernel, supported)

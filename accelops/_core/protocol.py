@@ -283,6 +283,7 @@ class Backend:
     automatic = False
     any_device = False
     execution = "hardware"
+    looks_up: Collection[str] = ()
 
     def __repr__(self) -> str:
         where = ""

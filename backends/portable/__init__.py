@@ -1,6 +1,6 @@
 """The operators' "portable" kernels, which are a few large ATen calls on whatever device the tensors are."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import lru_cache
 
@@ -13,6 +13,7 @@ class Portable(Backend):
     name = "portable"
     device = torch.device("cpu")
     any_device = True
+    looks_up: Collection[str] = ("portable",)
     has_channels_last = True
 
     def rounds_products(self, device: torch.device) -> bool:
