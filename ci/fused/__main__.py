@@ -1,0 +1,60 @@
+"""Check the Triton kernels without a device: python -m ci.fused. `ci/toolchains triton` installs what it needs."""
+
+import argparse
+import multiprocessing
+import os
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+#: Each step's Triton, as a folder of build/toolchains. One process cannot import both.
+TRITONS = {"sm_90": "triton-gpu", "gfx942": "triton-gpu", "hivm": "triton-ascend"}
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m ci.fused", description=__doc__)
+
+    def add_list(flag: str, default: list[str], help: str) -> None:
+        parser.add_argument(flag, nargs="+", default=default, metavar="NAME", help=f"{help} (default: %(default)s)")
+
+    parser.add_argument("--step", nargs="+", choices=TRITONS, default=list(TRITONS))
+    add_list("--op", ["*"], "operators that have Triton kernels")
+    add_list("--row", ["*"], "the benchmark's rows to compile, as NAME or OPERATOR/NAME")
+    add_list("--dtype", ["float32", "float16", "bfloat16"], "dtypes")
+    add_list("--load", [], "modules that define further operators")
+    parser.add_argument("--out", type=Path, default=ROOT / "build/triton", help="a folder for each kernel's code")
+    return parser.parse_args()
+
+
+def run_step(step: str, args: argparse.Namespace) -> None:
+    sys.path.insert(0, str(ROOT / "build/toolchains" / TRITONS[step]))
+    os.environ.pop("TRITON_INTERPRET", None)
+    os.environ.setdefault("TRITON_CACHE_DIR", str(ROOT / "build/cache/triton"))
+    from . import steps
+
+    faults = list(steps.run(step, args))
+    for fault in faults:
+        print(f"FAULT {fault}")
+    sys.exit(bool(faults))
+
+
+def main() -> int:
+    args = parse()
+    failed = []
+    for step in args.step:
+        if not (ROOT / "build/toolchains" / TRITONS[step] / "triton").is_dir():
+            raise SystemExit(f"step {step} needs build/toolchains/{TRITONS[step]}; run `ci/toolchains triton`")
+        started = time.monotonic()
+        process = multiprocessing.get_context("fork").Process(target=run_step, args=(step, args))
+        process.start()
+        process.join()
+        failed += [step] * bool(process.exitcode)
+        print(
+            f"== {step} {'failed' if process.exitcode else 'passed'} in {time.monotonic() - started:.0f} s", flush=True
+        )
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
