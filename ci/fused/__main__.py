@@ -1,6 +1,7 @@
 """Check the Triton kernels without a device: python -m ci.fused. `ci/toolchains triton` installs what it needs."""
 
 import argparse
+import faulthandler
 import multiprocessing
 import os
 import sys
@@ -9,7 +10,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 #: Each step's Triton, as a folder of build/toolchains. One process cannot import both.
-TRITONS = {"sm_90": "triton-gpu", "gfx942": "triton-gpu", "hivm": "triton-ascend"}
+TRITONS = {
+    "interpreter": "triton-gpu",
+    "sm_90": "triton-gpu",
+    "gfx942": "triton-gpu",
+    "hivm": "triton-ascend",
+    "linalg": "triton-ascend",
+}
 
 
 def parse() -> argparse.Namespace:
@@ -21,6 +28,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--step", nargs="+", choices=TRITONS, default=list(TRITONS))
     add_list("--op", ["*"], "operators that have Triton kernels")
     add_list("--row", ["*"], "the benchmark's rows to compile, as NAME or OPERATOR/NAME")
+    add_list("--case", ["*"], "the cases to run, in the same way")
     add_list("--dtype", ["float32", "float16", "bfloat16"], "dtypes")
     add_list("--load", [], "modules that define further operators")
     parser.add_argument("--out", type=Path, default=ROOT / "build/triton", help="a folder for each kernel's code")
@@ -29,13 +37,16 @@ def parse() -> argparse.Namespace:
 
 def run_step(step: str, args: argparse.Namespace) -> None:
     sys.path.insert(0, str(ROOT / "build/toolchains" / TRITONS[step]))
-    os.environ.pop("TRITON_INTERPRET", None)
+    os.environ["TRITON_INTERPRET"] = str(int(step == "interpreter"))
+    os.environ["ACCELOPS_STRICT"] = "1"
     os.environ.setdefault("TRITON_CACHE_DIR", str(ROOT / "build/cache/triton"))
     from . import steps
 
-    faults = list(steps.run(step, args))
-    for fault in faults:
-        print(f"FAULT {fault}")
+    faulthandler.enable()  # A kernel that divides by zero ends the process.
+    faults = 0
+    for fault in steps.run(step, args):
+        print(f"FAULT {fault}", flush=True)
+        faults += 1
     sys.exit(bool(faults))
 
 

@@ -65,4 +65,5 @@ def explained(error: BaseException) -> str:
     """Triton wraps an error in another for each function that was being compiled, and the innermost says most."""
     while error.__cause__ is not None and hasattr(error.__cause__, "src"):
         error = error.__cause__
-    return re.sub(r"\n\s*\n", "\n", f"{type(error).__name__}: {error}").strip()[:3000]
+    text = f"{type(error).__name__}: {error}"
+    return "; ".join(re.findall(r": error: (.*)", text))[:2000] or text[-2000:]

@@ -69,7 +69,7 @@ def diverted(target: GPUTarget, receive: Callable[[Launch], None]) -> Iterator[N
     triton.runtime.driver.set_active(driver)
     with (
         mock.patch.object(triton.JITFunction, "__getitem__", launcher),
-        mock.patch.object(_triton, "on_ascend", lambda tensor: target.backend == "npu"),
+        mock.patch.object(_triton, "on_ascend", return_value=target.backend == "npu"),
     ):
         yield
 

@@ -1,39 +1,56 @@
 """One step, in a process that has the right Triton. Each prints what it has checked, and yields its faults."""
 
 import argparse
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from importlib import import_module
+from pathlib import Path
 
-from accelops.cli import _selection
+from accelops.cli import _main, _selection
 from accelops.extend import Case, Operator
 from accelops.extend._operator import OPERATORS
 
 from .builds import Builds
 
-Job = tuple[Operator[object], Case]
-
 
 def run(step: str, args: argparse.Namespace) -> Iterator[str]:
     for module in args.load:
         import_module(module)
-    builds = _builds(step, args)
-    builds.folder.mkdir(parents=True, exist_ok=True)
-    for operator, row in _selected(args.op, "--row", args.row, lambda operator: operator.suite.rows):
-        yield from builds.check(operator, row, _selection.dtypes(args.dtype))
-    print(f"{step}: {builds.summary()}")
+    folder = args.out / step
+    folder.mkdir(parents=True, exist_ok=True)
+    operators = _operators(args.op)
+    if step == "interpreter":
+        yield from _interpret(operators, args, folder)
+        return
+    if step == "linalg":
+        checker = import_module(".parity", __package__).Parity(folder)
+        jobs = [(operator, case) for operator in operators for case in _cases(operator, args.case)]
+    else:
+        checker = _builds(step, folder)
+        jobs = [(op, row) for op in operators for row in _selected(op, op.suite.rows, "--row", args.row)]
+    for operator, case in jobs:
+        yield from checker.check(operator, case, _selection.dtypes(args.dtype))
+    print(f"{step}: {checker.summary()}")
 
 
-def _builds(step: str, args: argparse.Namespace) -> Builds:
+def _interpret(operators: Sequence[Operator[object]], args: argparse.Namespace, folder: Path) -> Iterator[str]:
+    for operator in operators:
+        command = ["verify", "--backend", "triton", "--op", operator.name, "--dtype", *args.dtype]
+        command += ["--case", *(case.name for case in _cases(operator, args.case))]
+        if _main.main([*command, "--json", str(folder / f"{operator.name}.json")]):
+            yield f"{operator.name} fails `accelops verify`"
+
+
+def _builds(step: str, folder: Path) -> Builds:
+    """Each target's module imports only beside its own Triton."""
     if step == "hivm":
         from . import ascend
 
         ascend.prepare()
-        return Builds(ascend.TARGET, ascend.figures, ascend.faults, args.out / step, kept=["ttadapter", "npubin"])
+        return Builds(ascend.TARGET, ascend.figures, ascend.faults, folder, kept=["ttadapter", "npubin"])
     from . import gpus
 
-    kept = ["ptx" if step == "sm_90" else "amdgcn"]
-    return Builds(gpus.TARGETS[step], gpus.figures, gpus.faults, args.out / step, kept)
+    return Builds(gpus.TARGETS[step], gpus.figures, gpus.faults, folder, kept=["ptx" if step == "sm_90" else "amdgcn"])
 
 
 def _operators(patterns: Sequence[str]) -> list[Operator[object]]:
@@ -44,21 +61,15 @@ def _operators(patterns: Sequence[str]) -> list[Operator[object]]:
     return [OPERATORS[name] for name in _selection.matching("--op", patterns, sorted(names))]
 
 
-def _selected(
-    names: Sequence[str], flag: str, patterns: Sequence[str], cases: Callable[[Operator[object]], Sequence[Case]]
-) -> list[Job]:
+def _cases(operator: Operator[object], patterns: Sequence[str]) -> list[Case]:
+    return _selected(operator, [case for case in operator.suite.cases if not case.large], "--case", patterns)
+
+
+def _selected(operator: Operator[object], cases: Sequence[Case], flag: str, patterns: Sequence[str]) -> list[Case]:
     """A pattern is a case's name, or OPERATOR/NAME. Every operator must keep a case, so that none goes unchecked."""
-    jobs = []
-    for operator in _operators(names):
-        own = [
-            case
-            for case in cases(operator)
-            if any(fnmatchcase(f"{operator.name}/{case.name}" if "/" in each else case.name, each) for each in patterns)
-        ]
-        if not own:
-            known = ", ".join(case.name for case in cases(operator))
-            raise ValueError(
-                f"{flag} selects nothing of {operator.name}; leave it out with --op, or add one of {known}"
-            )
-        jobs += [(operator, case) for case in own]
-    return jobs
+    whole = [pattern if "/" in pattern else f"*/{pattern}" for pattern in patterns]
+    chosen = [case for case in cases if any(fnmatchcase(f"{operator.name}/{case.name}", each) for each in whole)]
+    if not chosen:
+        known = ", ".join(case.name for case in cases)
+        raise SystemExit(f"{flag} selects nothing of {operator.name}; leave it out with --op, or add one of {known}")
+    return chosen
