@@ -32,6 +32,7 @@ jobs:
           - cuda-emulated
           - rocm-emulated
           - npu-mock
+          - triton
           - aarch64
           - example
           - torch-oldest
