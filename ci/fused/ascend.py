@@ -31,7 +31,7 @@ def _run_without_retries(command: list[str], **options: bool) -> subprocess.Comp
     """After an overflow, this bishengir-compile tries again with fewer optimisations. CANN's own copy may not."""
     done = subprocess.run(command, **options)
     if b"overflow" in done.stderr:
-        raise RuntimeError(f"it fits only at the compiler's second try: {done.stderr.decode()}")
+        raise RuntimeError(f"{done.stderr.decode()}\n[NOTE] It must fit without a second try.")
     return done
 
 

@@ -66,4 +66,4 @@ def explained(error: BaseException) -> str:
     while error.__cause__ is not None and hasattr(error.__cause__, "src"):
         error = error.__cause__
     text = f"{type(error).__name__}: {error}"
-    return "; ".join(re.findall(r": error: (.*)", text))[:2000] or text[-2000:]
+    return "; ".join(re.findall(r"(?:: error:|\[NOTE\]) (.*)", text))[-2000:] or text[-2000:]

@@ -1,7 +1,6 @@
 """Running the linalg that triton-ascend makes of a launch on the CPU, with every load and store checked."""
 
 import ctypes
-import itertools
 import re
 import subprocess
 from collections.abc import Callable, Iterator
@@ -33,10 +32,7 @@ _LOWER = [
     "--canonicalize",
     "--cse",
 ]
-_DECLARATIONS = """
-llvm.func @reach(!llvm.ptr, i64, i64) -> !llvm.ptr
-llvm.func @nothing() { llvm.return }
-"""
+_SLICE = r"(?:subview|extract_slice) %\w+\[(.*?)\] \[(.*?)\] \[.*?\].* : \w+<((?:\d+x)+)[a-z]"
 _SCALARS = {"i1": ctypes.c_bool, "i32": ctypes.c_int32, "i64": ctypes.c_int64, "fp32": ctypes.c_float}
 
 
@@ -56,6 +52,7 @@ class Processor:
         self.memory.lend.argtypes = ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64
         self.memory.lend.restype = ctypes.c_int64
         self.stray = Stray.in_dll(self.memory, "stray")
+        self.bad_slices = ctypes.c_int64.in_dll(self.memory, "bad_slices")
 
     def run(self, launch: Launch, kernel: CompiledKernel) -> None:
         function = self._function(launch.kernel.__name__, kernel)
@@ -71,12 +68,14 @@ class Processor:
                 arguments += _memref(self.memory.lend(1 + tensors.index(name), value.data_ptr(), _span_bytes(value)))
             else:
                 arguments.append(_SCALARS[kind](value))
-        self.stray.tensor = 0
+        self.stray.tensor = self.bad_slices.value = 0
         for program in range(launch.programs):
             self.memory.free_buffers()
             function(*arguments, launch.programs, 1, 1, program, 0, 0)
             if self.stray.tensor:
                 raise IndexError(f"program {program} of {launch.kernel.__name__} {self._strayed(tensors, launch)}")
+            if self.bad_slices.value:
+                raise IndexError(f"program {program} of {launch.kernel.__name__} takes a slice that is not in its tile")
 
     def _strayed(self, tensors: list[str], launch: Launch) -> str:
         action = "writes" if self.stray.writes else "reads"
@@ -115,17 +114,37 @@ def _span_bytes(tensor: Tensor) -> int:
 
 def _lowered(linalg: str) -> str:
     """The kernel in MLIR's LLVM dialect, on the memory of memory.c."""
+    linalg = _rewritten(linalg, _checked_slice, "func.func private @check_slice(index, index, index)")
     buffered = _tool("mlir-opt-19", *_BUFFERIZE, text=linalg)
     # As loops, the copies have loads and stores that can be checked.
     copies = r"memref\.copy (\S+), (\S+) : (memref<.*>) to (memref<.*>)"
     buffered = re.sub(copies, r"linalg.copy ins(\1 : \3) outs(\2 : \4)", buffered)
     lowered = _tool("mlir-opt-19", *_LOWER, text=buffered).replace("@malloc(", "@take_buffer(")
-    head, *body = lowered.splitlines()
-    numbers = itertools.count()
-    return "\n".join([head, _DECLARATIONS, *(each for line in body for each in _checked(line, next(numbers)))])
+    reach = "llvm.func @reach(!llvm.ptr, i64, i64) -> !llvm.ptr"
+    return _rewritten(lowered, _checked_access, reach, "llvm.func @nothing() { llvm.return }")
 
 
-def _checked(line: str, number: int) -> Iterator[str]:
+def _rewritten(module: str, rewrite: Callable[[str, int], Iterator[str]], *functions: str) -> str:
+    """With the lines that `rewrite` makes of each line and its number, and with further functions."""
+    *lines, closing_brace = module.strip().splitlines()
+    rewritten = [each for number, line in enumerate(lines) for each in rewrite(line, number)]
+    return "\n".join([*rewritten, *functions, closing_brace])
+
+
+def _checked_slice(line: str, number: int) -> Iterator[str]:
+    """A slice of a tile first goes to `check_slice`, along each axis. Any other line stays as it is."""
+    if found := re.search(_SLICE, line):
+        axes = zip(found[1].split(", "), found[2].split(", "), found[3].split("x")[:-1], strict=True)
+        for axis, values in enumerate(axes):
+            names = [each if "%" in each else f"%bound{number}_{axis}_{place}" for place, each in enumerate(values)]
+            for name, value in zip(names, values, strict=True):
+                if name != value:
+                    yield f"{name} = arith.constant {value} : index"
+            yield f"func.call @check_slice({', '.join(names)}) : (index, index, index) -> ()"
+    yield line
+
+
+def _checked_access(line: str, number: int) -> Iterator[str]:
     """A load or a store takes its address from `reach`. Any other line stays as it is."""
     if not re.search(r"llvm\.(load|store) ", line):
         yield line

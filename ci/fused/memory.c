@@ -20,6 +20,7 @@ struct Stray {
 };
 
 struct Stray stray;
+int64_t bad_slices;
 static struct Tensor tensors[MOST_TENSORS + 1];
 static _Alignas(64) char scratch[SCRATCH_BYTES];
 static int64_t scratch_used;
@@ -40,6 +41,11 @@ void* reach(void* address, int64_t bytes, int64_t writes) {
   if (is_lent && 0 <= offset && offset + bytes <= tensors[number].bytes) return tensors[number].data + offset;
   if (!stray.tensor) stray = (struct Stray){.tensor = number, .offset = offset, .writes = writes};
   return nowhere;
+}
+
+// A mask becomes a slice of a tile. The CPU would skip one of negative size, which means nothing to an NPU's copies.
+void check_slice(int64_t start, int64_t size, int64_t extent) {
+  bad_slices += size < 0 || (size > 0 && (start < 0 || start + size > extent));
 }
 
 // A buffer starts as NaN or -1, since an NPU's holds whatever the last program left there.
