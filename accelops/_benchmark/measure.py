@@ -7,15 +7,17 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import cache
 
 import torch
+from torch.autograd.profiler_util import FunctionEvent
 
 Work = Callable[[], object]
 
 _ROUNDS = 9
 _TURN_SECONDS, _QUEUE_SECONDS = 0.04, 0.01
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_FREE = "empty", "new_empty", "resize", "resolve", "result_type", "_unsafe_view", "as_strided_", "_reshape_alias"
 
 
 def prepare() -> None:
@@ -73,21 +75,38 @@ def peak_bytes(work: Work, device: torch.device) -> int:
 
 
 def aten_calls(work: Work) -> int:
-    """Those that compute or copy, as a device would count its launches: no view, and no bare allocation."""
+    """Those that compute or copy, as a device would count its launches: no view, and no bare allocation.
+
+    An operator that only calls others, as `matmul` and `reshape` do, counts as those. One that first makes a dense copy
+    of an operand counts once more for each copy.
+    """
     with torch.autograd.profiler.profile() as profile:
         work()
+    return sum(_launches(event) for event in profile.function_events if event.cpu_parent is None)
 
-    def launches(event: Any) -> int:
-        name = event.name.removeprefix("aten::")
-        inner = sum(map(launches, event.cpu_children))
-        if name == event.name or name.startswith(("empty", "new_empty", "resize", "resolve", "result_type")):
-            return inner
-        operator = getattr(torch.ops.aten, name)
-        overload = getattr(operator, operator.overloads()[0])
-        free = overload.is_view or name in ("_unsafe_view", "as_strided_", "_reshape_alias")
-        return min(inner, 1) if free else 1
 
-    return sum(launches(event) for event in profile.function_events if event.cpu_parent is None)
+def _launches(event: FunctionEvent) -> int:
+    if _only_calls_others(event.name):
+        return sum(map(_launches, event.cpu_children))
+    return 1 + _dense_copies(event)
+
+
+def _dense_copies(event: FunctionEvent) -> int:
+    return sum(1 if child.name == "aten::clone" else _dense_copies(child) for child in event.cpu_children)
+
+
+@cache
+def _only_calls_others(event_name: str) -> bool:
+    name = event_name.removeprefix("aten::")
+    if name == event_name or name.startswith(_FREE):
+        return True
+    overloads = torch._C._jit_get_schemas_for_operator(event_name)
+    packet = getattr(torch.ops.aten, name)
+    if getattr(packet, packet.overloads()[0]).is_view:
+        return True
+    names = [f"{event_name}.{each.overload_name}".rstrip(".") for each in overloads]
+    kernels = filter(torch._C._dispatch_has_kernel, names)
+    return all(torch._C._dispatch_has_kernel_for_dispatch_key(each, "CompositeImplicitAutograd") for each in kernels)
 
 
 def machine_limits(device: torch.device) -> dict[str, float]:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from accelops.extend import sum_dtype
+from accelops.extend import chunks, sum_dtype
 
 
 def precision(tensor: Tensor) -> torch.dtype:
@@ -27,14 +27,37 @@ def inside(tensor: Tensor, box: Sequence[range | None]) -> tuple[Tensor, list[in
     return tensor, margins
 
 
-def read(tensor: Tensor, box: Sequence[range | None]) -> Tensor:
-    """A box in the precision of sums, with zeros where it lies outside the tensor. It may be a view."""
+def boxed(tensor: Tensor, box: Sequence[range | None]) -> Tensor:
+    """A box, with zeros where it lies outside the tensor. It may be a view."""
     part, margins = inside(tensor, box)
     if not part.numel():
-        shape = [size + sum(margins[-2 * axis - 2 :][:2]) for axis, size in enumerate(part.shape)]
-        return part.new_zeros(shape, dtype=precision(part))
-    part = part.to(precision(part))
+        return part.new_zeros([size + sum(margins[-2 * axis - 2 :][:2]) for axis, size in enumerate(part.shape)])
     return F.pad(part, margins) if any(margins) else part
+
+
+def read(tensor: Tensor, box: Sequence[range | None]) -> Tensor:
+    """The same in the precision of sums."""
+    return boxed(tensor, box).to(precision(tensor))
+
+
+def store(target: Tensor, tiles: Tensor, box: Sequence[range]) -> None:
+    """Fill the target from `tiles`, which is a box of it with the axes split. What the box leaves out becomes zero.
+
+    Only the source is cropped or permuted, since Ascend writes through most such views on its slow AI CPU.
+    """
+    if [*box] == [*map(range, target.shape)]:
+        target.view(tiles.shape).copy_(tiles)
+    else:
+        whole = [range(-span.start, size - span.start) for span, size in zip(box, target.shape, strict=True)]
+        target.copy_(boxed(tiles.reshape([*map(len, box)]), whole))
+
+
+def few_chunks(
+    like: Tensor, sizes: Sequence[int], units: Sequence[int], cost: int, pieces: int
+) -> list[tuple[range, ...]]:
+    """About that many chunks. A CPU gets more if these would not fit its cache, since a call costs it little."""
+    few = list(chunks(like, sizes, units, cost, pieces=pieces))
+    return max(few, list(chunks(like, sizes, units, cost)), key=len) if like.is_cpu else few
 
 
 def overlap(tensor: Tensor, box: Sequence[range | None], values: Tensor) -> tuple[Tensor, Tensor]:

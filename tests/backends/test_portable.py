@@ -1,21 +1,37 @@
 """What is particular to the portable kernels: chunks, few calls, and no waiting for the host."""
 
+import sys
+from functools import cache, partial
+from itertools import product
+
 import pytest
 import torch
-from samples import OPERATORS, SMALL_CASES, as_users_call, assert_agrees, drawn, plan_of, results, sample
+from samples import OPERATORS, ROOT, SMALL_CASES, assert_agrees, results
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import accelops
 from accelops._benchmark.measure import aten_calls, peak_bytes
+from accelops._benchmark.rows import ACCELERATOR_BATCH, Bench
+from accelops._benchmark.rows import work as timed_work
 from accelops._core.audit import audit as audited
-from accelops.extend import _chunks
+from accelops._core.execution import execute
+from accelops.extend import _chunks, chunks
 from accelops.ops._correlation.cases import case as correlation_case
+from accelops.testing._parity import dtype_name
+
+sys.path.append(str(ROOT))
+from ci import npu_views
 
 pytestmark = pytest.mark.accel("portable")
 
+MOST_CALLS = {"forward": 40, "backward": 60}
+WITH_KERNELS = {name: op for name, op in OPERATORS.items() if any("portable" in each.backends for each in op.kernels)}
+ROWS = [(op, row) for op in OPERATORS.values() for row in op.suite.rows]
+KERNEL_ROWS = [(op, row) for op, row in ROWS if op.name in WITH_KERNELS and row.on_cpu]
 
-@pytest.fixture(
-    params=[name for name, op in OPERATORS.items() if any("portable" in each.backends for each in op.kernels)]
-)
+
+@pytest.fixture(params=WITH_KERNELS)
 def operator(request):
     return OPERATORS[request.param]
 
@@ -23,6 +39,7 @@ def operator(request):
 @pytest.mark.parametrize("bound", [30_000, 300_000])
 def test_any_chunking_gives_the_exact_result(backend, operator, monkeypatch, bound):
     monkeypatch.setattr(_chunks, "CPU_BYTES", bound)
+    monkeypatch.setattr(_chunks, "CPU_PIECE_BYTES", (bound, bound))
     for case in (case for op, case in SMALL_CASES if op is operator and case.exact and "many" not in case.name):
         assert_agrees(backend, operator, case, torch.bfloat16)
 
@@ -30,14 +47,6 @@ def test_any_chunking_gives_the_exact_result(backend, operator, monkeypatch, bou
 def test_more_displacements_than_one_product_takes(backend):
     case = correlation_case("far", (1, 2, 3, 150), patch_size=(2, 141), kernel_size=(1, 2))
     assert_agrees(backend, OPERATORS["correlation"], case.replace(exact=True), torch.float16)
-
-
-def test_temporaries_stay_under_the_bound(backend, operator):
-    for row in filter(lambda row: row.on_cpu, operator.suite.rows):
-        grad_output, *inputs = drawn(operator, row.replace(exact=True), torch.float32, 0)
-        peak = peak_bytes(lambda: results(as_users_call(operator, row), grad_output, inputs), backend.device)  # noqa: B023
-        bordered = 2 * 1.5 * inputs[0].nbytes * callable(operator.gradient)  # the map and its gradient
-        assert peak - sum(t.nbytes for t in (grad_output, *inputs)) <= _chunks.CPU_BYTES + bordered, row.name
 
 
 @pytest.mark.parametrize(("steps", "taps"), [(8, 16384), (300, 601)])
@@ -52,24 +61,139 @@ def test_many_taps_take_no_memory_in_their_square(backend, steps, taps):
         assert all(map(torch.equal, actual, results(call, grad_output, inputs)))
 
 
-def test_the_number_of_calls_does_not_grow_with_the_size_of_one_chunk(backend, operator, monkeypatch):
-    monkeypatch.setattr(_chunks, "CPU_BYTES", _chunks.ACCELERATOR_BYTES)
-    small, large = (sample(operator, extent=extent) for extent in ((2, 4, 65, 18), (5, 16, 135, 42)))
-    few, as_few = (aten_calls(lambda each=each: results(*each)) for each in (small, large))
-    assert 10 < few < (240 if "L*P" in operator.operands[1].axes else 200)  # A pyramid's corners each need a test.
-    assert abs(as_few - few) <= 8  # padding comes and goes with the sizes
+@pytest.mark.parametrize("pieces", [1, 2, 3, 5, 6, 13, 1000])
+def test_a_kernel_gets_no_more_pieces_than_it_asks_for(backend, pieces):
+    boxes = list(chunks(torch.ones(1), sizes=(4, 3, 10), units=(1, 1, 2), cost=2**18, pieces=pieces))
+    assert min(pieces, 60) / 2 < len(boxes) <= pieces
+    assert sorted(each for box in boxes for each in product(*box)) == list(product(range(4), range(3), range(10)))
 
 
-def test_no_value_is_read_on_the_host(backend, operator):
-    """Meta tensors have none."""
-    _, grad_output, inputs = sample(operator, "meta", torch.float16)
-    for backward in False, True:
-        tensors, needs = [grad_output] * backward + operator.filled(inputs), [True] * len(operator.operands)
-        plan = plan_of(operator, tensors, operator.suite.tiny.case.options, needs if backward else None)
-        outputs, _ = backend.run(plan, tensors)
-        assert [each.shape for each in outputs[: len(inputs)]] == [
-            each.shape for each in (inputs if backward else [grad_output])
-        ]
+def test_pieces_are_neither_tiny_nor_huge(backend):
+    assert len(list(chunks(torch.ones(1), sizes=(100,), units=(1,), cost=100, pieces=4))) == 1
+    assert len(list(chunks(torch.ones(1), sizes=(100,), units=(1,), cost=2**26, pieces=4))) == 50
+    with pytest.raises(ValueError, match="pieces is 0"):
+        chunks(torch.ones(1), sizes=(100,), units=(1,), cost=100, pieces=0)
+
+
+@cache
+def shapes_of(operator, row, copies):
+    """The row on meta tensors, which have no values and so take no time."""
+    bench = Bench(operator, row, torch.float32, torch.device("meta"), seed=0)
+    one = row.replace(extent=row.extent._replace(batch=1), exact=True)
+    return bench.sample(one, copies=row.extent.batch * copies)
+
+
+def passes(sample):
+    """Forward and backward, each without the dispatcher, which would only infer the shapes of meta tensors."""
+    operands = sample.call().tensors
+    return {
+        "forward": partial(execute, sample.plan(), operands),
+        "backward": partial(
+            execute, sample.backward_plan(), sample.operator.signature.joined([*sample.grads.values()], operands)
+        ),
+    }
+
+
+class Stalls(TorchDispatchMode):
+    """It notes the calls that would wait for the host or run on an Ascend's AI CPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.found = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        self.found += [f"{op}: {fault}" for fault in npu_views.slow_writes(op, args, kwargs)]
+        try:
+            results = op(*args, **kwargs)
+        except (RuntimeError, NotImplementedError) as error:
+            raise AssertionError(f"{op} needs values on the host, or fails: {error}") from error
+        tensors = [each for each in tree_leaves((args, kwargs, results)) if torch.is_tensor(each) and each.dim()]
+        if len({each.device for each in tensors}) > 1:
+            self.found.append(f"{op}: it copies from the host")
+        return results
+
+
+def assert_lean(work, most_calls):
+    with Stalls() as stalls:
+        work()
+    assert not stalls.found, "\n".join(stalls.found)
+    calls = aten_calls(work)
+    assert 0 < calls <= most_calls, f"{calls} calls"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=dtype_name)
+@pytest.mark.parametrize(("operator", "row"), ROWS, ids=lambda each: each.name)
+def test_every_row_is_lean_on_an_accelerator(backend, monkeypatch, operator, row, dtype):
+    """A kernel must give meta tensors the form that an NPU gets."""
+    monkeypatch.setattr(backend, "has_channels_last", False)
+    for copies in 1, ACCELERATOR_BATCH:
+        sample = shapes_of(operator, row, copies).map(lambda tensor: tensor.to(dtype))
+        for name, work in passes(sample).items():
+            assert_lean(work, MOST_CALLS[name])
+
+
+@pytest.mark.parametrize(("operator", "row"), KERNEL_ROWS, ids=lambda each: each.name)
+def test_every_row_takes_few_calls_on_the_cpu(backend, operator, row):
+    """Its chunks are smaller, and a kernel may have a form for it alone. A half type takes the most calls."""
+    sample = Bench(operator, row, torch.bfloat16, backend.device, seed=0).sample(row.replace(exact=True))
+    for name, work in passes(sample).items():
+        assert 0 < aten_calls(work) <= MOST_CALLS[name], name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=dtype_name)
+@pytest.mark.parametrize(("operator", "row"), KERNEL_ROWS, ids=lambda each: each.name)
+def test_no_row_takes_more_memory_than_its_eager_peer(backend, operator, row, dtype):
+    bench = Bench(operator, row, dtype, backend.device, seed=0)
+    sample = bench.sample(row)
+    for name in "forward", "forward+backward":
+        ours, peer = bench.ours(sample, name), timed_work(operator.suite.peers[0].run, sample, name)
+        assert peak_bytes(ours, backend.device) <= peak_bytes(peer, backend.device), name
+
+
+PLANTED = {
+    "41 calls": ("41 calls", lambda x: [x + 1 for _ in range(41)]),
+    "a copy in a reshape": ("41 calls", lambda x: [x.mT.reshape(-1) for _ in range(41)]),
+    "item": ("on the host", lambda x: x.sum().item()),
+    "a branch": ("on the host", lambda x: bool(x.any())),
+    "a mask": ("on the host", lambda x: x[x > 0]),
+    "to the host": ("on the host", lambda x: x.cpu()),
+    "from the host": ("from the host", lambda x: torch.arange(3).to(x.device)),
+    "a box": ("AI CPU", lambda x: x[:, 1:, 1:].copy_(x[:, :-1, :-1] + 1)),
+    "a sum into a box": ("AI CPU", lambda x: x[:, 1:, 1:].add_(1)),
+    "out": ("AI CPU", lambda x: torch.neg(x[:, 1:, 1:], out=torch.empty_like(x)[:, 1:, 1:])),
+}
+
+
+@pytest.mark.parametrize("fault", PLANTED)
+def test_a_kernel_that_is_not_lean_fails(backend, fault):
+    message, kernel = PLANTED[fault]
+    with pytest.raises(AssertionError, match=message):
+        assert_lean(partial(kernel, torch.empty(3, 5, 7, device="meta")), MOST_CALLS["forward"])
+
+
+VIEWS = {
+    "dense": (True, lambda x: x),
+    "dense in another order": (True, lambda x: x.permute(4, 0, 2, 1, 3)),
+    "short runs, evenly spaced": (True, lambda x: x[..., :3]),
+    "single elements, evenly spaced": (True, lambda x: x[..., ::2]),
+    "spaced runs in another order": (False, lambda x: x[..., :3].transpose(0, 1)),
+    "short runs on two levels": (False, lambda x: x[..., :3, :31]),
+    "long runs on two levels": (True, lambda x: x[..., :3, :32]),
+    "long runs on three levels": (True, lambda x: x[:, :, :3, :3, :32]),
+    "long runs on four levels": (False, lambda x: x[:, :3, :3, :3, :32]),
+    "an axis of size 1 that adds a level": (False, lambda x: x[..., :1, :3]),
+    "the same without that axis": (True, lambda x: x[..., 0, :3]),
+    "runs that overlap": (False, lambda x: x.flatten().unfold(0, 64, 32)),
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_the_views_that_ascend_writes_on_its_core(backend, view):
+    expected, taken = VIEWS[view]
+    tensor = taken(torch.empty(4, 4, 4, 4, 40))
+    assert npu_views.stays_on_the_core(tensor.shape, tensor.stride()) == expected
 
 
 def test_a_lowered_matmul_is_declared(backend):

@@ -1,189 +1,280 @@
 """Correlation as batched matmul.
 
-Pixels a step apart form a lattice, which is cut into tiles. A tile's pixels times all that its displacements reach is
-one matrix product, and the cost volume is a band of it. A kernel of more than one pixel then
-sums that volume with two matrices of ones.
+Pixels a step apart form a lattice, which is cut into upright strips, and each strip into tiles. A tile's pixels times
+its window, which is all that their displacements reach, is one matrix product. The cost volume is a band of it.
+
+The strips of a chunk lie one after another in a buffer, with rows of zeros between them. Each window is then a run of
+that buffer, and one `bmm` takes all of them without a copy. The tiles that fall between two strips are thrown away.
+
+A kernel size, a stride or a padding is a second step, which sums the cost volume over taps.
 """
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from accelops.extend import Tensors, ceil_div, chunks, even_size
+from accelops.extend import Pair, Tensors, ceil_div, chunks, even_size
 
-from .._boxes import overlap, read, restrided, summed_in
+from .._boxes import boxed, few_chunks, precision, restrided, store
 from . import Options, op
 
 _TILE = 8  # a side: larger tiles waste more products, and smaller ones copy each pixel into more windows
-_MOST_DISPLACEMENTS = 65  # along an axis at once, which bounds the size of one tile's product
+_CPU_TILE_ROWS = 1  # The CPU reads windows in place, so flat tiles cost it no copy and take the least memory.
+# The most chunks that keep a call within 40 launches forward and 60 backward.
+_CPU_PIECES_FORWARD, _CPU_PIECES_BACKWARD, _ACCELERATOR_PIECES = 8, 5, 3
 
 
 class _Axis(NamedTuple):
     size: int
     step: int
     tile: int
-    displacements: range
-    centre: int
-    window: tuple[int, int, int, int] | None  # kernel, stride, padding and dilation, unless it changes nothing
-    outputs: int
+    displacements: range  # those that stay on the map from some pixel
+    first: int  # the first one's shift, in steps
+
+    @property
+    def last(self) -> int:
+        return self.first + len(self.displacements) - 1
 
     @property
     def reach(self) -> int:
         return self.tile + len(self.displacements) - 1
 
-    def whole(self, pixels: range) -> range:
-        """With the rest of the last tile."""
-        unit = self.tile * self.step
-        return range(pixels.start, pixels.start + ceil_div(len(pixels), unit) * unit)
-
     def halo(self, pixels: range) -> range:
-        first, last = ((self.displacements[index] - self.centre) * self.step for index in (0, -1))
-        return range(pixels.start + first, pixels.stop + last)
+        return range(pixels.start + self.first * self.step, pixels.stop + self.last * self.step)
 
-    def readers(self, pixels: range, like: Tensor) -> tuple[range, Tensor | None]:
-        """The outputs whose windows meet these pixels, and a one for each pixel that each of them sums."""
-        if self.window is None:
-            return pixels, None
-        kernel, stride, padding, dilation = self.window
-        span = (kernel - 1) * dilation
-        first = max(ceil_div(pixels.start + padding - span, stride), 0)
-        outputs = range(first, max(min((pixels.stop - 1 + padding) // stride + 1, self.outputs), first))
-        starts = (torch.arange(len(outputs), device=like.device) + first) * stride - padding
-        distance = torch.arange(pixels.start, pixels.stop, device=like.device) - starts[:, None]
-        return outputs, ((distance >= 0) & (distance <= span) & (distance % dilation == 0)).to(like.dtype)
+    def mirrored(self) -> "_Axis":
+        return self._replace(first=-self.last)
 
 
-class _Chunk:
-    """Some samples, and whole tiles of each of their lattices."""
+def _axis(options: Options, axis: int, size: int, most_tile: int) -> _Axis:
+    patch, step = options.patch_size[axis], options.dilation_patch[axis]
+    centre, most = (patch - 1) // 2, (size - 1) // step
+    useful = range(max(centre - most, 0), min(centre + most + 1, patch))
+    step = step if len(useful) > 1 else 1
+    return _Axis(size, step, even_size(ceil_div(size, step), most_tile), useful, useful.start - centre)
 
-    def __init__(self, y: _Axis, x: _Axis, samples: range, rows: range, columns: range) -> None:
-        self.y, self.x = y, x
-        self.box = samples, None, y.whole(rows), x.whole(columns)
-        self.halo = samples, None, y.halo(self.box[2]), x.halo(self.box[3])
-        self.grid = (
-            len(samples),
-            y.step,
-            x.step,
-            ceil_div(len(rows), y.tile * y.step),
-            len(self.box[3]) // (x.tile * x.step),
-        )
 
-    def tiles(self, maps: Tensor) -> Tensor:
-        """(N, C, H, W) as (N, phase, phase, tile, tile, C, y, x)."""
-        n, sy, sx, ty, tx = self.grid
-        return maps.reshape(n, -1, ty, self.y.tile, sy, tx, self.x.tile, sx).permute(0, 4, 7, 2, 5, 1, 3, 6)
+def _rounded_up(size: int, unit: int) -> int:
+    return ceil_div(size, unit) * unit
 
-    def untiled(self, tiles: Tensor) -> Tensor:
-        maps = tiles.permute(0, 5, 3, 6, 1, 4, 7, 2)
-        return maps.reshape(self.grid[0], -1, len(self.box[2]), len(self.box[3]))
 
-    def pixels(self, input: Tensor) -> Tensor:
-        """(tiles, C, pixels)"""
-        return self.tiles(read(input, self.box)).reshape(-1, input.shape[1], self.y.tile * self.x.tile)
+class _Strips:
+    """The strips of one call, chunk by chunk. A chunk has some samples, and some columns from top to bottom."""
 
-    def windows(self, input: Tensor) -> Tensor:
-        """(tiles, pixels, C)"""
-        maps, y, x = read(input, self.halo), self.y, self.x
-        lattices = maps.reshape(*maps.shape[:2], -1, y.step, maps.shape[3] // x.step, x.step).permute(0, 3, 5, 2, 4, 1)
-        windows = lattices.contiguous().unfold(3, y.reach, y.tile).unfold(4, x.reach, x.tile)
-        return windows.movedim(5, 7).reshape(-1, y.reach * x.reach, input.shape[1])
+    def __init__(self, maps: Tensor, options: Options, cpu_pieces: int, mirrored: bool = False) -> None:
+        batch, channels, height, width = maps.shape
+        pieces = cpu_pieces if maps.is_cpu else _ACCELERATOR_PIECES
+        y = _axis(options, 0, height, _CPU_TILE_ROWS if maps.is_cpu else _TILE)
+        x = _axis(options, 1, width, _TILE)
+        if 2 * batch * ceil_div(width, x.tile * x.step) <= pieces and maps.dtype != precision(maps):
+            x = _axis(options, 1, width, _TILE // 2)
+        self.y, self.x = y, x = (y.mirrored(), x.mirrored()) if mirrored else (y, x)
+        self.rows = ceil_div(height, y.step)
+        below = _rounded_up(self.rows, y.tile) + y.last
+        self.period = _rounded_up(max(self.rows - y.first, below), y.tile)  # the rows from a strip to the next
+        self.window = y.reach * x.reach
+        row = (x.tile + x.reach) * channels + x.tile * self.window
+        if not maps.is_cpu:  # It may copy each window, and it makes the band in two steps.
+            row += self.window * (channels // y.tile + x.tile)
+        cost, unit = y.step * x.step * self.period * row, x.tile * x.step
+        if maps.is_cpu:  # Columns divide more finely than a small batch does.
+            self.chunks = [box[::-1] for box in few_chunks(maps, (width, batch), (unit, 1), cost, pieces)]
+        else:
+            self.chunks = few_chunks(maps, (batch, width), (1, unit), cost, pieces)
+        self._buffers: dict[str, Tensor] = {}
 
-    def folded(self, windows: Tensor) -> Tensor:
-        """The sum of (tiles, C, pixels) where windows overlap, for the halo's box."""
-        (n, sy, sx, ty, tx), y, x = self.grid, self.y, self.x
-        size = len(self.halo[2]) // sy, len(self.halo[3]) // sx
-        windows = windows.view(n * sy * sx, ty * tx, -1).mT
-        lattices = F.fold(windows, size, (y.reach, x.reach), stride=(y.tile, x.tile))
-        del windows
-        return lattices.view(n, sy, sx, -1, *size).permute(0, 3, 4, 1, 5, 2).reshape(n, -1, size[0] * sy, size[1] * sx)
+    def box(self, samples: range, columns: range) -> tuple[range, range, range]:
+        """A chunk's samples, rows and columns, with the rest of its last tiles."""
+        width = _rounded_up(len(columns), self.x.tile * self.x.step)
+        return samples, range(self.rows * self.y.step), range(columns.start, columns.start + width)
+
+    def _zeros(self, name: str, like: Tensor, *shape: int) -> Tensor:
+        """The first chunk is the largest. The others overwrite the same elements, so the rest stay zero."""
+        if name not in self._buffers:
+            self._buffers[name] = like.new_zeros(shape, dtype=precision(like))
+        return self._buffers[name][: shape[0]]
+
+    def _split(self, maps: Tensor, width: int) -> Tensor:
+        """(N, ..., H, W) as (N, phase, phase, strip, row, column, ...), in strips of this width."""
+        lattices = maps.unflatten(-1, (-1, self.x.step)).unflatten(-3, (-1, self.y.step))
+        return lattices.unfold(-2, width, self.x.tile).movedim((-4, -2, -3, -5, -1), (1, 2, 3, 4, 5))
+
+    def joined(self, strips: Tensor, samples: range) -> Tensor:
+        """(tiles, y, x, ...) as (N, ..., row, phase, strip, column, phase), without the tiles between strips."""
+        grid = len(samples), self.y.step, self.x.step, -1, self.period
+        split = strips.reshape(*grid, *strips.shape[2:]).narrow(4, 0, self.rows)
+        return split.movedim((1, 2, 3, 4, 5), (-4, -1, -3, -5, -2))
+
+    def _spaced(self, rows: Tensor, strips: Tensor) -> Tensor:
+        """The places of these strips in a buffer's rows."""
+        return rows.view(*strips.shape[:4], self.period, *strips.shape[5:]).narrow(4, 0, self.rows)
+
+    def _runs(self, name: str, strips: Tensor, above: int, height: int) -> Tensor:
+        """(tiles, pixels, C), where a tile gets `height` rows that start `above` its own."""
+        rows, (width, channels) = strips.shape[:4].numel() * self.period, strips.shape[5:]
+        buffer = self._zeros(name, strips, rows + height - self.y.tile, width, channels)
+        self._spaced(buffer[above : above + rows], strips).copy_(strips)
+        shape = rows // self.y.tile, height * width, channels
+        return restrided(buffer, shape, (self.y.tile * width * channels, channels, 1))
+
+    def pixels(self, maps: Tensor, samples: range, rows: range, columns: range) -> Tensor:
+        strips = self._split(boxed(maps, (samples, None, rows, columns)), self.x.tile)
+        return self._runs("pixels", strips, above=0, height=self.y.tile)
+
+    def windows(self, maps: Tensor, samples: range, rows: range, columns: range) -> Tensor:
+        strips = self._split(boxed(maps, (samples, None, rows, self.x.halo(columns))), self.x.reach)
+        return self._runs("windows", strips, above=-self.y.first, height=self.y.reach)
 
     def band(self, products: Tensor) -> Tensor:
-        """Of (tiles, pixels, window), as (tiles, P, Q, y, x)."""
-        y, x, window = self.y, self.x, products.shape[2]
-        shape = len(products), len(y.displacements), len(x.displacements), y.tile, x.tile
-        return restrided(products, shape, (products.stride(0), x.reach, 1, x.tile * window + x.reach, window + 1))
+        """Of (tiles, pixels, window), as (tiles, y, x, P, Q)."""
+        y, x, window = self.y, self.x, self.window
+        shape = len(products), y.tile, x.tile, len(y.displacements), len(x.displacements)
+        return restrided(products, shape, (y.tile * x.tile * window, x.tile * window + x.reach, window + 1, x.reach, 1))
 
-    def outputs(self, like: Tensor) -> tuple[tuple[range, ...], Tensor | None, Tensor | None]:
-        (rows, by_row), (columns, by_column) = self.y.readers(self.box[2], like), self.x.readers(self.box[3], like)
-        return (self.box[0], self.y.displacements, self.x.displacements, rows, columns), by_row, by_column
+    def banded(self, volume: Tensor) -> Tensor:
+        """(tiles, pixels, window), with a chunk's cost volume on the band and zeros beside it."""
+        y, x, window = self.y, self.x, self.window
+        strips = self._split(volume, x.tile)
+        tiles = strips.shape[:4].numel() * self.period // y.tile
+        if volume.is_cpu:
+            matrices = self._zeros("banded", volume, tiles, y.tile * x.tile, window)
+            self._spaced(self.band(matrices), strips).copy_(strips)
+            return matrices
+        # Ascend would write a band on its AI CPU. So each pixel gets a window that starts with its own displacements,
+        # and reading the windows a little too closely moves them into place.
+        margins = 0, x.tile - 1, 0, y.tile - 1, 0, 0, 0, self.period - self.rows
+        padded = F.pad(strips.to(precision(strips), memory_format=torch.contiguous_format).flatten(0, 3), margins)
+        strides = y.tile * x.tile * window, x.tile * window - x.reach, window - 1, 1
+        return restrided(padded.contiguous(), (tiles, y.tile, x.tile, window), strides).flatten(1, 2)
 
 
-def _subsampled(options: Options, *maps: Tensor | None) -> tuple[Any, ...]:
-    """A stride that divides the step is a smaller map, with no window. Returns the options and views for that."""
+def _correlate(input1: Tensor, input2: Tensor, options: Options, volume: Tensor) -> None:
+    strips = _Strips(input1, options, _CPU_PIECES_FORWARD)
+    displacements = strips.y.displacements, strips.x.displacements
+    for samples, columns in strips.chunks:
+        box = strips.box(samples, columns)
+        products = torch.bmm(strips.pixels(input1, *box), strips.windows(input2, *box).mT)
+        target = boxed(volume, (samples, None, None, None, columns))
+        written = range(len(samples)), *displacements, box[1], range(len(box[2]))
+        store(target, strips.joined(strips.band(products), samples), written)
+        del products
+
+
+def _weighted_sums(volume: Tensor, maps: Tensor, options: Options, sums: Tensor, mirrored: bool) -> None:
+    """Each pixel's window of the maps, weighted by the volume. That is the first input's gradient.
+
+    The second input's is the same with every displacement mirrored.
+    """
+    strips = _Strips(maps, options, _CPU_PIECES_BACKWARD, mirrored)
+    for samples, columns in strips.chunks:
+        box = strips.box(samples, columns)
+        weights = strips.banded((_arriving if mirrored else _leaving)(volume, strips.y, strips.x, *box))
+        tiles = torch.bmm(weights, strips.windows(maps, *box)).unflatten(1, (strips.y.tile, -1))
+        written = range(len(samples)), range(maps.shape[1]), box[1], range(len(box[2]))
+        store(boxed(sums, (samples, None, None, columns)), strips.joined(tiles, samples), written)
+        del weights, tiles
+
+
+def _leaving(volume: Tensor, y: _Axis, x: _Axis, samples: range, rows: range, columns: range) -> Tensor:
+    """The elements whose displacements start at each pixel of a box."""
+    return boxed(volume, (samples, y.displacements, x.displacements, rows, columns))
+
+
+def _arriving(volume: Tensor, y: _Axis, x: _Axis, samples: range, rows: range, columns: range) -> Tensor:
+    """The elements whose displacements end at each pixel of a box, in the order of the mirrored axes."""
+    around = _leaving(volume, y, x, samples, y.halo(rows), x.halo(columns)).contiguous()
+    if not around.is_cpu:  # An NPU restrides and flips only float32. On the CPU a half type saves memory.
+        around = around.to(precision(around))
+    sample, p, q, row = (around.shape[axis:].numel() for axis in (1, 2, 3, 4))
+    strides = sample, p - y.step * row, q - x.step, row, 1
+    start = (y.last - y.first) * y.step * row + (x.last - x.first) * x.step
+    return restrided(around, (*around.shape[:3], len(rows), len(columns)), strides, start).flip(1, 2)
+
+
+def _has_taps(options: Options) -> bool:
+    return (options.kernel_size, options.stride, options.padding) != ((1, 1), (1, 1), (0, 0))
+
+
+def _taps(options: Options, axis: int, size: int, device: torch.device, backward: bool) -> Tensor:
+    """The pixels that each output sums, or the outputs that sum each pixel, as (size, taps). -1 is none."""
+    kernel, _, stride, padding, dilation, _ = (option[axis] for option in options)
+    places = torch.arange(size, device=device)[:, None]
+    shifts = torch.arange(kernel, device=device) * dilation - padding
+    if not backward:
+        return places * stride + shifts
+    starts = places - shifts
+    return torch.where(starts % stride == 0, starts // stride, -1)
+
+
+def _sum_taps(source: Tensor, options: Options, target: Tensor, backward: bool = False) -> None:
+    """Sum each plane of a cost volume over the kernel's taps, or spread its gradient over them."""
+    source, target = source.flatten(0, 2), target.flatten(0, 2)
+    taps = [
+        _taps(options, axis, target.shape[1 + axis], target.device, backward).clamp(-1, source.shape[1 + axis]) + 1
+        for axis in (0, 1)
+    ]
+    height, width = map(max, source.shape[1:], target.shape[1:])
+    cost = (height + 2) * (width + 2) * (max(options.kernel_size) + 2)
+    for (planes,) in chunks(source, (len(source),), (1,), cost):
+        sums = F.pad(boxed(source, (planes,)), (1, 1, 1, 1)).to(precision(source))
+        for axis, index in enumerate(taps, start=1):
+            sums = sums.index_select(axis, index.flatten()).unflatten(axis, index.shape).sum(axis + 1)
+        boxed(target, (planes,)).copy_(sums)
+
+
+def _volumes(input: Tensor, options: Options) -> Iterator[tuple[slice, Tensor]]:
+    """Some samples at a time, with room for their cost volume at every pixel."""
+    shape = torch.Size((*options.patch_size, *input.shape[2:]))
+    for (samples,) in chunks(input, (len(input),), (1,), shape.numel()):
+        yield slice(samples.start, samples.stop), input.new_empty((len(samples), *shape), dtype=precision(input))
+
+
+def _subsampled(options: Options) -> tuple[Options, Pair]:
+    """A stride that divides the step is a smaller map, with no taps. Returns the options for that, and its spacing."""
     if options.kernel_size != (1, 1) or any(options.padding):
-        return options, *maps
+        return options, (1, 1)
     sy, sx = (
         1 if step % stride else stride for step, stride in zip(options.dilation_patch, options.stride, strict=True)
     )
     smaller = {name: (h // sy, w // sx) for name in ("stride", "dilation_patch") for h, w in [getattr(options, name)]}
-    return options._replace(**smaller), *(None if each is None else each[:, :, ::sy, ::sx] for each in maps)
-
-
-def _axes(options: Options, size: int, outputs: int, axis: int) -> Iterator[_Axis]:
-    """Without the displacements that leave the map from every pixel."""
-    kernel, patch, stride, padding, dilation, step = (option[axis] for option in options)
-    centre, most = (patch - 1) // 2, (size - 1) // step
-    useful = range(max(centre - most, 0), min(centre + most + 1, patch))
-    step = step if len(useful) > 1 else 1
-    window = None if (kernel, stride, padding) == (1, 1, 0) else (kernel, stride, padding, dilation)
-    tile, count = even_size(ceil_div(size, step), _TILE), even_size(len(useful), _MOST_DISPLACEMENTS)
-    for start in range(0, len(useful), count):
-        yield _Axis(size, step, tile, useful[start : start + count], centre, window, outputs)
-
-
-def _chunks(options: Options, input: Tensor, volume: Tensor) -> Iterator[_Chunk]:
-    batch, channels, height, width = input.shape
-    for y in _axes(options, height, volume.shape[3], 0):
-        for x in _axes(options, width, volume.shape[4], 1):
-            pixels, window = y.tile * x.tile, y.reach * x.reach
-            cost = y.step * x.step * (3 * window * channels + 2 * pixels * (window + channels))
-            # A quarter of the bound: the plain form of this operator has hardly any temporaries to improve on.
-            for box in chunks(input, (batch, height, width), (1, y.tile * y.step, x.tile * x.step), 4 * cost):
-                yield _Chunk(y, x, *box)
+    return options._replace(**smaller), (sy, sx)
 
 
 @op.kernel("portable")
 def forward(input1: Tensor, input2: Tensor, options: Options, out: Tensor) -> None:
-    options, input1, input2 = _subsampled(options, input1, input2)
-    windowed = (options.kernel_size, options.stride, options.padding) != ((1, 1), (1, 1), (0, 0))
-    sums = summed_in(out) if windowed else out.zero_()
-    for chunk in _chunks(options, input1, out):
-        band = chunk.band(torch.bmm(chunk.pixels(input1).mT, chunk.windows(input2).mT))
-        volume = chunk.untiled(band.reshape(*chunk.grid, -1, *band.shape[3:]))
-        box, by_row, by_column = chunk.outputs(volume)
-        if not all(box):
-            continue
-        volume = volume if by_row is None else by_row @ volume
-        volume = volume if by_column is None else volume @ by_column.mT
-        (Tensor.add_ if windowed else Tensor.copy_)(*overlap(sums, box, volume.reshape([*map(len, box)])))
-    if sums is not out:
-        out.copy_(sums)
+    options, (sy, sx) = _subsampled(options)
+    input1, input2 = input1[:, :, ::sy, ::sx], input2[:, :, ::sy, ::sx]
+    if not _has_taps(options):
+        _correlate(input1, input2, options, out)
+        return
+    for samples, volume in _volumes(input1, options):
+        _correlate(input1[samples], input2[samples], options, volume)
+        _sum_taps(volume, options, out[samples])
 
 
 @op.kernel("portable", backward=True)
-def backward(grad: Tensor, input1: Tensor, input2: Tensor, options: Options, out: Tensors) -> None:
-    totals = [None if result is None else summed_in(result) for result in out]
-    options, input1, input2, for_first, for_second = _subsampled(options, input1, input2, *totals)
-    for chunk in _chunks(options, input1, grad):
-        box, by_row, by_column = chunk.outputs(for_second if for_first is None else for_first)
-        if not all(box):
-            continue
-        volume = read(grad, box).flatten(1, 2)
-        volume = volume if by_row is None else by_row.mT @ volume
-        volume = volume if by_column is None else volume @ by_column
-        tiles, y, x = chunk.tiles(volume).flatten(0, 4), chunk.y, chunk.x
-        weights = volume.new_zeros(len(tiles), y.tile * x.tile, y.reach * x.reach)
-        chunk.band(weights).copy_(tiles.unflatten(1, (len(y.displacements), -1)))
-        del volume, tiles
-        if for_first is not None:
-            sums = torch.bmm(weights, chunk.windows(input2)).mT.reshape(*chunk.grid, -1, y.tile, x.tile)
-            Tensor.add_(*overlap(for_first, chunk.box, chunk.untiled(sums)))
-            del sums
-        if for_second is not None:
-            Tensor.add_(*overlap(for_second, chunk.halo, chunk.folded(torch.bmm(chunk.pixels(input1), weights))))
-    for result, total in zip(out, totals, strict=True):
-        if result is not None and total is not None and total is not result:
-            result.copy_(total)
+def backward(grad: Tensor, input1: Tensor, input2: Tensor, options: Options, needs: Sequence[bool]) -> Tensors:
+    """The second gradient takes more temporaries, so it is done before the first one has any memory."""
+    for_second = _gradient(grad, input1, options, mirrored=True) if needs[1] else None
+    for_first = _gradient(grad, input2, options, mirrored=False) if needs[0] else None
+    return [for_first, for_second]
+
+
+def _gradient(grad: Tensor, other: Tensor, options: Options, mirrored: bool) -> Tensor:
+    options, (sy, sx) = _subsampled(options)
+    maps = other[:, :, ::sy, ::sx]
+    sums = maps.new_empty(maps.shape)
+    if _has_taps(options):
+        for samples, volume in _volumes(maps, options):
+            _sum_taps(grad[samples], options, volume, backward=True)
+            _weighted_sums(volume, maps[samples], options, sums[samples], mirrored)
+    else:
+        _weighted_sums(grad, maps, options, sums, mirrored)
+    if sums.shape == other.shape:
+        return sums
+    height, width = other.shape[2:]
+    spaced = F.pad(sums.flatten(0, 1)[:, :, None, :, None], (0, min(sx, width) - 1, 0, 0, 0, min(sy, height) - 1))
+    return spaced.flatten(3).flatten(1, 2)[:, :height, :width].reshape(other.shape)
