@@ -25,8 +25,8 @@ _TRUNCATES = tl.constexpr(INTERPRETED)  # The interpreter makes a bfloat16 by dr
 _interpreter = threading.Lock()  # It keeps the running program in global variables.
 
 
-def on_ascend(tensor: Tensor) -> bool:
-    return tensor.device.type == "npu"
+def on_ascend(call: Tensor | Plan) -> bool:
+    return call.device.type == "npu"
 
 
 def serves(plan: Plan) -> bool:
@@ -37,7 +37,7 @@ def serves(plan: Plan) -> bool:
         for spec in plan.inputs
         if spec is not None
     ]
-    return max(*sizes, *spans) <= MAX_ELEMENTS and not (plan.device.type == "npu" and plan.dtype == torch.float64)
+    return max(*sizes, *spans) <= MAX_ELEMENTS and not (on_ascend(plan) and plan.dtype == torch.float64)
 
 
 def launch(kernel: triton.JITFunction, tasks: int, like: Tensor, **arguments: object) -> None:

@@ -1,13 +1,14 @@
 """The bilinear sampler in Triton: one kernel for the samples or for their gradients, for every deformable operator.
 
 A slot is one group of channels at one output pixel or query. A program owns a tile of slots with all their channels,
-and walks through their taps. Its tensors are (slots, taps) or (slots, taps, channels). It keeps the slots' sums, or
-their gradient, from the first tap to the last. Only the map's gradient is shared with others, through atomics.
+and walks through their taps. It holds the slots' sums, or their gradient, from the first tap to the last. Only the
+map's gradient is shared with other programs, through atomics.
 
-triton-ascend 3.2.0 copies a row at a time where rows are at computed addresses, and drops the mask as it does so.
-A corner outside the map therefore points at a row inside it, and its values are replaced by zeros.
+A device takes one tap at a time, so its tensors are (slots) or (slots, channels). The interpreter takes many, as an
+axis before those.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,20 +20,21 @@ from accelops.extend import Plan, Tensors, ceil_div, sum_dtype
 
 from . import _triton
 
-MAX_DEPTH = 2048  # A tile holds all channels of a group.
-ASCEND_BLOCK = 32  # Rows of any size but a multiple of these bytes are copied an element at a time.
+MAX_DEPTH = 2048  # A tile has all channels of a group.
+ASCEND_BLOCK = 32  # triton-ascend moves a row one element at a time, unless its bytes are a multiple of this.
 
-# The elements of a tile.
-_ASCEND_TILE = 2048  # The backward kernel's buffers then fit the 192 KB of the unified buffer.
-_WARP_TILE = 256  # With 8 channels to a thread, one load has 16 bytes of a half type.
-_INTERPRETER_TILE = 2**17  # Its time goes with the statements, whatever their size.
+_ASCEND_TILE = 2048  # Twice the elements barely fit the unified buffer, which leaves another compiler no room.
+_INTERPRETER_TILE = 2**17  # Its time goes with the number of statements, more than with their size.
+_INTERPRETER_TAPS = 256
+_WARP = 32
+_WARPS = 4
 
 
 class Window(NamedTuple):
-    """Taps on a grid about each output's anchor, in x-major order, from which offsets displace them."""
+    """Taps on a grid about each output's anchor, in x-major order, from which their pairs displace them."""
 
     kernel_height: int = 1
-    left_out: int = -1  # This tap of the grid is skipped, if it is not negative.
+    left_out: int = -1  # This point of the grid has no tap, unless it is negative.
     stride_y: int = 0
     stride_x: int = 0
     anchor_y: int = 0  # This is the first output's.
@@ -45,40 +47,30 @@ class Window(NamedTuple):
 
 
 class Levels(NamedTuple):
-    """Taps that each span a map of their own from 0 to 1."""
+    """Taps whose pairs span a map of their own from 0 to 1. The maps are one after another."""
 
-    table: Tensor  # It is (3, P): the height, width and first pixel of each tap's map.
-    blank: Tensor | None  # If there is this one number, every result starts from it and not from zero.
-
-
-class Tile(NamedTuple):
-    tile_slots: int
-    tile_taps: int
-    tile_channels: int
-    num_warps: int = 4
+    table: Tensor | None = None  # It is (3, P): the height, width and first pixel of each tap's map.
+    blank: Tensor | None = None  # If there is this one number, every result starts from it and not from zero.
 
 
-def _tile(map: Tensor, slots: int, taps: int) -> Tile:
-    depth = map.shape[-1]
-    channels = triton.next_power_of_2(depth)
-    if _triton.on_ascend(map):  # It takes any size, so that no row needs a mask.
-        return Tile(min(_ASCEND_TILE // channels, 256), 1, depth)
-    if _triton.INTERPRETED:
-        tile_taps = min(triton.next_power_of_2(taps), 256, _INTERPRETER_TILE // channels)
-        return Tile(
-            min(triton.next_power_of_2(slots), _INTERPRETER_TILE // (tile_taps * channels)), tile_taps, channels
-        )
-    # With fewer slots than threads, each thread reads its own coordinates, and none go through shared memory.
-    warps = max(4, channels // _WARP_TILE)
-    return Tile(min(warps * _WARP_TILE // channels, 64), 1, channels, warps)
+class Sampling(NamedTuple):
+    """A call, whose taps are placed by either its `window` or its `levels`."""
+
+    map: Tensor  # It is (N, H, W, G, D).
+    #: Either the (x, y) pairs (N, Ho, Wo, G*P*2) and the weights (N, Ho, Wo, G*P), or one tensor that has each group's
+    #: pairs and then its weights, and perhaps padding after them all.
+    coordinates: Sequence[Tensor]
+    taps: int
+    window: Window = Window()
+    levels: Levels = Levels()
 
 
 @triton.jit
 def _axis(distance: tl.tensor, anchor: tl.tensor, side: tl.tensor) -> tuple[tl.tensor, ...]:
-    """The first of the two pixels beside each tap; whether each is inside the map; and their weights.
+    """The first of the two pixels beside each tap; whether each of them is inside the map; and their weights.
 
-    Ascend's vector unit compares only floats. Whole numbers within a map are exact in them, larger ones round to
-    others outside it, and NaN fails every comparison.
+    Ascend's vector unit orders only floats. Whole numbers within a map are exact in them, larger ones round to others
+    outside it, and NaN fails every comparison.
     """
     cell = tl.floor(distance)
     first = cell + anchor
@@ -89,41 +81,68 @@ def _axis(distance: tl.tensor, anchor: tl.tensor, side: tl.tensor) -> tuple[tl.t
 
 
 @triton.jit
-def _corner(
+def _visit_corners(
     map: tl.tensor,
     for_map: tl.tensor,
     held: tl.tensor,
-    row: tl.tensor,
-    inside: tl.tensor,
+    live: tl.tensor,
     weight: tl.tensor,
+    y: tl.tensor,
+    x: tl.tensor,
+    at_y: tl.tensor,
+    at_x: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    origin: tl.tensor,
+    groups: tl.tensor,
     depth: tl.constexpr,
     backward: tl.constexpr,
     ascend: tl.constexpr,
-) -> tl.tensor:
-    """Forward, add one corner of each tap to the sums `held`. Backward, spread the gradient `held` to that corner,
-    and give their dot product. Without a `map` there is none, and the result means nothing."""
-    channel = tl.arange(0, held.shape[2])[None, None, :]
-    elements = tl.where(inside, row, 0)[:, :, None] * depth + channel
-    exists = inside[:, :, None]
-    if depth < held.shape[2]:
-        exists = exists & (channel < depth)
-    if for_map is not None:
-        if ascend:  # A mask would make an atomic of each element, and not of each row.
-            tl.atomic_add(for_map + elements, tl.where(exists, held * weight[:, :, None], 0))
-        else:
-            tl.atomic_add(for_map + elements, held * weight[:, :, None], mask=exists, sem="relaxed")
-    if map is None:
-        result = weight
-    else:
-        values = tl.load(map + elements, mask=exists, other=0).to(held.dtype)
-        if backward:
-            result = tl.where(inside, tl.sum(values * held, 2), 0)
-        else:
-            result = tl.fma(values, tl.where(inside, weight, 0)[:, :, None], held)
-    return result
+) -> tuple[tl.tensor, ...]:
+    """Forward, add the taps to the sums `held`. Backward, spread the gradient `held` over their corners.
+
+    It gives `held`, whether each tap counts, and the gradients of an unweighted tap by y, by x and by its weight.
+    A row is a group's channels at one pixel, and `origin` is the first row of each tap's map.
+    """
+    pixel_y, has_top, has_bottom, top, bottom = _axis(y, at_y, height.to(y.dtype))
+    pixel_x, has_left, has_right, left, right = _axis(x, at_x, width.to(x.dtype))
+    top_left = origin + (pixel_y * width + pixel_x) * groups
+    channel = tl.arange(0, held.shape[-1])
+    by_y = tl.full(y.shape, 0, y.dtype)
+    by_x = by_y
+    by_weight = by_y
+    for j in tl.static_range(2):
+        has_row = live & (has_bottom if j else has_top)
+        along_y = bottom if j else top
+        leftmost = top_left + width * groups if j else top_left
+        for i in tl.static_range(2):
+            inside = has_row & (has_right if i else has_left)
+            along_x = right if i else left
+            share = tl.expand_dims(tl.where(inside, along_y * weight * along_x, 0), -1)
+            # triton-ascend 3.2.0 drops the mask of a row at a computed address, so every row has to exist.
+            row = tl.where(inside, leftmost + groups if i else leftmost, origin)
+            elements = tl.expand_dims(row * depth, -1) + channel
+            exists = tl.expand_dims(inside, -1)
+            if depth < held.shape[-1]:
+                exists &= channel < depth
+            if for_map is not None:
+                if ascend:  # A mask would make an atomic of each element, and not of each row.
+                    tl.atomic_add(for_map + elements, tl.where(exists, held * share, 0))
+                else:
+                    tl.atomic_add(for_map + elements, held * share, mask=exists, sem="relaxed")
+            if map is not None:
+                values = tl.load(map + elements, mask=exists, other=0).to(held.dtype)
+                if backward:
+                    dot = tl.where(inside, tl.sum(values * held, -1), 0)
+                    by_y += dot * along_x if j else -dot * along_x
+                    by_x += dot * along_y if i else -dot * along_y
+                    by_weight += dot * along_y * along_x
+                else:
+                    held = tl.fma(values, share, held)
+    return held, (has_top | has_bottom) & (has_left | has_right), by_y, by_x, by_weight
 
 
-_SIZES = "pixels", "groups", "taps", "area", "map_height", "map_width", "rows", "columns"
+_SIZES = "pixels", "groups", "taps", "map_height", "map_width", "rows", "columns"
 _STRIDES = "pairs_by_pixel", "pairs_by_group", "weights_by_pixel", "weights_by_group"
 
 
@@ -143,7 +162,6 @@ def sampler(
     pixels: tl.tensor,
     groups: tl.tensor,
     taps: tl.tensor,
-    area: tl.tensor,
     map_height: tl.tensor,
     map_width: tl.tensor,
     rows: tl.tensor,
@@ -173,153 +191,206 @@ def sampler(
 ) -> None:
     """`features` is the output, or its gradient. A pointer is None if the call has no use for it."""
     task = first_task + tl.program_id(0)
-    lane = tl.arange(0, tile_slots)[:, None]
-    if ascend:  # The slots of one group are evenly spaced in every tensor, so one strided copy moves them.
-        pixel = task // groups * tile_slots + lane
+    if ascend:  # A tile is of one group, and its coordinates are in planes. See `_laid_out`.
+        pixel = task // groups * tile_slots + tl.arange(0, tile_slots)
         group = task % groups
+        first_pair = pixel + group * pairs_by_group * pixels
+        first_weight = pixel + group * weights_by_group * pixels
+        step = pixels
+        line = pixel.to(tl.int64) // columns  # Its compiler divides a vector of int32 as float32.
     else:  # Neighbouring slots make whole cache lines.
-        pixel = (task * tile_slots + lane) // groups
-        group = (task * tile_slots + lane) % groups
-    first_row = pixel // (rows * columns) * area * groups + group
-    at_y = (pixel // columns % rows * stride_y + anchor_y).to(real)
-    at_x = (pixel % columns * stride_x + anchor_x).to(real)
+        slot = task * tile_slots + tl.arange(0, tile_slots)
+        pixel = slot // groups
+        group = slot - pixel * groups
+        first_pair = pixel * pairs_by_pixel + group * pairs_by_group
+        first_weight = pixel * weights_by_pixel + group * weights_by_group
+        step = 1
+        line = pixel // columns
+    sample = (line // rows).to(tl.int32)
+    at_y = ((line.to(tl.int32) - sample * rows) * stride_y + anchor_y).to(real)
+    at_x = ((pixel - line.to(tl.int32) * columns) * stride_x + anchor_x).to(real)
+    origin = tl.where(pixel < pixels, sample * (map_height * map_width * groups) + group, 0)
     nothing = 0.0 if blank is None else tl.load(blank)
 
     channel = tl.arange(0, tile_channels)[None, :]
-    features += (pixel * groups + group) * depth + channel
-    has_features = (pixel < pixels) & (channel < depth)
+    features += (pixel * groups + group)[:, None] * depth + channel
+    has_features = (pixel[:, None] < pixels) & (channel < depth)
     if backward:
-        held = tl.load(features, mask=has_features, other=0).to(real)[:, None, :]
+        held = tl.load(features, mask=has_features, other=0).to(real)
+    elif tile_taps > 1:
+        held = tl.full((tile_taps, tile_slots, tile_channels), 0, real)
     else:
-        held = tl.full((tile_slots, tile_taps, tile_channels), 0, real)
+        held = tl.full((tile_slots, tile_channels), 0, real)
 
     for first_tap in range(0, taps, tile_taps):
-        tap = first_tap
+        tap = tl.cast(first_tap, tl.int32)
         live = pixel < pixels
         if tile_taps > 1:
-            tap = first_tap + tl.arange(0, tile_taps)[None, :]
-            live = live & (tap < taps)
-        pair = pixel * pairs_by_pixel + (group * pairs_by_group + 2 * tap)
-        single = pixel * weights_by_pixel + (group * weights_by_group + tap)
+            tap += tl.arange(0, tile_taps)[:, None]
+            live &= tap < taps
+        pair = first_pair + tap * (2 * step)
+        single = first_weight + tap * step
         x = tl.load(pairs + pair, mask=live, other=0).to(real)
-        y = tl.load(pairs + pair + 1, mask=live, other=0).to(real)
+        y = tl.load(pairs + step + pair, mask=live, other=0).to(real)
         weight = tl.load(weights + single, mask=live, other=0).to(real)
         if table is None:
-            height, width, start = map_height, map_width, 0
-            place = tap if left_out < 0 else tap + (tap >= left_out).to(tl.int32)
+            height, width, level_origin = map_height, map_width, origin
+            point = tap if left_out < 0 else tap + (tap >= left_out).to(tl.int32)
             scale_y = tl.full((), scale, real)
             scale_x = scale_y
-            y = ((place % kernel_height * dilation_y - centre_y).to(real) + y) * scale_y
-            x = ((place // kernel_height * dilation_x - centre_x).to(real) + x) * scale_x
+            y = ((point % kernel_height * dilation_y - centre_y).to(real) + y) * scale_y
+            x = ((point // kernel_height * dilation_x - centre_x).to(real) + x) * scale_x
         else:
             level = table + tl.minimum(tap, taps - 1)
-            height, width, start = tl.load(level), tl.load(level + taps), tl.load(level + 2 * taps)
+            height, width = tl.load(level), tl.load(level + taps)
+            level_origin = origin + tl.load(level + 2 * taps) * groups
             scale_y = height.to(real)
             scale_x = width.to(real)
             y = y * scale_y - 0.5
             x = x * scale_x - 0.5
-        pixel_y, has_top, has_bottom, top, bottom = _axis(y, at_y, height.to(real))
-        pixel_x, has_left, has_right, left, right = _axis(x, at_x, width.to(real))
-        has_top &= live
-        has_bottom &= live
-        above = first_row + (start + pixel_y * width + pixel_x) * groups
-        below = above + width * groups
-        upper = top * weight
-        lower = bottom * weight
-        a = _corner(map, for_map, held, above, has_top & has_left, upper * left, depth, backward, ascend)
-        held = held if backward else a
-        b = _corner(map, for_map, held, above + groups, has_top & has_right, upper * right, depth, backward, ascend)
-        held = held if backward else b
-        c = _corner(map, for_map, held, below, has_bottom & has_left, lower * left, depth, backward, ascend)
-        held = held if backward else c
-        d = _corner(map, for_map, held, below + groups, has_bottom & has_right, lower * right, depth, backward, ascend)
-        held = held if backward else d
-        if backward:
-            counts = (has_top | has_bottom) & (has_left | has_right)
-            upper = a * left + b * right
-            lower = c * left + d * right
-            if for_pairs is not None:
-                by_x = ((b - a) * top + (d - c) * bottom) * weight * scale_x
-                by_y = (lower - upper) * weight * scale_y
-                _triton.store(for_pairs + pair, tl.where(counts, by_x, nothing), live)
-                _triton.store(for_pairs + pair + 1, tl.where(counts, by_y, nothing), live)
-            if for_weights is not None:
-                _triton.store(for_weights + single, tl.where(counts, upper * top + lower * bottom, nothing), live)
+        held, counts, by_y, by_x, by_weight = _visit_corners(
+            map,
+            for_map,
+            held,
+            live,
+            weight,
+            y,
+            x,
+            at_y,
+            at_x,
+            height,
+            width,
+            level_origin,
+            groups,
+            depth,
+            backward,
+            ascend,
+        )
+        if for_pairs is not None:
+            _triton.store(for_pairs + pair, tl.where(counts, by_x * weight * scale_x, nothing), live)
+            _triton.store(for_pairs + step + pair, tl.where(counts, by_y * weight * scale_y, nothing), live)
+        if for_weights is not None:
+            _triton.store(for_weights + single, tl.where(counts, by_weight, nothing), live)
     if not backward:
-        _triton.store(features, tl.sum(held, 1) + nothing, has_features)
+        _triton.store(features, (tl.sum(held, 0) if tile_taps > 1 else held) + nothing, has_features)
 
 
-def serves(plan: Plan, depth: int) -> bool:
-    """For `when=`. Atomics add in any order, so deterministic mode leaves the map's gradient to `portable`."""
-    unordered = plan.backward and plan.needs[0] and torch.are_deterministic_algorithms_enabled()
-    by_element = plan.device.type == "npu" and depth * plan.dtype.itemsize % ASCEND_BLOCK != 0
-    return _triton.serves(plan) and depth <= MAX_DEPTH and not (unordered or by_element)
+class Tile(NamedTuple):
+    tile_slots: int
+    tile_taps: int
+    tile_channels: int
+    num_warps: int = _WARPS
 
 
-def _launch(
-    map: Tensor, pairs: Tensor, weights: Tensor, taps: Window | Levels, features: Tensor, results: Tensors
-) -> None:
-    """Forward, `results` is three Nones."""
-    for_map, for_pairs, for_weights = results
-    batch, rows, columns, groups, count = weights.shape
+def _tile(call: Sampling, slots: int, backward: bool) -> Tile:
+    depth = call.map.shape[4]
+    channels = triton.next_power_of_2(depth)
+    if _triton.on_ascend(call.map):  # Its tiles can have any size, so a row needs no mask. Slots take room too.
+        return Tile(_ASCEND_TILE // max(channels, 8), 1, depth)
+    if _triton.INTERPRETED:
+        taps = min(triton.next_power_of_2(call.taps), _INTERPRETER_TAPS, _INTERPRETER_TILE // channels)
+        return Tile(min(triton.next_power_of_2(slots), _INTERPRETER_TILE // (taps * channels)), taps, channels)
+    # A thread's channels are 16 bytes of a half type, or of the float32 that atomics add. With fewer slots than
+    # threads, each thread reads its own coordinates, and does not get them through shared memory.
+    per_warp = _WARP * (4 if backward else 8)
+    warps = max(_WARPS, channels // per_warp)
+    return Tile(min(warps * per_warp // channels, _WARPS * _WARP // 2), 1, channels, warps)
+
+
+def _laid_out(coordinates: Tensor) -> Tensor:
+    """They become (pixels, numbers). For Ascend each number is a plane of all pixels.
+
+    Its compiler gives each element of a strided load 32 bytes, and then works on such elements one at a time.
+    """
+    flat = coordinates.flatten(0, 2)
+    return flat.T.contiguous().T if _triton.on_ascend(flat) else flat.contiguous()
+
+
+def _pairs_and_weights(coordinates: Tensors, taps: int) -> Tensors:
+    """Tensors that start at the first pair and at the first weight."""
+    if len(coordinates) == 2:
+        return coordinates
+    (packed,) = coordinates
+    return packed, None if packed is None else packed[:, 2 * taps :]
+
+
+def _launch(call: Sampling, features: Tensor, for_map: Tensor | None, for_coordinates: Tensors) -> None:
+    _, map_height, map_width, groups, depth = call.map.shape
+    batch, rows, columns, _ = call.coordinates[0].shape
     pixels = batch * rows * columns
-    pairs, weights = pairs.flatten(0, 2), weights.flatten(0, 2)
-    ascend = _triton.on_ascend(map)
-    tile = _tile(map, pixels * groups, count)
-    only_spreads = for_map is not None and for_pairs is None and for_weights is None
+    is_packed = len(call.coordinates) == 1
+    pairs, weights = _pairs_and_weights([_laid_out(each) for each in call.coordinates], call.taps)
+    for_pairs, for_weights = _pairs_and_weights(for_coordinates, call.taps)
+    has_dots = for_pairs is not None or for_weights is not None
+    backward = has_dots or for_map is not None
+    ascend = _triton.on_ascend(call.map)
+    tile = _tile(call, pixels * groups, backward)
     _triton.launch(
         sampler,
         ceil_div(pixels, tile.tile_slots) * groups if ascend else ceil_div(pixels * groups, tile.tile_slots),
-        map,
-        map=None if only_spreads else map.contiguous(),
+        call.map,
+        map=call.map.contiguous() if has_dots or not backward else None,
         pairs=pairs,
         weights=weights,
         features=features,
         for_map=for_map,
         for_pairs=for_pairs,
         for_weights=for_weights,
-        table=taps.table if isinstance(taps, Levels) else None,
-        blank=taps.blank if isinstance(taps, Levels) else None,
+        **call.levels._asdict(),
         pixels=pixels,
         groups=groups,
-        taps=count,
-        area=map.shape[1] * map.shape[2],
-        map_height=map.shape[1],
-        map_width=map.shape[2],
+        taps=call.taps,
+        map_height=map_height,
+        map_width=map_width,
         rows=rows,
         columns=columns,
-        pairs_by_pixel=pairs.stride(0),
-        pairs_by_group=pairs.stride(1),
-        weights_by_pixel=weights.stride(0),
-        weights_by_group=weights.stride(1),
-        **(taps if isinstance(taps, Window) else Window())._asdict(),
-        depth=map.shape[4],
-        real=_triton.sum_type(map),
-        backward=any(result is not None for result in results),
+        pairs_by_pixel=call.coordinates[0].shape[3],
+        pairs_by_group=call.taps * (3 if is_packed else 2),
+        weights_by_pixel=call.coordinates[-1].shape[3],
+        weights_by_group=call.taps * (3 if is_packed else 1),
+        **call.window._asdict(),
+        depth=depth,
+        real=_triton.sum_type(call.map),
+        backward=backward,
         ascend=ascend,
         **tile._asdict(),
         enable_fp_fusion=False,  # A position is rounded after each step, or a tap could fall in another cell.
     )
 
 
-def sample(map: Tensor, pairs: Tensor, weights: Tensor, taps: Window | Levels, output: Tensor) -> None:
-    """`map` is (N, H, W, G, D). `pairs` is (N, Ho, Wo, G, 2*P), and `weights` is (N, Ho, Wo, G, P)."""
-    _launch(map, pairs, weights, taps, output, (None, None, None))
+def serves(plan: Plan, depth: int) -> bool:
+    """For `when=`. Atomics add in any order, so deterministic mode leaves the map's gradient to `portable`."""
+    unordered = plan.backward and plan.needs[0] and torch.are_deterministic_algorithms_enabled()
+    by_element = _triton.on_ascend(plan) and depth * plan.dtype.itemsize % ASCEND_BLOCK != 0
+    return _triton.serves(plan) and depth <= MAX_DEPTH and not (unordered or by_element)
 
 
-def gradients(
-    grad: Tensor, map: Tensor, pairs: Tensor, weights: Tensor, taps: Window | Levels, results: Tensors
-) -> None:
-    """Of the map, the pairs and the weights."""
+def sample(call: Sampling, output: Tensor) -> None:
+    _launch(call, output, for_map=None, for_coordinates=(None, None))
+
+
+def _sums_for(for_map: Tensor, blank: Tensor | None) -> Tensor:
+    """What the atomics add to: the gradient itself, unless it is of a half type and must be rounded once."""
+    precision = sum_dtype(for_map.dtype)
+    sums = for_map if for_map.dtype == precision else torch.empty_like(for_map, dtype=precision)
+    return sums.zero_() if blank is None else sums.copy_(blank)
+
+
+def _written_for(result: Tensor, call: Sampling) -> Tensor:
+    """Where the kernel writes a gradient of coordinates. It is laid out as they are, with zeros for any padding."""
+    is_padded = result.shape[1] > 3 * call.map.shape[3] * call.taps
+    written = result.new_empty(result.T.shape).T if _triton.on_ascend(result) else result
+    return written.zero_() if is_padded else written
+
+
+def gradients(call: Sampling, grad: Tensor, results: Tensors) -> None:
+    """Of the map, and then of each tensor of coordinates."""
     for_map, *others = results
-    sums = for_map
-    if for_map is not None:
-        if for_map.dtype != sum_dtype(for_map.dtype):
-            sums = torch.empty_like(for_map, dtype=torch.float32)
-        if isinstance(taps, Levels) and taps.blank is not None:
-            sums.copy_(taps.blank)
-        else:
-            sums.zero_()
-    _launch(map, pairs, weights, taps, grad.contiguous(), (sums, *others))
-    if sums is not for_map:
-        for_map.copy_(sums)
+    pixels = call.coordinates[0].shape[:3].numel()
+    for_coordinates = [None if each is None else each.view(pixels, -1) for each in others]
+    sums = None if for_map is None else _sums_for(for_map, call.levels.blank)
+    written = [None if each is None else _written_for(each, call) for each in for_coordinates]
+    _launch(call, grad.contiguous(), sums, written)
+    for result, values in zip((for_map, *for_coordinates), (sums, *written), strict=True):
+        if result is not None and values is not None and values is not result:
+            result.copy_(values)

@@ -8,9 +8,9 @@ from .. import _triton_sampler
 from . import Options, op
 
 
-def window(options: Options) -> _triton_sampler.Window:
+def sampling(options: Options, input: Tensor, *coordinates: Tensor) -> _triton_sampler.Sampling:
     height, width = options.kernel_size
-    return _triton_sampler.Window(
+    window = _triton_sampler.Window(
         kernel_height=height,
         left_out=height * width // 2 if options.remove_center else -1,
         stride_y=options.stride[0],
@@ -23,6 +23,7 @@ def window(options: Options) -> _triton_sampler.Window:
         centre_x=options.centre(1),
         scale=options.offset_scale,
     )
+    return _triton_sampler.Sampling(options.by_group(input), coordinates, options.tap_count(), window=window)
 
 
 def serves(plan: Plan) -> bool:
@@ -33,11 +34,9 @@ def serves(plan: Plan) -> bool:
 
 @op.kernel("triton", when=serves)
 def forward(input: Tensor, offset: Tensor, mask: Tensor, options: Options, out: Tensor) -> None:
-    pairs, weights = options.by_group(offset.contiguous()), options.by_group(mask.contiguous())
-    _triton_sampler.sample(options.by_group(input), pairs, weights, window(options), out)
+    _triton_sampler.sample(sampling(options, input, offset, mask), out)
 
 
 @op.kernel("triton", backward=True, when=serves)
 def backward(grad: Tensor, input: Tensor, offset: Tensor, mask: Tensor, options: Options, out: Tensors) -> None:
-    pairs, weights = options.by_group(offset.contiguous()), options.by_group(mask.contiguous())
-    _triton_sampler.gradients(grad, options.by_group(input), pairs, weights, window(options), out)
+    _triton_sampler.gradients(sampling(options, input, offset, mask), grad, out)

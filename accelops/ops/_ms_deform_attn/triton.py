@@ -57,7 +57,7 @@ def _check(sizes: tl.tensor, levels: tl.tensor, pixels: tl.tensor, first_level: 
         is_sane = (total <= pixels) & (height > 0) & (height <= _MAX_SIDE) & (width > 0) & (width <= _MAX_SIDE)
         start = tl.where(level == first_level, total, start)
         total = tl.where(is_sane, total + height * width, pixels + 1)
-    return total == pixels, start.to(tl.int32)
+    return total == pixels, tl.where(total == pixels, start, 0).to(tl.int32)
 
 
 _BY_LEVEL = [f"{name}{level}" for name in ("end", "height", "width") for level in range(_LEVELS)]
@@ -135,8 +135,13 @@ def _levels(value: Tensor, shapes: Tensor | None, options: Options) -> _triton_s
     return _triton_sampler.Levels(table, blank)
 
 
-def _as_one_row(value: Tensor, points: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return value.unsqueeze(1), points.contiguous().flatten(3).unsqueeze(1), weights.contiguous().unsqueeze(1)
+def _as_one_row(
+    value: Tensor, points: Tensor, weights: Tensor, shapes: Tensor | None, options: Options
+) -> _triton_sampler.Sampling:
+    """The pixels of all levels are a map of one row, and the queries are an output of one row."""
+    coordinates = [each.flatten(2).unsqueeze(1) for each in (points, weights)]
+    levels = _levels(value, shapes, options)
+    return _triton_sampler.Sampling(value.unsqueeze(1), coordinates, taps=weights.shape[3], levels=levels)
 
 
 def _serves(plan: Plan) -> bool:
@@ -149,11 +154,11 @@ def _serves(plan: Plan) -> bool:
 def forward(
     value: Tensor, points: Tensor, weights: Tensor, shapes: Tensor | None, options: Options, out: Tensor
 ) -> None:
-    _triton_sampler.sample(*_as_one_row(value, points, weights), _levels(value, shapes, options), out)
+    _triton_sampler.sample(_as_one_row(value, points, weights, shapes, options), out)
 
 
 @op.kernel("triton", backward=True, when=_serves)
 def backward(
     grad: Tensor, value: Tensor, points: Tensor, weights: Tensor, shapes: Tensor | None, options: Options, out: Tensors
 ) -> None:
-    _triton_sampler.gradients(grad, *_as_one_row(value, points, weights), _levels(value, shapes, options), out[:3])
+    _triton_sampler.gradients(_as_one_row(value, points, weights, shapes, options), grad, out[:3])
