@@ -5,11 +5,12 @@ import faulthandler
 import multiprocessing
 import os
 import sys
-import time
+from importlib import import_module
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-#: Each step's Triton, as a folder of build/toolchains. One process cannot import both.
+TOOLCHAINS = ROOT / "build/toolchains"
+#: Each step's Triton, as a folder there. One process cannot import both.
 TRITONS = {
     "interpreter": "triton-gpu",
     "sm_90": "triton-gpu",
@@ -36,7 +37,7 @@ def parse() -> argparse.Namespace:
 
 
 def run_step(step: str, args: argparse.Namespace) -> None:
-    sys.path.insert(0, str(ROOT / "build/toolchains" / TRITONS[step]))
+    sys.path.insert(0, str(TOOLCHAINS / TRITONS[step]))
     os.environ["TRITON_INTERPRET"] = str(int(step == "interpreter"))
     os.environ["ACCELOPS_STRICT"] = "1"
     os.environ.setdefault("TRITON_CACHE_DIR", str(ROOT / "build/cache/triton"))
@@ -50,21 +51,27 @@ def run_step(step: str, args: argparse.Namespace) -> None:
     sys.exit(bool(faults))
 
 
+def processor_seconds() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
+
+
 def main() -> int:
     args = parse()
-    failed = []
     for step in args.step:
-        if not (ROOT / "build/toolchains" / TRITONS[step] / "triton").is_dir():
-            raise SystemExit(f"step {step} needs build/toolchains/{TRITONS[step]}; run `ci/toolchains triton`")
-        started = time.monotonic()
+        if not (TOOLCHAINS / TRITONS[step] / "triton").is_dir():
+            raise SystemExit(f"step {step} needs {TOOLCHAINS / TRITONS[step]}; run `ci/toolchains triton`")
+    import_module("torch")  # The steps then share one import.
+    failed = False
+    for step in args.step:
+        before = processor_seconds()
         process = multiprocessing.get_context("fork").Process(target=run_step, args=(step, args))
         process.start()
         process.join()
-        failed += [step] * bool(process.exitcode)
-        print(
-            f"== {step} {'failed' if process.exitcode else 'passed'} in {time.monotonic() - started:.0f} s", flush=True
-        )
-    return bool(failed)
+        failed |= process.exitcode != 0
+        verdict = "failed" if process.exitcode else "passed"
+        print(f"== {step} {verdict}, in {processor_seconds() - before:.0f} CPU-seconds", flush=True)
+    return failed
 
 
 if __name__ == "__main__":

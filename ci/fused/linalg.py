@@ -3,7 +3,7 @@
 import ctypes
 import re
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from torch import Tensor
@@ -32,7 +32,12 @@ _LOWER = [
     "--canonicalize",
     "--cse",
 ]
-_SLICE = r"(?:subview|extract_slice) %\w+\[(.*?)\] \[(.*?)\] \[.*?\].* : \w+<((?:\d+x)+)[a-z]"
+_SLICE = (
+    r"(subview|extract_slice) %\w+\[(?P<starts>.*?)\] \[(?P<sizes>.*?)\] .* : "
+    r"\w+<(?P<extents>[\dx]+)x[a-z]+(?P<bits>\d+)(?P<is_buffer>>)?"
+)
+# The compiler leaves the start of a row to the padding of a copy, of which an NPU has this much.
+_MOST_PADDING_BYTES = 32
 _SCALARS = {"i1": ctypes.c_bool, "i32": ctypes.c_int32, "i64": ctypes.c_int64, "fp32": ctypes.c_float}
 
 
@@ -53,6 +58,7 @@ class Processor:
         self.memory.lend.restype = ctypes.c_int64
         self.stray = Stray.in_dll(self.memory, "stray")
         self.bad_slices = ctypes.c_int64.in_dll(self.memory, "bad_slices")
+        self.most_padding = ctypes.c_int64.in_dll(self.memory, "most_padding")
 
     def run(self, launch: Launch, kernel: CompiledKernel) -> None:
         function = self._function(launch.kernel.__name__, kernel)
@@ -68,16 +74,20 @@ class Processor:
                 arguments += _memref(self.memory.lend(1 + tensors.index(name), value.data_ptr(), _span_bytes(value)))
             else:
                 arguments.append(_SCALARS[kind](value))
-        self.stray.tensor = self.bad_slices.value = 0
+        self.stray.tensor = self.bad_slices.value = self.most_padding.value = 0
         for program in range(launch.programs):
             self.memory.free_buffers()
             function(*arguments, launch.programs, 1, 1, program, 0, 0)
-            if self.stray.tensor:
-                raise IndexError(f"program {program} of {launch.kernel.__name__} {self._strayed(tensors, launch)}")
-            if self.bad_slices.value:
-                raise IndexError(f"program {program} of {launch.kernel.__name__} takes a slice that is not in its tile")
+            if fault := self._fault(tensors, launch):
+                raise IndexError(f"program {program} of {launch.kernel.__name__} {fault}")
 
-    def _strayed(self, tensors: list[str], launch: Launch) -> str:
+    def _fault(self, tensors: list[str], launch: Launch) -> str | None:
+        if self.bad_slices.value:
+            return "takes a slice that is not in its tile"
+        if self.most_padding.value > _MOST_PADDING_BYTES:
+            return f"masks the first {self.most_padding.value} bytes of a row, which an NPU's copy cannot skip"
+        if not self.stray.tensor:
+            return None
         action = "writes" if self.stray.writes else "reads"
         if not 1 <= self.stray.tensor <= len(tensors):
             return f"{action} far from every tensor"
@@ -114,7 +124,8 @@ def _span_bytes(tensor: Tensor) -> int:
 
 def _lowered(linalg: str) -> str:
     """The kernel in MLIR's LLVM dialect, on the memory of memory.c."""
-    linalg = _rewritten(linalg, _checked_slice, "func.func private @check_slice(index, index, index)")
+    checks = [f"func.func private @{name}(index, index, index)" for name in ("check_slice", "note_padding")]
+    linalg = _rewritten(linalg, _checked_slice, *checks)
     buffered = _tool("mlir-opt-19", *_BUFFERIZE, text=linalg)
     # As loops, the copies have loads and stores that can be checked.
     copies = r"memref\.copy (\S+), (\S+) : (memref<.*>) to (memref<.*>)"
@@ -132,16 +143,23 @@ def _rewritten(module: str, rewrite: Callable[[str, int], Iterator[str]], *funct
 
 
 def _checked_slice(line: str, number: int) -> Iterator[str]:
-    """A slice of a tile first goes to `check_slice`, along each axis. Any other line stays as it is."""
+    """A slice of a tile first goes to memory.c, along each axis. Any other line stays as it is."""
     if found := re.search(_SLICE, line):
-        axes = zip(found[1].split(", "), found[2].split(", "), found[3].split("x")[:-1], strict=True)
-        for axis, values in enumerate(axes):
-            names = [each if "%" in each else f"%bound{number}_{axis}_{place}" for place, each in enumerate(values)]
-            for name, value in zip(names, values, strict=True):
-                if name != value:
-                    yield f"{name} = arith.constant {value} : index"
-            yield f"func.call @check_slice({', '.join(names)}) : (index, index, index) -> ()"
+        starts, sizes, extents = found["starts"].split(", "), found["sizes"].split(", "), found["extents"].split("x")
+        for axis, bounds in enumerate(zip(starts, sizes, extents, strict=True)):
+            yield from _call("check_slice", bounds, f"{number}_{axis}")
+        if found["is_buffer"] and "subview" in line:
+            yield from _call("note_padding", (starts[-1], sizes[-1], str(int(found["bits"]) // 8)), str(number))
     yield line
+
+
+def _call(function: str, values: Sequence[str], label: str) -> Iterator[str]:
+    """Each of the three values is a name or a number."""
+    names = [value if "%" in value else f"%{function}{label}_{place}" for place, value in enumerate(values)]
+    for name, value in zip(names, values, strict=True):
+        if name != value:
+            yield f"{name} = arith.constant {value} : index"
+    yield f"func.call @{function}({', '.join(names)}) : (index, index, index) -> ()"
 
 
 def _checked_access(line: str, number: int) -> Iterator[str]:

@@ -21,6 +21,7 @@ struct Stray {
 
 struct Stray stray;
 int64_t bad_slices;
+int64_t most_padding;
 static struct Tensor tensors[MOST_TENSORS + 1];
 static _Alignas(64) char scratch[SCRATCH_BYTES];
 static int64_t scratch_used;
@@ -46,6 +47,11 @@ void* reach(void* address, int64_t bytes, int64_t writes) {
 // A mask becomes a slice of a tile. The CPU would skip one of negative size, which means nothing to an NPU's copies.
 void check_slice(int64_t start, int64_t size, int64_t extent) {
   bad_slices += size < 0 || (size > 0 && (start < 0 || start + size > extent));
+}
+
+// A copy into a tile may leave out the first elements of each row.
+void note_padding(int64_t elements, int64_t size, int64_t element_bytes) {
+  if (size > 0 && elements * element_bytes > most_padding) most_padding = elements * element_bytes;
 }
 
 // A buffer starts as NaN or -1, since an NPU's holds whatever the last program left there.

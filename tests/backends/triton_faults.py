@@ -24,10 +24,14 @@ def pick(first_task, table, index, out, count, ROWS: tl.constexpr, FAULT: tl.con
     values = tl.load(table + source[:, None] * DEPTH + channel, mask=(row < count)[:, None], other=0)
     if ROWS >= 1024:  # The sum keeps the whole tile alive.
         values += 0 * tl.sum(values, 0)[None, :]
+    if FAULT == "late_start":
+        values += 0 * tl.load(table + channel, mask=channel >= count - 25, other=0)
     if FAULT == "half_precision":
         values = values.to(tl.float16)
     if FAULT == "long_store":
         count += 1
+    if FAULT == "crossed_bounds":  # Elsewhere this stores nothing.
+        tl.store(out + row, 0, mask=(row >= count) & (row < count - 2))
     tl.store(out + row[:, None] * DEPTH + channel, values, mask=(row < count)[:, None])
 
 
@@ -64,8 +68,14 @@ def plant(fault, forward_rows=16, backward_rows=16, when=None):
     op.cases([Case("ragged", table=(7, DEPTH.value), index=lambda random: random.indices([37], 7))])
 
 
-for fault in "sound", "masked_gather", "masked_scatter", "unzeroed_tail", "half_precision", "long_store":
-    plant(fault)
+plant("sound")
+plant("masked_gather")
+plant("masked_scatter")
+plant("unzeroed_tail")
+plant("half_precision")
+plant("long_store")
+plant("crossed_bounds")
+plant("late_start")
 plant("large_tile", forward_rows=1024)
 plant("huge_tile", forward_rows=4096)
 plant("no_room_for_two_buffers", backward_rows=1024)
