@@ -19,8 +19,10 @@ def inside(tensor: Tensor, box: Sequence[range | None]) -> tuple[Tensor, list[in
     for axis, size in enumerate(tensor.shape):
         span = box[axis] if axis < len(box) else None
         if span is None:
-            span = range(size)
-        start, stop = (min(max(edge, 0), size) for edge in (span.start, span.stop))
+            margins[:0] = 0, 0
+            continue
+        start = min(max(span.start, 0), size)
+        stop = min(max(span.stop, 0), size)
         before = min(max(start - span.start, 0), len(span))
         margins[:0] = before, len(span) - before - (stop - start)
         tensor = tensor if stop - start == size else tensor.narrow(axis, start, stop - start)
