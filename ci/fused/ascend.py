@@ -15,7 +15,7 @@ from triton.compiler import CompiledKernel
 
 TARGET = GPUTarget("npu", "Ascend910B2", 0)  # The A2 and A3 chips all have the same unified buffer.
 MOST_PROGRAMS = 65535
-_BUFFER = r"hivm\.hir\.pointer_cast\(([^)]*)\).*: memref<((?:\w+x)*)[a-z]+(\d+), .*address_space<ub>>"
+_BUFFER = r"pointer_cast\((.*?)\).*: memref<((?:\d+x)*)[a-z]+(\d+),"
 
 
 def prepare() -> None:
@@ -39,14 +39,14 @@ def figures(kernel: CompiledKernel) -> dict[str, int]:
     """The end of the highest buffer that the compiler has placed, and the places that move one element alone."""
     hivm = kernel.asm["npubin"].decode()
     constants = dict(re.findall(r"(%\w+) = arith\.constant (\d+) : i64", hivm))
-    ends = [
-        int(constants[address]) + math.ceil(math.prod(map(int, shape.split("x")[:-1])) * int(bits) / 8)
-        for addresses, shape, bits in re.findall(_BUFFER, hivm)
-        for address in addresses.split(", ")
-    ]
+    ends = []
+    for line in re.findall(r"pointer_cast.*address_space<ub>.*", hivm):
+        ((addresses, shape, bits),) = re.findall(_BUFFER, line)
+        size = math.ceil(math.prod(map(int, shape.split("x")[:-1])) * int(bits) / 8)
+        ends += [int(constants[address]) + size for address in addresses.split(", ")]
     (available,) = re.findall(r'"UB_SIZE", (\d+)', hivm)
     return {
-        "buffer_bytes": max(ends),
+        "buffer_bytes": max(ends, default=0),
         "available_bytes": int(available) // 8,
         "scalar_accesses": len(re.findall(r"memref\.(?:load|store) .*address_space<gm>", hivm)),
     }

@@ -2,9 +2,12 @@
 
 import argparse
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from importlib import import_module
 from pathlib import Path
+
+from triton.runtime.interpreter import interpreter_builder
 
 from accelops.cli import _main, _selection
 from accelops.extend import Case, Operator
@@ -34,6 +37,8 @@ def run(step: str, args: argparse.Namespace) -> Iterator[str]:
 
 
 def _interpret(operators: Sequence[Operator[object]], args: argparse.Namespace, folder: Path) -> Iterator[str]:
+    # The interpreter would spend a third of its time on tests for overflow whose results it never reads.
+    interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
     for operator in operators:
         command = ["verify", "--backend", "triton", "--op", operator.name, "--dtype", *args.dtype]
         command += ["--case", *(case.name for case in _cases(operator, args.case))]
