@@ -24,8 +24,7 @@ MAX_DEPTH = 2048  # A tile has all channels of a group.
 ASCEND_BLOCK = 32  # triton-ascend moves a row one element at a time, unless its bytes are a multiple of this.
 
 _ASCEND_TILE = 2048  # Twice the elements barely fit the unified buffer, which leaves another compiler no room.
-_INTERPRETER_TILE = 2**17  # Its time goes with the number of statements, more than with their size.
-_INTERPRETER_TAPS = 256
+_INTERPRETER_TILE = 2**16  # Its time goes with the number of statements, more than with their size.
 _WARP = 32
 _WARPS = 4
 
@@ -288,8 +287,9 @@ def _tile(call: Sampling, slots: int, backward: bool) -> Tile:
     if _triton.on_ascend(call.map):  # Its tiles can have any size, so a row needs no mask. Slots take room too.
         return Tile(_ASCEND_TILE // max(channels, 8), 1, depth)
     if _triton.INTERPRETED:
-        taps = min(triton.next_power_of_2(call.taps), _INTERPRETER_TAPS, _INTERPRETER_TILE // channels)
-        return Tile(min(triton.next_power_of_2(slots), _INTERPRETER_TILE // (taps * channels)), taps, channels)
+        tile_slots = min(triton.next_power_of_2(slots), _INTERPRETER_TILE // channels)
+        tile_taps = min(triton.next_power_of_2(call.taps), _INTERPRETER_TILE // (tile_slots * channels))
+        return Tile(tile_slots, tile_taps, channels)
     # A thread's channels are 16 bytes of a half type, or of the float32 that atomics add. With fewer slots than
     # threads, each thread reads its own coordinates, and does not get them through shared memory.
     per_warp = _WARP * (4 if backward else 8)
