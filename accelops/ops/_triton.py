@@ -46,6 +46,7 @@ def launch(kernel: triton.JITFunction, tasks: int, like: Tensor, **arguments: ob
     `arguments` may have a GPU's options, `num_warps` and `enable_fp_fusion`. Ascend prints a warning about either.
     """
     most = _GPU_PROGRAMS
+    arguments.setdefault("enable_fp_fusion", True)  # Triton 3.9 warns that its own default will change.
     if on_ascend(like):
         most = _ASCEND_PROGRAMS
         arguments = {name: value for name, value in arguments.items() if name in kernel.arg_names}

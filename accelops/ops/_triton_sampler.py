@@ -20,7 +20,7 @@ from accelops.extend import Plan, Tensors, ceil_div, sum_dtype
 
 from . import _triton
 
-MAX_DEPTH = 2048  # A tile has all channels of a group.
+MAX_DEPTH = 1024  # A tile has all channels of its slots, and triton-ascend crashes on a tile of one slot.
 ASCEND_BLOCK = 32  # triton-ascend moves a row one element at a time, unless its bytes are a multiple of this.
 
 _ASCEND_TILE = 2048  # Twice the elements barely fit the unified buffer, which leaves another compiler no room.
@@ -379,8 +379,9 @@ def _sums_for(for_map: Tensor, blank: Tensor | None) -> Tensor:
 def _written_for(result: Tensor, call: Sampling) -> Tensor:
     """Where the kernel writes a gradient of coordinates. It is laid out as they are, with zeros for any padding."""
     is_padded = result.shape[1] > 3 * call.map.shape[3] * call.taps
-    written = result.new_empty(result.T.shape).T if _triton.on_ascend(result) else result
-    return written.zero_() if is_padded else written
+    if _triton.on_ascend(result):
+        return (result.new_zeros if is_padded else result.new_empty)(result.T.shape).T
+    return result.zero_() if is_padded else result
 
 
 def gradients(call: Sampling, grad: Tensor, results: Tensors) -> None:
