@@ -12,7 +12,7 @@ CPU_BYTES = 24 << 20  # This much stays in the last cache.
 ACCELERATOR_BYTES = 256 << 20  # This much makes each launch worth its cost.
 # The least and the most for a kernel that asks for a number of pieces.
 CPU_PIECE_BYTES = 1 << 19, 512 << 20
-ACCELERATOR_PIECE_BYTES = ACCELERATOR_BYTES, 8 << 30
+ACCELERATOR_PIECE_BYTES = ACCELERATOR_BYTES, 12 << 30
 
 
 def chunks(
@@ -24,7 +24,7 @@ def chunks(
 
     A box needs at most 24 MiB on the CPU and 256 MiB on an accelerator, unless one unit needs more. A kernel that must
     make few calls gives `pieces` instead. It gets at most that many boxes, as long as each needs no more than 512 MiB
-    on the CPU and 8 GiB on an accelerator. A small call gets fewer.
+    on the CPU and 12 GiB on an accelerator. A small call gets fewer.
 
     >>> list(chunks(torch.ones(1), sizes=(4, 6), units=(1, 1), cost=2**19))
     [(range(0, 2), range(0, 6)), (range(2, 4), range(0, 6))]
