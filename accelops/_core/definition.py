@@ -31,8 +31,16 @@ def converted(tensors: Tensors, dtype: torch.dtype) -> list[Any]:
 
 @contextmanager
 def autograd_on() -> Iterator[None]:
-    """Leaving inference mode also turns autograd back on inside a kernel of the dispatcher."""
-    with torch.inference_mode(False), torch.enable_grad(), torch_private.tracking_views():
+    """Leaving inference mode also turns autograd back on inside a kernel of the dispatcher.
+
+    It turns autograd's device threads on as well, which would see neither an audit nor the backend in effect.
+    """
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autograd.set_multithreading_enabled(False),
+        torch_private.tracking_views(),
+    ):
         yield
 
 
