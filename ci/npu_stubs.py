@@ -1,4 +1,4 @@
-"""Write libraries that do nothing in CANN's place, so that the real torch_npu imports, with no device.
+"""Write libraries that do nothing in CANN's place, so that the real torch_npu and mx_driving load, with no device.
 
 python ci/npu_stubs.py WHEEL_FOLDER DIRECTORY
 """
@@ -18,6 +18,7 @@ def main(wheel: Path, directory: Path) -> None:
     torch = Path(find_spec("torch").origin).parent / "lib"
     environment = os.environ | {"LD_LIBRARY_PATH": f"{torch}:{wheel / 'torch_npu/lib'}"}
     libraries = [*wheel.glob("torch_npu/_C*.so"), wheel / "torch_npu/lib/libtorch_npu.so"]
+    libraries += wheel.glob("mx_driving/_C*.so")  # It is built for an older torch, and misses two of its symbols.
     report = subprocess.run(["ldd", "-r", *libraries], env=environment, capture_output=True, text=True, check=True)
     symbols = set(re.findall(r"undefined symbol: (?!_?Py)(\w+)", report.stdout + report.stderr))
     source = "".join(f"int {name}() {{ return 0; }}\n" for name in sorted(symbols))

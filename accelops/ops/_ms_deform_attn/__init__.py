@@ -124,11 +124,21 @@ def output_shape(value: Shape, locations: Shape, weights: Shape, shapes: Shape |
     return batch, locations[1], heads * depth
 
 
+def fit(shapes: Tensor, pixels: int) -> Tensor:
+    """Whether these are the sizes of levels with that many pixels in all. The answer stays on the device."""
+    return ((shapes > 0) & (shapes <= _sampling.MAX_SIDE)).all() & ((shapes[:, 0] * shapes[:, 1]).sum() == pixels)
+
+
+def filled_sizes(options: Options, device: torch.device) -> Tensor:
+    """The known sizes as `(L, 2)`. They are filled in, since a copy from the host would wait for the device."""
+    return torch.cat([torch.full((1,), side, device=device) for side in options.spatial_shapes]).view(-1, 2)
+
+
 def per_tap(shapes: Tensor, pixels: int, options: Options, unchecked: bool) -> tuple[Sequence[Tensor], Tensor | None]:
     """Each tap's level as its height, width and first pixel; and whether sizes that are `unchecked` are the value's."""
     fits = None
     if unchecked:
-        fits = ((shapes > 0) & (shapes <= _sampling.MAX_SIDE)).all() & ((shapes[:, 0] * shapes[:, 1]).sum() == pixels)
+        fits = fit(shapes, pixels)
         shapes = shapes * fits
     areas = shapes[:, 0] * shapes[:, 1]
     levels = torch.cat([shapes, (areas.cumsum(0) - areas)[:, None]], 1)
@@ -141,7 +151,7 @@ def _sampled(
     """The pyramid is a map of one row."""
     sizes = torch.tensor(options.levels(), device=value.device) if shapes is None else shapes
     (*sides, starts), fits = per_tap(sizes, value.shape[1], options, unchecked=shapes is not None)
-    value, locations, weights = (_spoiled(each, fits)[:, None] for each in (value, locations, weights))
+    value, locations, weights = (spoiled(each, fits)[:, None] for each in (value, locations, weights))
     axes = []
     for axis, side in enumerate(sides):
         along = locations[..., 1 - axis]
@@ -150,14 +160,14 @@ def _sampled(
     return _sampling.Sampling(value, weights, _sampling.corners(axes[0], axes[1], value.shape, sides[1], starts)), fits
 
 
-def _spoiled(tensor: Tensor, fits: Tensor | None) -> Tensor:
+def spoiled(tensor: Tensor, fits: Tensor | None) -> Tensor:
     """Wrong sizes make every result and every gradient NaN."""
     return tensor if fits is None else tensor * torch.where(fits, 1, torch.nan)
 
 
 def _gradients(grad: Tensor, *args: Any, precision: Precision) -> list[Tensor]:
     sampling, fits = _sampled(precision, *args)
-    return [_spoiled(each, fits) for each in sampling.gradients(grad, *args[:3])]
+    return [spoiled(each, fits) for each in sampling.gradients(grad, *args[:3])]
 
 
 def _onnx(
@@ -194,4 +204,4 @@ def op(
     precision: Precision,
 ) -> Tensor:
     sampling, fits = _sampled(precision, value, sampling_locations, attention_weights, shapes, options)
-    return _spoiled(sampling.sample()[:, 0].flatten(2), fits)
+    return spoiled(sampling.sample()[:, 0].flatten(2), fits)
