@@ -4,19 +4,25 @@ It notes every ATen call that an NPU would refuse or send to the host. It notes 
 in this device's backward pass aborts the process. Import it before accelops, in a process of its own.
 
     python ci/npu_mock.py verify --backend npu     # with TORCH_NPU_WHEEL at an unpacked torch-npu wheel
+
+That takes the portable kernels. With `ci/mock_vendor` on PYTHONPATH the vendor's fused attention is installed, and with
+TRITON_INTERPRET=1 and any Triton on PYTHONPATH the Triton kernels run.
 """
 
 import os
 import re
 import sys
+import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from importlib.machinery import ModuleSpec
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+import npu_views
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -32,6 +38,7 @@ state = SimpleNamespace(
     internal_formats=False,
     precision_mode=None,
     in_kernel=0,
+    capturing=False,
     formats_convolved=set(),
 )
 
@@ -136,8 +143,14 @@ def _reasons(op: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Iterator
         yield "it does not take a memory format"
     leaves = name in ("_local_scalar_dense", "nonzero", "equal") or str(kwargs.get("device")) == "cpu"
     arrives = any(not isinstance(each, Npu) and each.dim() for each in tensors)
-    if state.in_kernel and (leaves or arrives):
+    if state.in_kernel and (leaves or arrives) and (state.capturing or not _in_first_use_check()):
         yield "a kernel waits for the host"
+    if state.in_kernel:
+        yield from npu_views.slow_writes(op, args, kwargs)
+
+
+def _in_first_use_check() -> bool:
+    return any(frame.f_code.co_name == "fault_of" for frame, _ in traceback.walk_stack(None))
 
 
 def _run(op: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
@@ -193,6 +206,8 @@ def _torch_npu() -> ModuleType:
         get_device_name=lambda device: "a mock on the CPU",
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
         device_count=lambda: 1,
+        device=lambda device: nullcontext(),
+        is_current_stream_capturing=lambda: state.capturing,
         conv=SimpleNamespace(allow_hf32=True),
         matmul=SimpleNamespace(allow_hf32=False, cube_math_type=None),
         utils=SimpleNamespace(is_support_inf_nan=lambda: not state.saturates),
@@ -215,14 +230,25 @@ def _install() -> tuple[Any, ...]:
     sys.modules["torch_npu"] = module = _torch_npu()
     _setup_privateuseone_for_python_backend("npu", module.npu)
     factories = torch.library.Library("aten", "IMPL", "PrivateUse1")
-    for op in aten.empty.memory_format, aten.empty_strided.default, aten.arange.default, aten.arange.start:
+    ranges = aten.arange.default, aten.arange.start, aten.arange.start_step
+    for op in aten.empty.memory_format, aten.empty_strided.default, *ranges:
         factories.impl(op, partial(dispatch, op))
     factories.impl("_copy_from", lambda source, target, wait=False: dispatch(aten.copy_.default, target, source))
     (autocast := torch.library.Library("_", "IMPL", "AutocastPrivateUse1")).fallback(torch.library.fallthrough_kernel)
     return module, factories, autocast
 
 
+def _give_the_interpreter_the_data() -> None:
+    """Triton's interpreter then runs the kernels with Ascend's tiles, and the mock sees the calls around them."""
+    from triton.runtime.interpreter import GridExecutor
+
+    run = GridExecutor.__call__
+    GridExecutor.__call__ = lambda self, **arguments: run(self, **tree_map_only(Npu, attrgetter("inner"), arguments))
+
+
 torch_npu, *_registrations = _install()
+if os.environ.get("TRITON_INTERPRET") == "1":
+    _give_the_interpreter_the_data()
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from fake_node import Node
 from samples import OPERATORS
 
 from accelops import compat
-from accelops._core import backends
+from accelops._core import backends, warning
 from accelops.cli._main import main
 from accelops.compat import _finder
 from accelops.testing._parity import determinism
@@ -48,6 +48,16 @@ def backend(accel_backend):
 @pytest.fixture
 def device(accel_device):
     return accel_device
+
+
+@pytest.fixture
+def mock_npu(backend):
+    if "npu_mock" not in sys.modules:
+        pytest.skip("needs the mock NPU")
+    module = sys.modules["npu_mock"]
+    module.refusals.clear()
+    yield module
+    assert not module.refusals
 
 
 @pytest.fixture
@@ -100,3 +110,8 @@ def set_threads():
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_warning_given_yet():
+    warning._warned.clear()

@@ -1,7 +1,6 @@
 """How backends are found, and which one serves a device."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
@@ -9,6 +8,7 @@ from importlib.metadata import EntryPoint, entry_points
 
 import torch
 
+from . import warning
 from .protocol import Backend, Plan
 
 PORTABLE = "portable"
@@ -20,7 +20,6 @@ override: ContextVar[Backend | None] = ContextVar("accelops_backend", default=No
 
 _BY_DEVICE: dict[str, Backend] = {}
 _natives: dict[torch.device, Backend | str] = {}
-_warned: set[str] = set()
 _unloaded: list[EntryPoint] = []
 
 
@@ -126,25 +125,40 @@ def serving(plan: Plan, needs_one: Callable[[Plan], bool]) -> Backend | None:
     native = _natives.get(device) or _natives.setdefault(device, _native(device))
     if not isinstance(native, str):
         return native
-    return fall_back(device, native) if needs_one(plan) else None
+    spare = spare_for(plan)
+    if spare is None:
+        return fall_back(device, native) if needs_one(plan) else None
+    if any(each.automatic and _kind(name) == device.type for name, each in KNOWN.items()):  # A library would be faster.
+        _announce(spare.name, device, native)
+    return spare
+
+
+def spare_for(plan: Plan) -> Backend | None:
+    """The spare backend that has a kernel of its own for this call."""
+    settle()
+    for each in AVAILABLE.values():
+        fits = each.spare and serves(each, plan.device) and plan.dtype in each.dtypes
+        if fits and each.supports(plan) and each.path(plan) == each.name:
+            return each
+    return None
 
 
 def fall_back(device: torch.device, reason: str) -> Backend:
-    """The next best path is `portable`, with one warning for each reason."""
+    """The last path is `portable`, with one warning for each reason."""
     settle()
     if PORTABLE not in AVAILABLE:
         raise _unserved(device, "no available backend serves")
-    if os.environ.get("ACCELOPS_STRICT", "").strip().lower() not in ("", "0", "false", "no", "off"):
-        raise BackendUnavailable(f"ACCELOPS_STRICT forbids the `portable` kernels on {device}, and {reason}")
-    if reason not in _warned:
-        _warned.add(reason)
-        warnings.warn(
-            f"accelops runs its slower `portable` kernels on {device}, because {reason}\n"
-            "ACCELOPS_BACKEND=portable silences this, and ACCELOPS_STRICT=1 makes it an error",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+    _announce(PORTABLE, device, reason)
     return AVAILABLE[PORTABLE]
+
+
+def _announce(name: str, device: torch.device, reason: str) -> None:
+    if warning.is_strict():
+        raise BackendUnavailable(f"ACCELOPS_STRICT forbids the `{name}` kernels on {device}, and {reason}")
+    warning.warn_once(
+        f"accelops runs its slower `{name}` kernels on {device.type}, because {reason}\n"
+        f"ACCELOPS_BACKEND={name} silences this, and ACCELOPS_STRICT=1 makes it an error"
+    )
 
 
 def _native(device: torch.device) -> Backend | str:
@@ -170,8 +184,12 @@ def _unserved(device: torch.device, culprit: str) -> BackendUnavailable:
 
 
 def unasked() -> list[Backend]:
-    """The backends that are checked without being named. An emulator takes minutes, and says nothing of this node."""
-    return [each for each in AVAILABLE.values() if each.automatic or each.execution == "hardware"]
+    """The backends that are checked without being named.
+
+    An emulator takes minutes and says nothing of this node. A spare one matters only on a device that has no other.
+    """
+    real = [each for each in AVAILABLE.values() if each.automatic or each.execution == "hardware"]
+    return [each for each in real if not (each.spare and each.device.type in _BY_DEVICE)]
 
 
 def problems() -> list[str]:

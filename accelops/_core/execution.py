@@ -1,13 +1,11 @@
 """The end of every call on real tensors: the choice of a kernel, and that kernel."""
 
 import math
-from typing import Literal
 
 from . import audit, backends
 from .protocol import Backend, Plan, Route
 from .signature import Tensors
 
-Path = Literal["kernel", "portable", "definition"]
 DEFINITION = "definition_of_"  # This starts the name of a call that had no kernel.
 
 
@@ -15,8 +13,8 @@ def execute(plan: Plan, inputs: Tensors) -> Tensors:
     """The results of a forward call, or the gradients of a backward call with None for those that are not needed."""
     backend = backends.serving(plan, _is_tuned)
     _, kernel, supported = _route(plan, backend)
-    if not (kernel or supported or plan.empty) and backend and backend.name != backends.PORTABLE and _is_tuned(plan):
-        backend = backends.fall_back(plan.device, f"backend {backend.name!r} has no kernel for {plan.kernel}")
+    if not (kernel or supported or plan.empty) and backend and backend.name != backends.PORTABLE:
+        backend = _next_best(plan, backend)
         _, kernel, supported = _route(plan, backend)
     if kernel is not None:
         outputs, name = kernel.run(plan, inputs, backend)
@@ -31,17 +29,28 @@ def execute(plan: Plan, inputs: Tensors) -> Tensors:
     return outputs
 
 
-def path(plan: Plan, backend: Backend) -> Path:
-    """The way that `execute` would take on this backend."""
+def _next_best(plan: Plan, lacking: Backend) -> Backend:
+    """An operator that has no kernel anywhere stays on its backend, which then runs the definition."""
+    if (spare := backends.spare_for(plan)) is not None:
+        return spare
+    if not _is_tuned(plan):
+        return lacking
+    return backends.fall_back(plan.device, f"backend {lacking.name!r} has no kernel for {plan.kernel}")
+
+
+def path(plan: Plan, backend: Backend) -> str:
+    """The way that `execute` would take on this backend: "kernel", "portable", "definition", or a backend's path."""
     _, kernel, supported = _route(plan, backend)
     if kernel or supported:
-        return "kernel"
+        return "kernel" if kernel else backend.path(plan)
+    if (spare := backends.spare_for(plan)) is not None:
+        return spare.name
     portable = backends.AVAILABLE.get(backends.PORTABLE)
     return "portable" if portable is not None and portable.supports(plan) else "definition"
 
 
 def _route(plan: Plan, backend: Backend | None) -> Route:
-    """The operator's kernel for this backend comes before the backend's own. `portable` looks up its kernels itself."""
+    """The operator's kernel for this backend comes before the backend's own."""
     if (known := plan.routes.get(id(backend))) is not None:
         return known
     if backend is not None and plan.dtype not in backend.dtypes:
@@ -49,6 +58,8 @@ def _route(plan: Plan, backend: Backend | None) -> Route:
         raise TypeError(f"backend {backend.name!r} does not serve {plan.dtype}; convert the inputs to {served}")
     name = backend.name if backend is not None and backend.name not in backend.looks_up else None
     kernel = None if plan.empty else plan.operator.kernel_for(plan, name)
+    if kernel and backend and not kernel.backends and any(map(plan.operator.declares, backend.looks_up)):
+        kernel = None  # It serves every backend, but this one may find a better one, and else finds the same.
     supported = not (kernel or plan.empty) and backend is not None and backend.supports(plan)
     plan.routes[id(backend)] = route = Route(backend, kernel, supported)
     return route

@@ -42,7 +42,7 @@ class Output(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """A kernel in Python."""
+    """A kernel in Python, as `Declaration.kernel_for` gives it. `run` is called as a `runner` is."""
 
     backends: Sequence[str]  # With no names it serves every backend, and a device that has none.
     backward: Collection[bool]  # These are the directions that it serves.
@@ -86,9 +86,16 @@ class Declaration(Definition):
         ]
 
     def load(self, module: str) -> None:
-        # The operator's package need not have this module.
-        if self.package and find_spec(f"{self.package}.{module}"):
+        """Import this module of the operator's `package`, if it has one, and so declare the kernels in it."""
+        if self._has(module):
             import_module(f"{self.package}.{module}")
+
+    def _has(self, module: str) -> bool:
+        return bool(self.package and find_spec(f"{self.package}.{module}"))
+
+    def declares(self, name: str) -> bool:
+        """Whether it has a kernel for this name, or a module of this name that is yet to be loaded."""
+        return any(name in kernel.backends for kernel in self.kernels) or self._has(name)
 
     @cached_property
     def kernels(self) -> list[Kernel]:
@@ -275,6 +282,9 @@ class Backend:
         automatic: Whether it serves its device without being asked.
         any_device: Whether it serves tensors on every device once it is asked.
         execution: "hardware", or "emulated" if another processor does the device's work.
+        spare: Whether it serves, before `portable`, the calls for which its device's own backend has no kernel. It
+            gets those whose `path` is its name.
+        looks_up: The names of the kernels in Python that `run` looks up itself, with `Declaration.kernel_for`.
     """
 
     name: str
@@ -283,6 +293,7 @@ class Backend:
     automatic = False
     any_device = False
     execution = "hardware"
+    spare = False
     looks_up: Collection[str] = ()
 
     def __repr__(self) -> str:
@@ -302,8 +313,17 @@ class Backend:
         """The tensors of `plan.outputs`, and the name of the kernel. Take them from `plan.allocate()`.
 
         A name that starts with "vendor_" stands for the device's own library, which is held to a wider tolerance.
+        A backend that has several paths puts the one that it took before a slash, as in "triton/dcnv3".
         """
         raise NotImplementedError(f"backend {self.name!r} has no `run`")
+
+    def path(self, plan: Plan) -> str:
+        """The path that `run` would take for a call that it supports, if it has several."""
+        return "kernel"
+
+    def advice(self, operator: Declaration) -> list[str]:
+        """What a user could install to make the operator faster here, for `accelops doctor` and the reports."""
+        return []
 
     def probe(self) -> str | None:
         """Why it cannot run here, with the remedy, or None. It runs at import, so it loads and starts nothing."""

@@ -67,6 +67,7 @@ class Check:
     tallies: tuple[Tally, ...]
     examples: tuple[Example, ...]
     seconds: Mapping[str, float]  # These are the times of `verify`'s probes, or of `bench`'s rows.
+    advice: tuple[tuple[str, str], ...]  # Each of these operators has what would make it faster.
 
     @property
     def backend(self) -> str:
@@ -220,6 +221,7 @@ def _checks(record: Record, finished: bool) -> Iterator[Check]:
             ),
             examples=tuple(Example(**example) for example in found["examples"]),
             seconds=_seconds(record, device) if hardware.name and not emulated else {},
+            advice=_shared(tuple(facts.get("advice", {}).items())),
         )
 
 

@@ -24,6 +24,7 @@ _BACKEND = {
     **dict.fromkeys(("name", "device", "execution"), str),
     **dict.fromkeys(("device_name?", "driver?", "isa?", "device_id?"), _TEXT),
     "visible?": (int, NoneType),
+    "advice?": {"*": str},
 }
 _SHARED = {"created": datetime, "node": _NODE, "backends": [_BACKEND], "unavailable?": {}}
 _RESULT = {

@@ -26,12 +26,14 @@ def worst_share(results: Iterable[Record]) -> float | None:
 
 
 def paths(results: Iterable[Record]) -> list[str]:
-    """What ran: a "kernel" of the backend's own, or else the "portable" kernel or the "definition"."""
+    """What ran: a "kernel" of the backend's own, one of its named paths, the "portable" kernel or the "definition"."""
     found = set()
     for asked, kernel in {(result["backend"], kernel) for result in results for kernel in result.get("kernels", ())}:
         backend, _, name = kernel.partition(":")
         if name.startswith(DEFINITION):
             found.add("definition")
+        elif "/" in name:
+            found.add(name.partition("/")[0].removeprefix("vendor_"))
         elif name != "empty":
             found.add("kernel" if backend == asked else backend)
     return sorted(found, key=lambda path: (path != "kernel", path))

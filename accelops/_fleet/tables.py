@@ -233,30 +233,33 @@ def _kinds(fleet: Fleet, checks: Callable[[Node], Iterable[Check]]) -> list[list
     return sorted(groups, key=lambda group: (not group[0][1].failures, -len(group)))
 
 
-def _tallies(fleet: Fleet) -> Iterator[tuple[list[Cell], list[Tally]]]:
-    """The first cells of each row, with its distinct tallies."""
+def _tallies(fleet: Fleet) -> Iterator[tuple[list[Cell], list[Tally], list[Check]]]:
+    """The first cells of each row, with its distinct tallies and its checks."""
     groups = _kinds(fleet, lambda node: (check for check in node.standing.checks if check.tallies))
     for group in groups if len(fleet.nodes) <= _FEW else groups[:_MOST_KINDS]:
         names = [Cell(_named(node for node, _ in group), "hosts"), Cell(_label(group[0][1]))]
+        checks = [check for _, check in group]
         # Like nodes share their tallies, and an object's id is much quicker to hash than its cases.
-        yield names, list({id(tally): tally for _, check in group for tally in check.tallies}.values())
+        yield names, list({id(tally): tally for check in checks for tally in check.tallies}.values()), checks
 
 
 def _other_paths(fleet: Fleet) -> Table:
     rows = []
-    for names, tallies in _tallies(fleet):
+    for names, tallies, checks in _tallies(fleet):
+        advice = sorted({each for check in checks for each in check.advice})
         for group in _grouped(tallies, lambda tally: tally.op):
             ran = sorted({path for tally in group for path in tally.paths}, key=lambda path: (path != "kernel", path))
             if set(ran) - {"kernel"}:
-                rows.append([*names, Cell(group[0].op), Cell(", ".join(ran))])
-    header = "node", "backend", "operator", "ran"
-    return Table("Operators that lack a kernel of the backend's own", header, rows, text_columns=4)
+                remedies = "; ".join(remedy for op, remedy in advice if op == group[0].op)
+                rows.append([*names, Cell(group[0].op), Cell(", ".join(ran)), Cell(remedies or "-")])
+    header = "node", "backend", "operator", "ran", "for a faster path"
+    return Table("Operators that lack a kernel of the backend's own", header, rows, text_columns=5)
 
 
 def _grid(fleet: Fleet, wide: bool) -> Table:
     """A page has room for every operator side by side; text has a line for each."""
     lines = []
-    for names, tallies in _tallies(fleet):
+    for names, tallies, _ in _tallies(fleet):
         for group in [tallies] if wide else _grouped(tallies, lambda tally: tally.op):
             cells = _grouped(group, lambda tally: (tally.op, tally.dtype))
             shares = {(each[0].op * wide, each[0].dtype): _share(each, wide) for each in cells}

@@ -8,10 +8,11 @@ import torch
 from .. import _startup
 from .._core import backends
 from .._core.execution import path
+from .._core.warning import faults_go_to
 from .._fleet.record import Record, dumps
 from ..extend import Backend, Operator
 from ..extend._installed import installed
-from ..testing._sample import draw
+from ..testing._sample import Sample, draw
 from . import _files, _report, _terminal
 
 
@@ -49,21 +50,28 @@ def _examine() -> Record:
             problems.append(str(error))
         listed.append(facts)
     operators, failures = installed()
-    usable = None if problems else selected
+    spare = _spare_in_use()
+    usable = spare or (None if problems else selected)
     rows = []
     for name, operator in operators.items():
         # An emulator takes minutes to build accelops' own kernels, and seconds to build an operator's sources.
-        asked = usable if usable in backends.unasked() or operator.sources else None
+        asked = usable if usable and (usable.execution == "hardware" or usable.automatic or operator.sources) else None
         if asked and operator.sources and (failure := _build_failure(operator, asked)):
             problems.append(failure)
             asked = None
-        rows.append({"name": name, **_paths(operator, asked)})
+        rows.append({"name": name, **_paths(operator, asked, problems)})
     return _report.begin("doctor") | {
         "selected": selected and selected.name,
+        "paths_on": spare.name if spare else selected and selected.name,
         "backends": listed,
         "operators": rows,
         "problems": list(dict.fromkeys([*problems, *failures.values()])),
     }
+
+
+def _spare_in_use() -> Backend | None:
+    """The spare backend of an accelerator that has no library."""
+    return None if backends.REQUESTED else next((each for each in backends.unasked() if each.spare), None)
 
 
 def _build_failure(operator: Operator[object], backend: Backend) -> str | None:
@@ -74,16 +82,27 @@ def _build_failure(operator: Operator[object], backend: Backend) -> str | None:
         return str(error)
 
 
-def _paths(operator: Operator[object], backend: Backend | None) -> dict[str, str | None]:
-    """The way that the operator's first case takes on the selected backend, forward and backward."""
+def _paths(operator: Operator[object], backend: Backend | None, problems: list[str]) -> dict[str, str | None]:
+    """The way that the operator's first case takes on the backend, forward and backward."""
     if backend is None or not operator.suite.declared:
         return {"forward": None, "backward": None}
     try:
         sample = draw(operator, operator.suite.declared[0], torch.float32, 0)
-        plans = {"forward": sample.plan(), "backward": sample.backward_plan()}
-        return {name: path(replace(plan, device=backend.device), backend) for name, plan in plans.items()}
+        if any(path not in ("kernel", "portable", "definition") for path in _ways(sample, backend).values()):
+            sample = sample.on(backend.device)
+            with backends.using(backend), faults_go_to(problems.append):
+                sample.results(sample.as_users_call)  # Only a call shows whether a fused kernel passes its check.
+        return {**_ways(sample, backend)}
     except Exception as error:  # This is another package's code, and `verify` has more to say of it.
         return dict.fromkeys(["forward", "backward"], f"{type(error).__name__}: {error}")
+
+
+def _ways(sample: Sample, backend: Backend) -> dict[str, str]:
+    plans = {"forward": sample.plan(), "backward": sample.backward_plan()}
+    elsewhere = plans["forward"].device.type != backend.device.type
+    return {
+        name: path(replace(plan, device=backend.device) if elsewhere else plan, backend) for name, plan in plans.items()
+    }
 
 
 def _print(report: Record) -> None:
@@ -97,7 +116,10 @@ def _print(report: Record) -> None:
     for name, reason in report["unavailable"].items():
         print(f"\n{name}: unavailable: {reason}")
     rows = [[each["name"], each["forward"] or "-", each["backward"] or "-"] for each in report["operators"]]
-    _terminal.print_table(("operator", f"forward on {report['selected']}", "backward"), rows, text_columns=3)
+    _terminal.print_table(("operator", f"forward on {report['paths_on']}", "backward"), rows, text_columns=3)
+    for facts in report["backends"]:
+        for sentence in _report.advice(facts) if "advice" in facts else ():
+            print(sentence)
     if not any(backend.device.type != "cpu" for backend in backends.AVAILABLE.values()):
         seen = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
         print(f"\nNo accelerator backend is available. torch sees {f'a {seen} device' if seen else 'no accelerator'}.")
@@ -116,6 +138,8 @@ def _standing(backend: Backend, selected: Backend | None) -> str:
         return f"not selected: ACCELOPS_BACKEND is {backends.REQUESTED!r}"
     if backend.name == "portable":
         return "not selected: it runs when asked for, and with a warning on a device that has no library"
+    if backend.spare:
+        return f"not selected: it serves the {backend.device.type} calls for which no other backend has a kernel"
     if not backend.automatic:
         return f"not selected: it runs only when asked for, as with ACCELOPS_BACKEND={backend.name}"
     return f"not selected: an accelerator comes first; it still serves {backend.device.type} tensors"

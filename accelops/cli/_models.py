@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy
 import torch
 
+from .._core.warning import faults_raise
 from ..extend import Backend
 from ..testing import _contents, _layers, _nearness
 from ..testing._comparison import Comparison
@@ -140,6 +141,7 @@ class Job(NamedTuple):
         with (
             backend.current(device) if backend.devices() else nullcontext(),
             torch.autocast(device.type, self.dtype) if autocast else nullcontext(),
+            faults_raise(),
         ):
             if autocast and not torch.is_autocast_enabled(device.type):
                 result.status, result.message = "skip", f"{device.type} has no autocast to {result.dtype}"

@@ -2,6 +2,7 @@
 
 import os
 import platform
+from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime, timezone
 
@@ -11,6 +12,7 @@ from .. import __version__
 from .._core import backends
 from .._fleet.record import FORMAT_VERSION, Record
 from ..extend import Backend
+from ..extend._installed import installed
 from ..testing._tolerance import tf32
 from . import _probe
 from ._rank import place
@@ -37,8 +39,10 @@ def node() -> Record:
 
 def describe(backend: Backend, device: torch.device) -> Record:
     """This loads the backend's library, and raises if that fails."""
-    facts = {"name": backend.name, "device": str(device), "execution": backend.execution}
-    return facts | dict.fromkeys(_BACKEND_FACTS) | _probe.identity(device) | backend.describe(device)
+    facts: Record = {"name": backend.name, "device": str(device), "execution": backend.execution}
+    facts |= dict.fromkeys(_BACKEND_FACTS) | _probe.identity(device) | backend.describe(device)
+    remedies = {name: backend.advice(operator) for name, operator in installed().operators.items()}
+    return facts | {"advice": {name: " or ".join(each) for name, each in remedies.items() if each}}
 
 
 def headline(facts: Record) -> str:
@@ -48,6 +52,14 @@ def headline(facts: Record) -> str:
 def summary(facts: Record) -> str:
     details = [facts[key] for key in ("execution", "device_name", "driver", "isa") if facts[key]]
     return f"on {facts['device']} ({', '.join(details)})"
+
+
+def advice(facts: Record) -> list[str]:
+    """A sentence for each remedy of a described backend, with the operators that it would make faster."""
+    operators = defaultdict(list)
+    for name, remedy in facts["advice"].items():
+        operators[remedy].append(name)
+    return [f"For a faster {', '.join(names)} on {facts['name']}, {remedy}." for remedy, names in operators.items()]
 
 
 def begin(command: str, targets: Sequence[Target] = (), **facts: object) -> Record:
@@ -65,4 +77,5 @@ def announce(report: Record) -> None:
     lines = [f"{headline(report['node'])}, seed {report['node']['seed']}"]
     lines += [f"backend {facts['name']} {summary(facts)}" for facts in report["backends"]]
     lines += [f"backend {name} SKIPPED: {reason}" for name, reason in report["unavailable"].items()]
+    lines += dict.fromkeys(sentence for facts in report["backends"] for sentence in advice(facts))
     print(*lines, sep="\n", flush=True)

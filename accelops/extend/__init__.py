@@ -33,8 +33,9 @@ from .._core.options import (
     pair,
 )
 from .._core.parameters import Operand, Result
-from .._core.protocol import Backend, Declaration, Plan, Shape
+from .._core.protocol import Backend, Declaration, Kernel, Plan, Shape
 from .._core.signature import Precision, Tensors
+from .._core.warning import report_fault
 from ._cases import Array, Case, Extent, Random, both_tiers
 from ._chunks import ceil_div, chunks, even_size
 from ._extension import load_extension
@@ -51,6 +52,7 @@ __all__ = [
     "Declaration",
     "Extent",
     "IntOrPair",
+    "Kernel",
     "Kind",
     "Margin",
     "Operand",
@@ -79,5 +81,6 @@ __all__ = [
     "operator",
     "pair",
     "readable",
+    "report_fault",
     "sum_dtype",
 ]

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from .._core import audit, backends
+from .._core import audit, backends, warning
 from .._core.definition import DTYPES, sum_dtype
 from .._core.protocol import Backend
 from ..extend import Case, Operator
@@ -114,7 +114,8 @@ class Trial:
         rule: Rule = "exact" if self.case.exact else "bounded"
         result = Result(backend.name, str(device), self.operator.name, dtype_name(self.dtype), self.case.name, rule)
         try:
-            with backends.using(backends.find("reference")):  # A definition may call other operators.
+            # A definition may call other operators.
+            with backends.using(backends.find("reference")), warning.faults_raise():
                 if reason := self._reason_to_skip(backend):
                     result.status, result.message = "skip", reason
                     return result, {}
@@ -180,7 +181,8 @@ class Trial:
             actual = {name: tensor.cpu() for name, tensor in results.items()}
             unchanged = digest([tensor.cpu() for tensor in tensors]) == result.inputs_sha256
         result.kernels += [kernel for kernel in record.kernels if not (attempt.label and kernel in result.kernels)]
-        if any(not kernel.startswith((f"{backend.name}:", f"{backends.PORTABLE}:")) for kernel in record.kernels):
+        spares = [each.name for each in backends.AVAILABLE.values() if each.spare]
+        if any(kernel.partition(":")[0] not in (backend.name, *spares, backends.PORTABLE) for kernel in record.kernels):
             raise RuntimeError(f"another backend ran in {backend.name}'s place: {', '.join(record.kernels)}")
         if not record.kernels:
             raise RuntimeError(f"no kernel of {backend.name} ran")

@@ -1,6 +1,7 @@
-"""Ascend's NPUs, through torch-npu: the portable kernels, within what its operators take."""
+"""Ascend's NPUs, through torch-npu: the vendor's fused kernels, then Triton's, and then the portable ones."""
 
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property, partial
 from importlib import import_module
@@ -13,19 +14,20 @@ from torch import Tensor
 
 from accelops.extend import Declaration, Plan, Tensors
 
-from ..portable import Portable
 from ..runtime import _pci
-from . import _cube
+from ..runtime._fused import Fused, package_folder, triton_compiles_for
+from . import _cube, _mx_driving
 
 _DEVICES = Path("/dev")
+_A2, _FIRST_A3 = range(220, 240), 250  # These are torch-npu's numbers for the chips.
 _NCHW, _ND, _NC1HWC0 = 0, 2, 3
 _PLAIN_FORMATS = _NCHW, 1, _ND, 30  # with NHWC and NCDHW: those that store elements as their strides say
 
 
-class Npu(Portable):
+class Npu(Fused):
     name = "npu"
     automatic = True
-    any_device = False
+    looks_up: Sequence[str] = _mx_driving.PATH, "triton", "portable"
     has_channels_last = False
 
     def probe(self) -> str | None:
@@ -40,7 +42,23 @@ class Npu(Portable):
             cause = str(error).strip().partition("\n")[0]
             return f"torch-npu fails to import ({cause}); it needs CANN's set_env.sh, and its own version of CPU torch"
         # Unlike is_available(), this asks the driver rather than the runtime, so a later fork is safe.
-        return None if self._torch_npu.npu.device_count() else "torch-npu sees no NPU"
+        if not self._torch_npu.npu.device_count():
+            return "torch-npu sees no NPU"
+        if self.automatic and os.environ.get("ACCELOPS_BACKEND", "").strip() in ("", self.name):
+            _mx_driving.register()
+        return None
+
+    def lacks(self) -> Mapping[str, str | None]:
+        chip = self._torch_npu.npu._backends.get_soc_version()
+        paths: dict[str, str | None] = {}
+        if chip in _A2:
+            paths[_mx_driving.PATH] = None if package_folder(_mx_driving.PATH) else "install mx_driving"
+        if chip in _A2 or chip >= _FIRST_A3:
+            paths["triton"] = None if triton_compiles_for("ascend") else "install triton-ascend"
+        return {path: remedy for path, remedy in paths.items() if path in self.looks_up}
+
+    def label(self, path: str) -> str:
+        return f"vendor_{path}" if path == _mx_driving.PATH else path
 
     def present(self) -> bool:
         return any(_DEVICES.glob("davinci[0-9]*")) or bool(_pci.products(_pci.HUAWEI, _pci.ACCELERATOR))
@@ -99,7 +117,8 @@ class Npu(Portable):
         self, operator: Declaration, name: str, expected: Tensor, dtype: torch.dtype, usual: Tensor
     ) -> Tensor:
         if dtype == torch.float32:
-            tolerance = 2e-3 if self.rounds_factors(self.device) else 1e-4
+            rounds = self.rounds_products if operator.declares(_mx_driving.PATH) else self.rounds_factors
+            tolerance = 2e-3 if rounds(self.device) else 1e-4
             return tolerance * (expected.abs() + expected.square().mean().sqrt())
         # These are no looser than in Ascend's own test of its convolutions.
         tolerance = {"grad_input": 1e-3, "grad_weight": 1e-2}.get(name, 0)

@@ -38,10 +38,10 @@ class Portable(Backend):
         return [None if output is None or result is None else output.copy_(result) for output, result in pairs]
 
     def supports(self, plan: Plan) -> bool:
-        return bool(plan.operator.vendor or _kernel(plan))
+        return bool(plan.operator.vendor or portable_kernel(plan))
 
     def run(self, plan: Plan, inputs: Tensors) -> tuple[Tensors, str]:
-        if (kernel := _kernel(plan)) is not None:
+        if (kernel := portable_kernel(plan)) is not None:
             outputs, name = kernel(plan, inputs, self)
             lowered = plan.precision == torch.float32 and self.rounds_products(plan.device)
             return outputs, "vendor_" * lowered + name
@@ -51,7 +51,7 @@ class Portable(Backend):
 
 
 @lru_cache(maxsize=1024)
-def _kernel(plan: Plan) -> Callable[[Plan, Tensors, Backend], tuple[Tensors, str]] | None:
+def portable_kernel(plan: Plan) -> Callable[[Plan, Tensors, Backend], tuple[Tensors, str]] | None:
     """Like calls share a plan, so a kernel's `when` is asked once for them."""
     kernel = plan.operator.kernel_for(plan, Portable.name)
     return None if kernel is None else kernel.run

@@ -5,15 +5,13 @@ without any error.
 """
 
 import math
-import os
-import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from accelops.extend import Plan, Tensors
+from accelops.extend import Plan, Tensors, report_fault
 
 CHOICE = "matrix_units"
 _FRAGMENT = 16  # A shorter axis leaves part of a fragment unused, and so says nothing of the longer ones.
@@ -42,7 +40,7 @@ class MatrixUnits:
         except torch.OutOfMemoryError:
             return False
         if fault:
-            _report(f"on {plan.device}, the matrix units' {plan.kernel} in {plan.dtype} {fault}")
+            report_fault(f"on {plan.device}, the matrix units' {plan.kernel} in {plan.dtype} {fault}")
             self.failed.add(plan.device)
             return False
         self._passed.add(kind)
@@ -55,17 +53,6 @@ def _kind(plan: Plan) -> Hashable:
     layouts = tuple(spec and spec.strides and spec.strides[-1] == 1 for spec in plan.inputs)
     outputs = tuple(spec and spec.memory_format for spec in plan.outputs)
     return plan.device, plan.kernel, plan.dtype, plan.options, shapes, layouts, outputs
-
-
-def _report(fault: str) -> None:
-    if os.environ.get("ACCELOPS_STRICT", "").strip().lower() not in ("", "0", "false", "no", "off"):
-        raise RuntimeError(f"ACCELOPS_STRICT forbids the slower plain kernels, and {fault}")
-    warnings.warn(
-        f"accelops runs its slower plain kernels, because {fault}\n"
-        "Please report this with the output of `accelops doctor`. ACCELOPS_STRICT=1 makes it an error",
-        RuntimeWarning,
-        stacklevel=2,
-    )
 
 
 def _fault(plan: Plan, launch: Launcher) -> str | None:

@@ -3,7 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
-NVIDIA, AMD, HUAWEI = 0x10DE, 0x1002, 0x19E5
+NVIDIA, AMD, HUAWEI, INTEL = 0x10DE, 0x1002, 0x19E5, 0x8086
 DISPLAY, ACCELERATOR = 0x03, 0x12
 _DEVICES = Path("/sys/bus/pci/devices")
 

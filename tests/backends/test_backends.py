@@ -78,7 +78,7 @@ def test_an_unknown_name_in_the_environment_fails_every_call(monkeypatch, operat
 @pytest.fixture
 def without_a_library(monkeypatch):
     """The CPU stands for any device that has none."""
-    for name, empty in {"_BY_DEVICE": {}, "_natives": {}, "_warned": set()}.items():
+    for name, empty in {"_BY_DEVICE": {}, "_natives": {}}.items():
         monkeypatch.setattr(backends, name, empty)
     monkeypatch.setitem(backends.UNAVAILABLE, "cpu", "it holds no library; reinstall")
 

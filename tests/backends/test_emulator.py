@@ -176,7 +176,7 @@ def test_wrong_matrix_units_fail_strict_mode_and_verify(backend, wrong_units, mo
         with pytest.raises(RuntimeError, match=r"ACCELOPS_STRICT forbids .* differs from the plain kernel"):
             correlated(wrong_units)
     monkeypatch.delenv("ACCELOPS_STRICT")
-    with pytest.warns(RuntimeWarning, match="runs its slower plain kernels"):
+    with pytest.warns(RuntimeWarning, match="runs a slower kernel"):
         correlated(wrong_units)
     monkeypatch.setitem(backends.AVAILABLE, backend.name, wrong_units)
     selection = "--op", "correlation", "--case", "ragged", "--dtype", "float16"

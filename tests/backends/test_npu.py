@@ -5,7 +5,6 @@
 
 import os
 import re
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -38,16 +37,6 @@ def test_another_vendors_device_is_not_taken_for_an_npu(tmp_path):
 
 
 on_an_npu = pytest.mark.accel("npu")
-
-
-@pytest.fixture
-def mock_npu(backend):
-    if "npu_mock" not in sys.modules:
-        pytest.skip("needs the mock NPU")
-    module = sys.modules["npu_mock"]
-    module.refusals.clear()
-    yield module
-    assert not module.refusals
 
 
 @on_an_npu
@@ -237,6 +226,7 @@ PLANTED = {
     "it does not take torch.float64": lambda x: x.double(),
     "the rank is too high": lambda x: x.view(4, 4, *[1] * 7) * 2,
     "it does not take a memory format": lambda x: x.view(1, 4, 2, 2).clone(memory_format=torch.channels_last),
+    "on the AI CPU": lambda x: x.new_empty(3, 5, 7)[:, 1:, 1:].add_(1),
     "a kernel waits for the host": lambda x: x.sum().item(),
     "_embedding_bag": lambda x: F.embedding_bag(torch.arange(4, device=x.device).view(2, 2), x, mode="sum"),
 }

@@ -476,9 +476,8 @@ def test_a_list_may_be_a_modules_parameters():
 
 
 @pytest.fixture
-def tuned(monkeypatch):
-    """An operator with a portable kernel alone, and nothing that has warned yet."""
-    monkeypatch.setattr(backends, "_warned", set())
+def tuned():
+    """An operator with a portable kernel alone."""
 
     @operator("tests::tuned")
     def tuned(x: Tensor) -> Tensor:

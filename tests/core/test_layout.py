@@ -38,7 +38,7 @@ def test_no_module_imports_one_that_imports_it():
 
 @pytest.mark.parametrize("part", ["accelops.ops", "accelops_backends"])
 def test_our_operators_and_backends_use_only_what_anyones_can(part):
-    public = {"accelops.extend": accelops.extend.__all__, "accelops.conv2d_gradfix": accelops.conv2d_gradfix.__all__}
+    public = {each.__name__: each.__all__ for each in (accelops.extend, accelops.testing, accelops.conv2d_gradfix)}
     names = [name for name in MODULES if name.startswith(part) and not name.endswith("builder._header")]
     outside = {each for name in names for each in imports(name) if not each[0].startswith(part)}
     assert outside

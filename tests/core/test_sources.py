@@ -63,7 +63,6 @@ def lenient(monkeypatch):
     """The file has no backward, which therefore falls back."""
     monkeypatch.delenv("ACCELOPS_STRICT")
     monkeypatch.delenv("ACCELOPS_EMULATOR_CHECKS", raising=False)
-    monkeypatch.setattr(backends, "_warned", set())
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "accelops runs its slower")
         yield
