@@ -1,14 +1,19 @@
-"""The calls that the device's own library runs faster than our kernels."""
+"""The calls that go to the device's own library: those that it runs faster than our kernels, and `portable`'s."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from accelops.extend import Backend, Plan, Tensors
+from accelops.extend import Backend, Plan, Tensors, chunks, converted
 
 from .. import _vendor
 from . import op
+
+# The most chunks that keep a call within 40 launches forward and 60 backward.
+_PIECES_FORWARD, _PIECES_BACKWARD = 12, 9
 
 
 def _leaves_our_lanes_empty(plan: Plan) -> bool:
@@ -43,3 +48,38 @@ def _suits_cudnn(plan: Plan) -> bool:
 @op.runner("cuda", "cuda-emulated", when=_suits_cudnn)
 def _cudnn(plan: Plan, inputs: Tensors, backend: Backend) -> tuple[Tensors, str]:
     return _vendor.depthwise(plan, inputs), f"vendor_{plan.kernel}"
+
+
+def _is_half_on_the_cpu(plan: Plan) -> bool:
+    return plan.device.type == "cpu" and plan.dtype != plan.precision
+
+
+@op.runner("portable", when=_is_half_on_the_cpu)
+def _widened(plan: Plan, inputs: Tensors, backend: Backend) -> tuple[Tensors, str]:
+    with torch.no_grad(), plan.without_autocast():
+        return _in_float32(plan, inputs), f"vendor_{plan.kernel}"
+
+
+def _in_float32(plan: Plan, inputs: Sequence[Any]) -> Tensors:
+    """Some samples at a time, so that the float32 copies stay small."""
+    *maps, weight, bias = inputs
+    wide = replace(plan, dtype=plan.precision)
+    parameters = converted([weight, bias], plan.precision)
+    outputs: Sequence[Any] = plan.allocate()
+    totals = [None if each is None else torch.zeros_like(each, dtype=plan.precision) for each in outputs[1:]]
+    cost = 2 * sum(each.shape[1:].numel() for each in (*maps, outputs[0]) if each is not None)
+    pieces = _PIECES_BACKWARD if plan.backward else _PIECES_FORWARD
+    for (samples,) in chunks(weight, (len(maps[0]),), (1,), cost, pieces=pieces):
+        some = slice(samples.start, samples.stop)
+        operands = [*converted([each[some] for each in maps], plan.precision), *parameters]
+        results: Sequence[Any] = _vendor.depthwise(wide, operands)
+        if outputs[0] is not None:
+            outputs[0][some].copy_(results[0])
+        for total, part in zip(totals, results[1:], strict=True):
+            if total is not None:
+                total.add_(part)
+        del operands, results
+    for output, total in zip(outputs[1:], totals, strict=True):
+        if output is not None:
+            output.copy_(total)
+    return outputs
