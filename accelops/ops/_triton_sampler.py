@@ -24,8 +24,9 @@ MAX_DEPTH = 1024  # A tile has all channels of its slots, and triton-ascend cras
 ASCEND_BLOCK = 32  # triton-ascend moves a row one element at a time, unless its bytes are a multiple of this.
 
 _ASCEND_TILE = 2048  # Twice the elements barely fit the unified buffer, which leaves another compiler no room.
-_INTERPRETER_TILE = 2**16  # Its time goes with the number of statements, more than with their size.
-_WARP = 32
+_INTERPRETER_TILE = 2**18  # Each of its statements takes long, however small.
+_INTERPRETER_SLOTS = 2048  # The larger cases then still have several tiles.
+_WARP = 32  # AMD's have 64 threads, each of which then gets half as much.
 _WARPS = 4
 
 
@@ -287,7 +288,7 @@ def _tile(call: Sampling, slots: int, backward: bool) -> Tile:
     if _triton.on_ascend(call.map):  # Its tiles can have any size, so a row needs no mask. Slots take room too.
         return Tile(_ASCEND_TILE // max(channels, 8), 1, depth)
     if _triton.INTERPRETED:
-        tile_slots = min(triton.next_power_of_2(slots), _INTERPRETER_TILE // channels)
+        tile_slots = min(triton.next_power_of_2(slots), _INTERPRETER_SLOTS, _INTERPRETER_TILE // channels)
         tile_taps = min(triton.next_power_of_2(call.taps), _INTERPRETER_TILE // (tile_slots * channels))
         return Tile(tile_slots, tile_taps, channels)
     # A thread's channels are 16 bytes of a half type, or of the float32 that atomics add. With fewer slots than
