@@ -30,7 +30,7 @@ def parse() -> argparse.Namespace:
     add_list("--op", ["*"], "operators that have Triton kernels")
     add_list("--row", ["*"], "the benchmark's rows to compile, as NAME or OPERATOR/NAME")
     add_list("--case", ["*"], "the cases to run, in the same way")
-    add_list("--dtype", ["float32", "float16", "bfloat16"], "dtypes")
+    add_list("--dtype", ["*"], "dtypes, of which Ascend's steps leave out float64")
     add_list("--load", [], "modules that define further operators")
     parser.add_argument("--out", type=Path, default=ROOT / "build/triton", help="a folder for each kernel's code")
     return parser.parse_args()

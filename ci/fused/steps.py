@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from importlib import import_module
 from pathlib import Path
 
+import torch
 from triton.runtime.interpreter import interpreter_builder
 
 from accelops.cli import _main, _selection
@@ -31,8 +32,12 @@ def run(step: str, args: argparse.Namespace) -> Iterator[str]:
     else:
         checker = _builds(step, folder)
         jobs = [(op, row) for op in operators for row in _selected(op, op.suite.rows, "--row", args.row)]
+    on_ascend = step in ("hivm", "linalg")
+    dtypes = [dtype for dtype in _selection.dtypes(args.dtype) if not (on_ascend and dtype == torch.float64)]
+    if not dtypes:
+        raise SystemExit(f"an NPU has no float64; add another --dtype, or leave out step {step}")
     for operator, case in jobs:
-        yield from checker.check(operator, case, _selection.dtypes(args.dtype))
+        yield from checker.check(operator, case, dtypes)
     print(f"{step}: {checker.summary()}")
 
 
