@@ -1,12 +1,12 @@
 """What is particular to the portable kernels: chunks, few calls, and no waiting for the host."""
 
 import sys
-from functools import cache, partial
+from functools import partial
 from itertools import product
 
 import pytest
 import torch
-from samples import OPERATORS, ROOT, SMALL_CASES, assert_agrees, results
+from samples import OPERATORS, ROOT, SMALL_CASES, assert_agrees, results, sample
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -27,24 +27,38 @@ pytestmark = pytest.mark.accel("portable")
 
 MOST_CALLS = {"forward": 40, "backward": 60}
 WITH_KERNELS = {name: op for name, op in OPERATORS.items() if any("portable" in each.backends for each in op.kernels)}
+CONVOLUTIONS = "depthwise_conv2d", "conv2d_gradfix"  # The device's library computes them, as it does their peers.
 ROWS = [(op, row) for op in OPERATORS.values() for row in op.suite.rows]
-KERNEL_ROWS = [(op, row) for op, row in ROWS if op.name in WITH_KERNELS and row.on_cpu]
+CPU_ROWS = [(op, row) for op, row in ROWS if row.on_cpu]
+EACH_PRECISION = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=dtype_name)
 
 
-@pytest.fixture(params=WITH_KERNELS)
-def operator(request):
-    return OPERATORS[request.param]
-
-
-@pytest.mark.parametrize("bound", [30_000, 300_000])
-def test_any_chunking_gives_the_exact_result(backend, operator, monkeypatch, bound):
+def bound_chunks(monkeypatch, bound):
     monkeypatch.setattr(_chunks, "CPU_BYTES", bound)
     monkeypatch.setattr(_chunks, "CPU_PIECE_BYTES", (bound, bound))
+
+
+@pytest.mark.parametrize("name", WITH_KERNELS)
+@pytest.mark.parametrize("bound", [30_000, 300_000])
+def test_any_chunking_gives_the_exact_result(backend, name, monkeypatch, bound):
+    bound_chunks(monkeypatch, bound)
+    operator = OPERATORS[name]
     for case in (case for op, case in SMALL_CASES if op is operator and case.exact and "many" not in case.name):
         assert_agrees(backend, operator, case, torch.bfloat16)
 
 
-def test_more_displacements_than_one_product_takes(backend):
+@pytest.mark.parametrize("name", WITH_KERNELS)
+def test_temporaries_do_not_grow_with_the_batch_beyond_the_bound(backend, name, monkeypatch):
+    def temporaries(batch):
+        call, grad_output, inputs = sample(OPERATORS[name], dtype=torch.bfloat16, extent=(batch, 16, 32, 32))
+        peak = peak_bytes(lambda: results(call, grad_output, inputs), backend.device)
+        return peak - sum(tensor.nbytes for tensor in (grad_output, *inputs))
+
+    bound_chunks(monkeypatch, 2**20)
+    assert temporaries(batch=32) <= max(1.25 * temporaries(batch=8), 2**20)
+
+
+def test_a_window_of_thousands_of_displacements(backend):
     case = correlation_case("far", (1, 2, 3, 150), patch_size=(2, 141), kernel_size=(1, 2))
     assert_agrees(backend, OPERATORS["correlation"], case.replace(exact=True), torch.float16)
 
@@ -75,22 +89,19 @@ def test_pieces_are_neither_tiny_nor_huge(backend):
         chunks(torch.ones(1), sizes=(100,), units=(1,), cost=100, pieces=0)
 
 
-@cache
-def shapes_of(operator, row, copies):
-    """The row on meta tensors, which have no values and so take no time."""
-    bench = Bench(operator, row, torch.float32, torch.device("meta"), seed=0)
+def repeated(operator, row, dtype, device, copies=1):
+    """The row's batch as copies of one sample, since drawing all of it would take longer than the calls."""
     one = row.replace(extent=row.extent._replace(batch=1), exact=True)
-    return bench.sample(one, copies=row.extent.batch * copies)
+    return Bench(operator, row, dtype, torch.device(device), seed=0).sample(one, copies=row.extent.batch * copies)
 
 
-def passes(sample):
+def passes(drawn):
     """Forward and backward, each without the dispatcher, which would only infer the shapes of meta tensors."""
-    operands = sample.call().tensors
+    operands = drawn.call().tensors
+    with_grads = drawn.operator.signature.joined([*drawn.grads.values()], operands)
     return {
-        "forward": partial(execute, sample.plan(), operands),
-        "backward": partial(
-            execute, sample.backward_plan(), sample.operator.signature.joined([*sample.grads.values()], operands)
-        ),
+        "forward": partial(execute, drawn.plan(), operands),
+        "backward": partial(execute, drawn.backward_plan(), with_grads),
     }
 
 
@@ -122,34 +133,63 @@ def assert_lean(work, most_calls):
     assert 0 < calls <= most_calls, f"{calls} calls"
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=dtype_name)
+@EACH_PRECISION
 @pytest.mark.parametrize(("operator", "row"), ROWS, ids=lambda each: each.name)
 def test_every_row_is_lean_on_an_accelerator(backend, monkeypatch, operator, row, dtype):
     """A kernel must give meta tensors the form that an NPU gets."""
     monkeypatch.setattr(backend, "has_channels_last", False)
     for copies in 1, ACCELERATOR_BATCH:
-        sample = shapes_of(operator, row, copies).map(lambda tensor: tensor.to(dtype))
-        for name, work in passes(sample).items():
+        for name, work in passes(repeated(operator, row, dtype, "meta", copies)).items():
             assert_lean(work, MOST_CALLS[name])
 
 
-@pytest.mark.parametrize(("operator", "row"), KERNEL_ROWS, ids=lambda each: each.name)
-def test_every_row_takes_few_calls_on_the_cpu(backend, operator, row):
-    """Its chunks are smaller, and a kernel may have a form for it alone. A half type takes the most calls."""
-    sample = Bench(operator, row, torch.bfloat16, backend.device, seed=0).sample(row.replace(exact=True))
-    for name, work in passes(sample).items():
-        assert 0 < aten_calls(work) <= MOST_CALLS[name], name
+def cpu_cell(operator, row, dtype):
+    """A half type takes the most calls. The others, and the convolutions' few long calls, wait for the slow run."""
+    marks = [pytest.mark.slow] if dtype == torch.float32 or operator.name in CONVOLUTIONS else []
+    return pytest.param(operator, row, dtype, marks=marks, id=f"{operator.name}-{row.name}-{dtype_name(dtype)}")
+
+
+@pytest.mark.parametrize(
+    ("operator", "row", "dtype"),
+    [cpu_cell(*each, dtype) for each in CPU_ROWS for dtype in (torch.float32, torch.bfloat16)],
+)
+def test_every_row_takes_few_calls_on_the_cpu(backend, operator, row, dtype):
+    """Its chunks are smaller, and a kernel may have a form for it alone."""
+    for name, work in passes(repeated(operator, row, dtype, "cpu")).items():
+        calls = aten_calls(work)
+        assert 0 < calls <= MOST_CALLS[name], f"{calls} calls {name}"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=dtype_name)
-@pytest.mark.parametrize(("operator", "row"), KERNEL_ROWS, ids=lambda each: each.name)
+@EACH_PRECISION
+@pytest.mark.parametrize(
+    ("operator", "row"), [each for each in CPU_ROWS if each[0].name not in CONVOLUTIONS], ids=lambda each: each.name
+)
 def test_no_row_takes_more_memory_than_its_eager_peer(backend, operator, row, dtype):
     bench = Bench(operator, row, dtype, backend.device, seed=0)
-    sample = bench.sample(row)
+    drawn = bench.sample(row)
     for name in "forward", "forward+backward":
-        ours, peer = bench.ours(sample, name), timed_work(operator.suite.peers[0].run, sample, name)
+        ours, peer = bench.ours(drawn, name), timed_work(operator.suite.peers[0].run, drawn, name)
         assert peak_bytes(ours, backend.device) <= peak_bytes(peer, backend.device), name
+
+
+INDEX = torch.tensor([1, 0])
+COUNTS = {
+    "views and an allocation": (0, lambda x: (x.mT[1:].unfold(1, 2, 1), x.flatten(), x.float(), torch.empty_like(x))),
+    "zeros": (1, torch.zeros_like),
+    "padding": (1, lambda x: torch.nn.functional.pad(x, (1, 1))),
+    "a cast": (1, lambda x: x.half()),
+    "a product": (1, lambda x: x[0] @ x[1]),
+    "both copies inside matmul": (3, lambda x: x[:, :2] @ x[:, 1:]),
+    "both copies inside einsum": (3, lambda x: torch.einsum("abcd,ebfd->acef", x, x)),
+    "a dense copy inside index_select": (2, lambda x: x.mT.index_select(1, INDEX)),
+}
+
+
+@pytest.mark.parametrize("case", COUNTS)
+def test_the_count_has_hidden_copies_and_no_views(backend, case):
+    expected, call = COUNTS[case]
+    assert aten_calls(partial(call, torch.ones(2, 3, 8, 8))) == expected
 
 
 PLANTED = {

@@ -61,30 +61,42 @@ def _rounded_up(size: int, unit: int) -> int:
     return ceil_div(size, unit) * unit
 
 
+def _axes(maps: Tensor, options: Options, pieces: int) -> tuple[_Axis, _Axis]:
+    batch, _, height, width = maps.shape
+    y = _axis(options, 0, height, _CPU_TILE_ROWS if maps.is_cpu else _TILE)
+    x = _axis(options, 1, width, _TILE)
+    few_strips = 2 * batch * ceil_div(width, x.tile * x.step) <= pieces
+    if few_strips and maps.dtype != precision(maps):  # Float32 temporaries weigh double beside a half type.
+        x = _axis(options, 1, width, _TILE // 2)
+    return y, x
+
+
 class _Strips:
     """The strips of one call, chunk by chunk. A chunk has some samples, and some columns from top to bottom."""
 
     def __init__(self, maps: Tensor, options: Options, cpu_pieces: int, mirrored: bool = False) -> None:
-        batch, channels, height, width = maps.shape
         pieces = cpu_pieces if maps.is_cpu else _ACCELERATOR_PIECES
-        y = _axis(options, 0, height, _CPU_TILE_ROWS if maps.is_cpu else _TILE)
-        x = _axis(options, 1, width, _TILE)
-        if 2 * batch * ceil_div(width, x.tile * x.step) <= pieces and maps.dtype != precision(maps):
-            x = _axis(options, 1, width, _TILE // 2)
-        self.y, self.x = y, x = (y.mirrored(), x.mirrored()) if mirrored else (y, x)
-        self.rows = ceil_div(height, y.step)
-        below = _rounded_up(self.rows, y.tile) + y.last
-        self.period = _rounded_up(max(self.rows - y.first, below), y.tile)  # the rows from a strip to the next
+        y, x = _axes(maps, options, pieces)
+        if mirrored:
+            y, x = y.mirrored(), x.mirrored()
+        self.y, self.x = y, x
         self.window = y.reach * x.reach
-        row = (x.tile + x.reach) * channels + x.tile * self.window
-        if not maps.is_cpu:  # It may copy each window, and it makes the band in two steps.
-            row += self.window * (channels // y.tile + x.tile)
-        cost, unit = y.step * x.step * self.period * row, x.tile * x.step
-        if maps.is_cpu:  # Columns divide more finely than a small batch does.
-            self.chunks = [box[::-1] for box in few_chunks(maps, (width, batch), (unit, 1), cost, pieces)]
-        else:
-            self.chunks = few_chunks(maps, (batch, width), (1, unit), cost, pieces)
+        self.rows = ceil_div(y.size, y.step)
+        # A strip starts every `period` rows. The zeros between two serve as the padding of both.
+        with_top, with_bottom = self.rows - y.first, _rounded_up(self.rows, y.tile) + y.last
+        self.period = _rounded_up(max(with_top, with_bottom), y.tile)
+        self.chunks = self._cut(maps, pieces)
         self._buffers: dict[str, Tensor] = {}
+
+    def _cut(self, maps: Tensor, pieces: int) -> list[tuple[range, ...]]:
+        """Each chunk's samples and columns."""
+        y, x, (batch, channels, _, width) = self.y, self.x, maps.shape
+        rows, unit = y.step * x.step * self.period, x.tile * x.step
+        cost = rows * ((x.tile + x.reach) * channels + x.tile * self.window)
+        if maps.is_cpu:  # Columns come first, since they divide more finely than a small batch does.
+            return [box[::-1] for box in few_chunks(maps, (width, batch), (unit, 1), cost, pieces)]
+        cost += rows * self.window * (ceil_div(channels, y.tile) + x.tile)  # It may copy each window, and the band.
+        return few_chunks(maps, (batch, width), (1, unit), cost, pieces)
 
     def box(self, samples: range, columns: range) -> tuple[range, range, range]:
         """A chunk's samples, rows and columns, with the rest of its last tiles."""
@@ -199,10 +211,10 @@ def _has_taps(options: Options) -> bool:
 
 
 def _taps(options: Options, axis: int, size: int, device: torch.device, backward: bool) -> Tensor:
-    """The pixels that each output sums, or the outputs that sum each pixel, as (size, taps). -1 is none."""
+    """The pixels that each output sums, or the outputs that sum each pixel, as (taps, size). Some are off the map."""
     kernel, _, stride, padding, dilation, _ = (option[axis] for option in options)
-    places = torch.arange(size, device=device)[:, None]
-    shifts = torch.arange(kernel, device=device) * dilation - padding
+    places = torch.arange(size, device=device)
+    shifts = torch.arange(kernel, device=device)[:, None] * dilation - padding
     if not backward:
         return places * stride + shifts
     starts = places - shifts
@@ -212,17 +224,16 @@ def _taps(options: Options, axis: int, size: int, device: torch.device, backward
 def _sum_taps(source: Tensor, options: Options, target: Tensor, backward: bool = False) -> None:
     """Sum each plane of a cost volume over the kernel's taps, or spread its gradient over them."""
     source, target = source.flatten(0, 2), target.flatten(0, 2)
-    taps = [
-        _taps(options, axis, target.shape[1 + axis], target.device, backward).clamp(-1, source.shape[1 + axis]) + 1
-        for axis in (0, 1)
-    ]
+    taps = [_taps(options, axis, target.shape[1 + axis], target.device, backward) for axis in (0, 1)]
+    taps = [index.clamp(-1, size) + 1 for index, size in zip(taps, source.shape[1:], strict=True)]  # Zeros lie around.
     height, width = map(max, source.shape[1:], target.shape[1:])
     cost = (height + 2) * (width + 2) * (max(options.kernel_size) + 2)
     for (planes,) in chunks(source, (len(source),), (1,), cost):
-        sums = F.pad(boxed(source, (planes,)), (1, 1, 1, 1)).to(precision(source))
-        for axis, index in enumerate(taps, start=1):
-            sums = sums.index_select(axis, index.flatten()).unflatten(axis, index.shape).sum(axis + 1)
-        boxed(target, (planes,)).copy_(sums)
+        # With the planes last, each index moves a long run.
+        sums = F.pad(source[planes.start : planes.stop].movedim(0, 2), (0, 0, 1, 1, 1, 1)).to(precision(source))
+        for axis, index in enumerate(taps):
+            sums = sums.index_select(axis, index.flatten()).unflatten(axis, index.shape).sum(axis)
+        target[planes.start : planes.stop].copy_(sums.movedim(2, 0))
 
 
 def _volumes(input: Tensor, options: Options) -> Iterator[tuple[slice, Tensor]]:
