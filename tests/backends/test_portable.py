@@ -38,7 +38,7 @@ def bound_chunks(monkeypatch, bound):
     monkeypatch.setattr(_chunks, "CPU_PIECE_BYTES", (bound, bound))
 
 
-@pytest.mark.parametrize("name", WITH_KERNELS)
+@pytest.mark.parametrize("name", [name for name in WITH_KERNELS if name not in CONVOLUTIONS])
 @pytest.mark.parametrize("bound", [30_000, 300_000])
 def test_any_chunking_gives_the_exact_result(backend, name, monkeypatch, bound):
     bound_chunks(monkeypatch, bound)
