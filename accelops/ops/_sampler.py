@@ -1,163 +1,136 @@
-"""The portable bilinear sampler: a gather of rows and a batched matmul. `grid_sample` misplaces whole pixels.
+"""The portable bilinear sampler. It gathers rows of a table, since `grid_sample` misplaces whole pixels.
 
-A slot is one group of channels at one output pixel or query. Each group's map is a table of pixels, with rows of zeros
-for the corners that lie outside it.
+A map is one group of channels of one sample, and a slot is one output pixel or query of a map. A table has the pixels
+of some maps as its rows, with rows of zeros for the corners that lie outside them. So a tap that does not count needs
+no mask: it reads zeros, and its gradient goes to rows that are dropped.
+
+What a tap has twice, such as its x and y, lies along a first axis, so that the calls run over long rows of taps.
 """
 
-from collections.abc import Iterable
-from typing import NamedTuple
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ._boxes import precision, read, write
+from accelops.extend import Tensors, chunks
 
-Box = tuple[range, ...]
-_FAR = 2.0**24  # outside any map
+from ._boxes import precision
+from ._taps import Taps
 
+Box = tuple[slice, ...]
 
-class Table:
-    """Of a map (N, ..., G, D). `border` is the zeros around each group's pixels, as F.pad takes them."""
-
-    height: Tensor | int
-    width: Tensor | int
-
-    def __init__(self, map: Tensor, border: tuple[int, ...]) -> None:
-        self.map, self.depth, self.border = map, map.shape[-1], border
-        self.margins = list(zip(border[-2::-2], border[::-2], strict=True))
-        self.sides = [side + sum(pair) for side, pair in zip(map.shape[1:-2], self.margins, strict=True)]
-        self.area = torch.Size(self.sides).numel()
-
-    def cost(self, taps: int) -> int:
-        """Of a slot's temporaries, in sums."""
-        return taps * (4 * self.depth + 48) + 2 * self.depth
-
-    def rows(self) -> Tensor:
-        return F.pad(self.map.movedim(-2, 1).to(precision(self.map)), (0, 0, *self.border)).reshape(-1, self.depth)
-
-    def zeros(self) -> Tensor:
-        return self.map.new_zeros(len(self.map) * self.map.shape[-2] * self.area, self.depth, dtype=precision(self.map))
-
-    def without_border(self, rows: Tensor) -> Tensor:
-        rows = rows.view(len(self.map), -1, *self.sides, self.depth)
-        for axis, (before, _) in enumerate(self.margins, 1):
-            rows = rows.narrow(axis + 1, before, self.map.shape[axis])
-        return rows.movedim(1, -2)
-
-    def corners(self, maps: Tensor, y: Tensor, x: Tensor, counts: Tensor) -> list[Tensor]:
-        """The rows of the cells that start at these pixels."""
-        raise NotImplementedError
+FAR = 2.0**24  # This distance is outside any map.
+_INT32_ROWS = 2**30  # A shorter table has 32-bit indices. The spare bit is for marking corners as outside.
 
 
-class Bordered(Table):
-    """A corner needs no test of its own, and a tap that does not count has a whole cell in the border."""
+class Layout(ABC):
+    """How an operator lays its maps out in a table, and where its taps are in that."""
 
-    def __init__(self, map: Tensor) -> None:
-        super().__init__(map, (1, 2, 1, 2))
-        self.height, self.width = map.shape[1:3]
+    border: tuple[int, int]  # This many zeros go before and after each axis of a map's pixels.
+    cost: int  # A tap needs the memory of this many sums, apart from the rows that it gathers.
 
-    def corners(self, maps: Tensor, y: Tensor, x: Tensor, counts: Tensor) -> list[Tensor]:
-        y, x, pitch = (
-            torch.where(counts, y, self.height).long(),
-            torch.where(counts, x, self.width).long(),
-            self.sides[1],
-        )
-        cells = y * pitch + x + (maps * self.area + (pitch + 1))
-        return [cells + corner for corner in (0, 1, pitch, pitch + 1)]
+    @abstractmethod
+    def place(self, pairs: Tensor, pixels: Box, numbers: Tensor) -> Taps:
+        """The taps of `pairs (2, N, ..., G, P)`, at these output pixels. `numbers (N, G, ...)` are the table's rows."""
 
+    def shape(self, maps: Tensor) -> list[int]:
+        """That of the table's rows, `(N, G, ...)`."""
+        batch, *sides, groups, _ = maps.shape
+        return [batch, groups, *(side + sum(self.border) for side in sides)]
 
-class Pyramid(Table):
-    """Levels one after another, with a size and a start for each tap. The host may not know those, so no level has a
-    border, and one row of zeros follows them all."""
+    def table(self, maps: Tensor) -> Tensor:
+        padded = F.pad(maps.movedim(-2, 1), (0, 0, *self.border * (maps.dim() - 3)))
+        return padded.to(precision(maps)).flatten(0, -2)
 
-    height: Tensor
-    width: Tensor
+    def without_border(self, table: Tensor, maps: Tensor) -> Tensor:
+        before, _ = self.border
+        table = table.view(*self.shape(maps), -1).movedim(1, -2)
+        for axis in range(1, maps.dim() - 2):
+            table = table.narrow(axis, before, maps.shape[axis])
+        return table
 
-    def __init__(self, map: Tensor, height: Tensor, width: Tensor, start: Tensor) -> None:
-        super().__init__(map, (0, 1))
-        self.height, self.width, self.start = height, width, start
-
-    def cost(self, taps: int) -> int:
-        return super().cost(taps) + 16 * taps
-
-    def corners(self, maps: Tensor, y: Tensor, x: Tensor, counts: Tensor) -> list[Tensor]:
-        y, x = torch.where(counts & (self.width > 0), y, -2).long(), torch.where(counts, x, 0).long()
-        cells, zeros = y * self.width + x + (maps * self.area + self.start), (maps + 1) * self.area - 1
-        rows, columns = (y >= 0, (y >= -1) & (y + 1 < self.height)), (x >= 0, x + 1 < self.width)
-        return [torch.where(rows[j] & columns[i], cells + (j * self.width + i), zeros) for j in (0, 1) for i in (0, 1)]
+    def taps(self, maps: Tensor, pairs: Tensor, box: Box) -> Taps:
+        shape = self.shape(maps)
+        length = math.prod(shape)
+        numbers = torch.arange(length, dtype=index_dtype(length), device=maps.device)
+        return self.place(pairs[box].movedim(-1, 0), box[1:-1], numbers.view(shape))
 
 
-class Taps(NamedTuple):
-    """Each is (slots, P), and then by corner or by neighbour."""
-
-    rows: Tensor
-    counts: Tensor
-    ys: tuple[Tensor, Tensor]  # the neighbours' weights
-    xs: tuple[Tensor, Tensor]
-
-    def weights(self, mask: Tensor) -> Tensor:
-        """(slots, 1, 4 * P)"""
-        mask = torch.where(self.counts, mask, 0)
-        rows = [weight * mask for weight in self.ys]
-        return torch.stack([row * weight for row in rows for weight in self.xs], -1).view(-1, 1, 4 * mask.shape[-1])
-
-    def pixels(self, table: Tensor) -> Tensor:
-        """(slots, 4 * P, D)"""
-        return table.index_select(0, self.rows).view(-1, 4 * self.counts.shape[-1], table.shape[1])
-
-    def gradients(self, dots: Tensor, mask: Tensor) -> list[Tensor]:
-        """By y, by x and by the mask, from each corner's dot product with the output's gradient."""
-        a, b, c, d = dots.view(*self.counts.shape, 4).unbind(-1)
-        (top, bottom), (left, right) = self.ys, self.xs
-        upper, lower = a * left + b * right, c * left + d * right
-        results = (lower - upper) * mask, ((b - a) * top + (d - c) * bottom) * mask, upper * top + lower * bottom
-        return [torch.where(self.counts, each, 0) for each in results]
+def index_dtype(rows: int) -> torch.dtype:
+    return torch.int32 if rows < _INT32_ROWS else torch.int64
 
 
-Chunks = Iterable[tuple[Box, Taps]]
+def neighbours(distances: Tensor) -> tuple[Tensor, Tensor]:
+    """The whole distances before and after these finite ones, and their weights. Each has a new first axis of two."""
+    wholes = distances.new_empty(2, *distances.shape)
+    weights = torch.empty_like(wholes)
+    before = torch.floor(distances, out=wholes[0])
+    after = torch.add(before, 1, out=wholes[1])
+    torch.sub(after, distances, out=weights[0])
+    torch.sub(distances, before, out=weights[1])
+    return wholes, weights
 
 
-def place(
-    table: Table, maps: Tensor, anchors: tuple[Tensor | int, Tensor | int], distances: tuple[Tensor, Tensor]
-) -> Taps:
-    """Taps at `anchors + distances`, as (y, x), in the maps with these numbers. All of them broadcast."""
-    firsts, counts, weights = [], [], []
-    for anchor, distance, side in zip(anchors, distances, (table.height, table.width), strict=True):
-        distance = torch.where(distance.abs() < _FAR, distance, 2 * _FAR)
-        cell = distance.floor()
-        # Whole numbers this small are exact, and larger ones round to others outside the map.
-        firsts.append(first := cell + anchor)
-        counts.append((first < side) & (distance > -1 - anchor))
-        weights.append(((cell + 1) - distance, distance - cell))
-    count = counts[0] & counts[1]
-    return Taps(
-        torch.stack(table.corners(maps, firsts[0], firsts[1], count), -1).flatten(), count, weights[0], weights[1]
-    )
-
-
-def sample(table: Table, chunks: Chunks, mask: Tensor, output: Tensor) -> None:
-    rows = table.rows()
-    for box, taps in chunks:
-        write(output, box, torch.bmm(taps.weights(read(mask, box)), taps.pixels(rows)).view(*map(len, box), -1))
+def sample(layout: Layout, maps: Tensor, pairs: Tensor, mask: Tensor, out: Tensor) -> None:
+    """`maps` and `out` are `(N, ..., G, D)`, `pairs` is `(N, ..., G, P, 2)`, and `mask` is `(N, ..., G, P)`."""
+    for whole, boxes in _boxes(layout, maps, mask):
+        for box in boxes:
+            sums = layout.taps(maps[whole], pairs, box).sums(layout.table(maps[whole]), mask[box])
+            out[box].copy_(sums.view_as(out[box]))
 
 
 def gradients(
-    table: Table, chunks: Chunks, grad: Tensor, mask: Tensor, scale: Tensor | float, *results: Tensor | None
-) -> None:
-    """Of the map, the (x, y) pairs and the mask. A position grows with its pair at the rate `scale`."""
-    for_map, for_pairs, for_mask = results
-    rows = None if for_pairs is None and for_mask is None else table.rows()
-    sums = None if for_map is None else table.zeros()
-    for box, taps in chunks:
-        grads, masks = read(grad, box).reshape(-1, 1, table.depth), read(mask, box)
+    layout: Layout, grad: Tensor, maps: Tensor, pairs: Tensor, mask: Tensor, needs: Sequence[bool]
+) -> Tensors:
+    """Those of the maps, the pairs and the mask, where they are needed."""
+    for_maps = None  # It is allocated last, since a table and its gradient are each as large.
+    for_pairs = pairs.new_empty(pairs.shape) if needs[1] else None
+    for_mask = mask.new_empty(mask.shape) if needs[2] else None
+    for whole, boxes in _boxes(layout, maps, mask):
+        sums = None
+        for box in boxes:
+            taps = layout.taps(maps[whole], pairs, box)
+            grads = grad[box].to(precision(maps)).contiguous().flatten(0, -2)
+            if needs[1] or needs[2]:
+                parts = (None if each is None else each[box] for each in (for_pairs, for_mask))
+                _from_dots(taps.dots(layout.table(maps[whole]), grads), taps, mask[box], *parts)
+            if needs[0]:
+                spread = taps.spread(grads, mask[box], length=math.prod(layout.shape(maps[whole])))
+                sums = spread if sums is None else sums.add_(spread)
         if sums is not None:
-            sums.index_add_(0, taps.rows, (taps.weights(masks).mT * grads).view(-1, table.depth))
-        if rows is not None:
-            by_y, by_x, by_mask = taps.gradients(torch.bmm(grads, taps.pixels(rows).mT), masks)
-            if for_pairs is not None:
-                write(for_pairs, box, torch.stack([by_x, by_y], -1) * scale)
-            if for_mask is not None:
-                write(for_mask, box, by_mask)
-    if for_map is not None and sums is not None:
-        for_map.copy_(table.without_border(sums))
+            for_maps = maps.new_empty(maps.shape) if for_maps is None else for_maps
+            for_maps[whole].copy_(layout.without_border(sums, maps[whole]))
+    return [for_maps, for_pairs, for_mask]
+
+
+def _from_dots(dots: Tensor, taps: Taps, mask: Tensor, for_pairs: Tensor | None, for_mask: Tensor | None) -> None:
+    """Write the gradients that follow from the corners' dot products."""
+    (left, top), (right, bottom) = taps.weights
+    upper, lower = (dots[:, 0] * left).addcmul_(dots[:, 1], right)
+    if for_mask is not None:
+        torch.addcmul(upper * top, lower, bottom, out=for_mask)
+    if for_pairs is not None:
+        slopes = dots[:, 1] - dots[:, 0]  # They are along x in each row, and then become those along x and along y.
+        slopes[0].mul_(top).addcmul_(slopes[1], bottom)
+        torch.sub(lower, upper, out=slopes[1])
+        torch.mul(slopes.mul_(mask).movedim(0, -1), taps.scale, out=for_pairs)
+
+
+def _boxes(layout: Layout, maps: Tensor, mask: Tensor) -> Iterator[tuple[Box, list[Box]]]:
+    """Boxes of whole maps, each with the boxes of its slots. There is one of each, unless memory demands more."""
+    batch, *pixels, groups, taps = mask.shape
+    depth = maps.shape[-1]
+    of_slot = taps * layout.cost + depth
+    of_map = math.prod(pixels) * of_slot + 2 * math.prod(layout.shape(maps)[2:]) * depth
+    for spans in chunks(maps, (batch, groups), (1, 1), cost=of_map, pieces=1):
+        samples, some_groups = _slices(spans)
+        parts = chunks(maps, pixels, [1] * len(pixels), cost=math.prod(map(len, spans)) * of_slot, pieces=1)
+        whole = samples, *[slice(None)] * len(pixels), some_groups
+        yield whole, [(samples, *_slices(part), some_groups) for part in parts]
+
+
+def _slices(spans: Sequence[range]) -> Box:
+    return tuple(slice(span.start, span.stop) for span in spans)

@@ -1,46 +1,93 @@
 """DCNv3: where its taps are, for the bilinear sampler."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from accelops.extend import Tensors, chunks
+from accelops.extend import Tensors
 
 from .. import _sampler
-from .._boxes import precision, read
+from .._boxes import precision
+from .._taps import Taps
 from . import Options, op
 
 
-def _chunks(options: Options, table: _sampler.Table, offset: Tensor) -> _sampler.Chunks:
-    """Boxes of (N, Ho, Wo, G), with their taps."""
-    like, steps = table.map, options.counted_steps(table.map)
-    anchors = [options.anchors(axis, offset.shape[1 + axis], like.device).to(precision(like)) for axis in (0, 1)]
-    maps = torch.arange(len(like) * options.groups, device=like.device).view(-1, 1, 1, options.groups, 1)
-    for box in chunks(like, offset.shape[:4], (1, 1, 1, 1), table.cost(options.tap_count())):
-        samples, rows, columns, groups = (slice(span.start, span.stop) for span in box)
-        x, y = read(offset, box).unbind(5)
-        distances = (steps[0] + y) * options.offset_scale, (steps[1] + x) * options.offset_scale
-        centres = anchors[0][rows], anchors[1][columns]
-        yield box, _sampler.place(table, maps[samples, :, :, groups], centres, distances)
+class Bordered(_sampler.Layout):
+    """Each map has a border one cell wide. A cell's corners are then at fixed shifts, and none needs a test."""
+
+    border = 2, 2
+    cost = 24
+
+    def __init__(self, input: Tensor, options: Options) -> None:
+        self.input = input
+        self.options = options
+
+    def place(self, pairs: Tensor, pixels: _sampler.Box, numbers: Tensor) -> Taps:
+        distances = self.input.new_empty(pairs.shape, dtype=precision(self.input))
+        torch.add(pairs, self._steps(), out=distances)
+        scale = self.options.offset_scale
+        if scale != 1:
+            distances.mul_(scale)
+        distances.nan_to_num_(_sampler.FAR)
+        (cells, _), weights = _sampler.neighbours(distances)
+        # The cells are counted from -1. A tap at exactly -1 does not count, so it moves one cell further out.
+        edges = self._edges(pixels)
+        cells.sub_(edges).sub_(distances.le_(edges))
+        height, width = self.input.shape[1:3]
+        cells[0].clamp_(-1, width + 1)
+        cells[1].clamp_(-1, height + 1)
+        x, y = cells.to(numbers.dtype)
+        pitch = numbers.shape[3]
+        # The pitch is read from the numbers, since an Ascend computes `add` with an `alpha` in float32.
+        x.addcmul_(y, numbers[0, 0, 1, 0])
+        first_corners = numbers[:, None, None, :, 1:3, 1:3].flatten(4)
+        rows = first_corners.unsqueeze(5) + x.unsqueeze(4)
+        return Taps(rows.view(-1, 4 * pairs.shape[-1]), weights, scale, shifts=(0, 1, pitch, pitch + 1))
+
+    def _steps(self) -> Tensor:
+        """Each tap's (x, y) from its anchor, as `(2, 1, 1, 1, 1, P)`."""
+        options = self.options
+        y, x = (
+            self._counted(-options.centre(axis), options.dilation[axis], options.kernel_size[axis]) for axis in (0, 1)
+        )
+        steps = torch.stack(torch.meshgrid(x, y, indexing="ij")).view(2, 1, 1, 1, 1, -1)
+        if not options.remove_center:
+            return steps
+        half = options.tap_count() // 2
+        return torch.cat([steps[..., :half], steps[..., half + 1 :]], -1)
+
+    def _edges(self, pixels: _sampler.Box) -> Tensor:
+        """The (x, y) from each pixel's anchor to -1, as `(2, 1, Ho, Wo, 1, 1)`."""
+        axes = []
+        for axis, span in enumerate(pixels):
+            stride = self.options.stride[axis]
+            anchor = span.start * stride - self.options.padding[axis] + self.options.centre(axis)
+            axes.append(self._counted(-1 - anchor, -stride, span.stop - span.start))
+        y, x = torch.meshgrid(*axes, indexing="ij")
+        return torch.stack([x, y]).view(2, 1, *x.shape, 1, 1)
+
+    def _counted(self, first: int, step: int, count: int) -> Tensor:
+        """The numbers are made on the device, since a copy from the host would wait."""
+        step = step if count > 1 else 1
+        end = first + (count - 1) * step + (1 if step > 0 else -1)
+        return torch.arange(first, end, step, out=self.input.new_empty(count, dtype=precision(self.input)))
 
 
-def _by_group(options: Options, *tensors: Tensor | None) -> list[Any]:
-    """DCNv4's views are so already."""
-    return [tensor if tensor is None or tensor.dim() == 5 else options.by_group(tensor) for tensor in tensors]
+def _operands(input: Tensor, offset: Tensor, mask: Tensor, options: Options) -> tuple[Tensor, Tensor, Tensor]:
+    """The sampler's maps, pairs and mask."""
+    return options.by_group(input), offset.unflatten(3, (options.groups, -1, 2)), options.by_group(mask)
 
 
 @op.kernel("portable")
 def forward(input: Tensor, offset: Tensor, mask: Tensor, options: Options, out: Tensor) -> None:
-    input, offset, mask, out = _by_group(options, input, offset, mask, out)
-    table = _sampler.Bordered(input)
-    _sampler.sample(table, _chunks(options, table, offset.unflatten(4, (-1, 2))), mask, out)
+    _sampler.sample(Bordered(input, options), *_operands(input, offset, mask, options), options.by_group(out))
 
 
 @op.kernel("portable", backward=True)
-def backward(grad: Tensor, input: Tensor, offset: Tensor, mask: Tensor, options: Options, out: Tensors) -> None:
-    grad, input, offset, mask, for_input, for_offset, for_mask = _by_group(options, grad, input, offset, mask, *out)
-    table = _sampler.Bordered(input)
-    for_pairs = None if for_offset is None else for_offset.unflatten(4, (-1, 2))
-    taps = _chunks(options, table, offset.unflatten(4, (-1, 2)))
-    _sampler.gradients(table, taps, grad, mask, options.offset_scale, for_input, for_pairs, for_mask)
+def backward(
+    grad: Tensor, input: Tensor, offset: Tensor, mask: Tensor, options: Options, needs: Sequence[bool]
+) -> Tensors:
+    operands = options.by_group(grad), *_operands(input, offset, mask, options)
+    results = _sampler.gradients(Bordered(input, options), *operands, needs)
+    return [None if result is None else result.flatten(3) for result in results]

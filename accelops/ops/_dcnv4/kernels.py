@@ -1,29 +1,38 @@
 """DCNv4 is DCNv3 on two views of one tensor."""
 
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from accelops.extend import Tensors
 
+from .. import _sampler
 from .._dcnv3 import Options
-from .._dcnv3 import kernels as dcnv3
+from .._dcnv3.kernels import Bordered
 from . import op
 
 
-def _parts(packed: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+def _operands(input: Tensor, packed: Tensor, options: Options) -> tuple[Tensor, Tensor, Tensor]:
+    """The sampler's maps, pairs and mask."""
     taps = options.tap_count()
-    by_group = options.by_group(packed.narrow(3, 0, 3 * options.groups * taps))
-    return by_group.narrow(4, 0, 2 * taps), by_group.narrow(4, 2 * taps, taps)
+    offset, mask = options.by_group(packed.narrow(3, 0, 3 * options.groups * taps)).split([2 * taps, taps], 4)
+    return options.by_group(input), offset.unflatten(4, (taps, 2)), mask
 
 
 @op.kernel("portable")
 def forward(input: Tensor, offset_mask: Tensor, options: Options, out: Tensor) -> None:
-    dcnv3.forward(input, *_parts(offset_mask, options), options, out)
+    _sampler.sample(Bordered(input, options), *_operands(input, offset_mask, options), options.by_group(out))
 
 
 @op.kernel("portable", backward=True)
-def backward(grad: Tensor, input: Tensor, offset_mask: Tensor, options: Options, out: Tensors) -> None:
-    for_input, for_packed = out
-    if for_packed is not None:
-        for_packed[..., 3 * options.groups * options.tap_count() :].zero_()
-    for_parts = (None, None) if for_packed is None else _parts(for_packed, options)
-    dcnv3.backward(grad, input, *_parts(offset_mask, options), options, [for_input, *for_parts])
+def backward(grad: Tensor, input: Tensor, offset_mask: Tensor, options: Options, needs: Sequence[bool]) -> Tensors:
+    operands = options.by_group(grad), *_operands(input, offset_mask, options)
+    for_maps, for_pairs, for_mask = _sampler.gradients(Bordered(input, options), *operands, [*needs, needs[1]])
+    for_packed = None
+    if for_pairs is not None and for_mask is not None:
+        for_packed = torch.cat([for_pairs.flatten(4), for_mask], 4).flatten(3)
+        if padding := offset_mask.shape[3] - for_packed.shape[3]:
+            for_packed = F.pad(for_packed, (0, padding))
+    return [None if for_maps is None else for_maps.flatten(3), for_packed]

@@ -1,0 +1,74 @@
+"""What the cases of `verify` and the benchmark's rows cannot ask of the portable bilinear sampler."""
+
+import math
+
+import pytest
+import torch
+from samples import OPERATORS, assert_agrees, drawn, named, results_on
+from test_portable import MOST_CALLS, assert_lean, passes, shapes_of
+
+from accelops._benchmark.measure import peak_bytes
+from accelops._benchmark.rows import ACCELERATOR_BATCH
+from accelops.extend import _chunks
+from accelops.ops import _sampler, _taps
+from accelops.ops._dcnv3.cases import case as dcnv3_case
+from accelops.ops._dcnv4.cases import packed
+from accelops.ops._ms_deform_attn.cases import case as attention_case
+
+pytestmark = pytest.mark.accel("portable")
+
+WITH_OPTIONS = dcnv3_case("options", (8, 64, 56, 56), groups=4, offset_scale=2.0, remove_center=True)
+LEVELS = [(32, 32), (16, 16), (8, 8), (4, 4), (2, 2)]
+UNLIKE_THE_ROWS = {
+    "dcnv3": WITH_OPTIONS,
+    "dcnv4": packed(WITH_OPTIONS),
+    "ms_deform_attn": attention_case("shapes-on-the-device", (2, 1364, 8, 32), LEVELS, on_device=True),
+}
+
+
+@pytest.fixture(params=["bags", "gathers"])
+def form(request, monkeypatch):
+    """The CPU's form of the products, and then an accelerator's."""
+    monkeypatch.setattr(_taps, "_has_bags", lambda tensor: request.param == "bags")
+
+
+@pytest.mark.parametrize("name", UNLIKE_THE_ROWS)
+def test_options_and_shapes_on_the_device_are_lean_too(backend, name):
+    sample = shapes_of(OPERATORS[name], UNLIKE_THE_ROWS[name], ACCELERATOR_BATCH).map(torch.Tensor.bfloat16)
+    for direction, work in passes(sample).items():
+        assert_lean(work, MOST_CALLS[direction])
+
+
+@pytest.mark.parametrize("int32_rows", [2**30, 0], ids=["int32", "int64"])
+@pytest.mark.parametrize("name", UNLIKE_THE_ROWS)
+def test_each_form_is_exact_with_either_type_of_index(backend, form, monkeypatch, name, int32_rows):
+    monkeypatch.setattr(_sampler, "_INT32_ROWS", int32_rows)
+    assert_agrees(backend, OPERATORS[name], named(OPERATORS[name], "edges-exact"), torch.float32)
+
+
+@pytest.mark.parametrize("name", ["dcnv3", "ms_deform_attn"])
+def test_a_tap_that_does_not_count_reads_no_pixel(backend, form, name):
+    operator = OPERATORS[name]
+    case = named(operator, "plain")
+    grad, maps, pairs, mask = drawn(operator, case, torch.float32, seed=0)
+    maps.fill_(math.nan)
+    wild = torch.tensor([math.nan, math.inf, -math.inf, 3e38, -3e38, 2.0**24, -100])
+    pairs.view(-1)[::2] = wild.repeat(pairs.numel())[: pairs.numel() // 2]
+    for result in results_on(backend, operator, [grad, maps, pairs, mask], case.options):
+        assert not result.any()
+
+
+@pytest.mark.parametrize(
+    ("name", "case"),
+    [
+        ("dcnv3", dcnv3_case("many-maps", (12, 32, 24, 24), groups=2)),
+        ("ms_deform_attn", attention_case("one-map", (1, 12000, 1, 16), LEVELS[2:])),
+    ],
+)
+def test_temporaries_stay_within_twice_the_bound_of_a_piece(backend, form, monkeypatch, name, case):
+    """The taps of a box take up to the bound, and so do the rows that a piece of them gathers."""
+    bound = 1 << 20
+    monkeypatch.setattr(_chunks, "CPU_PIECE_BYTES", (bound, bound))
+    tensors = drawn(OPERATORS[name], case, torch.float32, seed=0)
+    peak = peak_bytes(lambda: results_on(backend, OPERATORS[name], tensors, case.options), backend.device)
+    assert peak - sum(tensor.nbytes for tensor in tensors) <= 2 * bound
