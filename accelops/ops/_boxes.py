@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from accelops.extend import chunks, sum_dtype
+from accelops.extend import ceil_div, chunks, sum_dtype
+
+_ACCELERATOR_CHUNKS = 4  # One of ours may be as large as this many usual ones. The benchmark's largest rows need that.
 
 
 def precision(tensor: Tensor) -> torch.dtype:
@@ -57,9 +59,10 @@ def store(target: Tensor, tiles: Tensor, box: Sequence[range]) -> None:
 def few_chunks(
     like: Tensor, sizes: Sequence[int], units: Sequence[int], cost: int, pieces: int
 ) -> list[tuple[range, ...]]:
-    """About that many chunks. A CPU gets more if these would not fit its cache, since a call costs it little."""
+    """At most that many chunks, until each needs 24 MiB on the CPU, whose cache that fills, or 1 GiB elsewhere."""
     few = list(chunks(like, sizes, units, cost, pieces=pieces))
-    return max(few, list(chunks(like, sizes, units, cost)), key=len) if like.is_cpu else few
+    bounded = list(chunks(like, sizes, units, cost if like.is_cpu else ceil_div(cost, _ACCELERATOR_CHUNKS)))
+    return max(few, bounded, key=len)
 
 
 def overlap(tensor: Tensor, box: Sequence[range | None], values: Tensor) -> tuple[Tensor, Tensor]:
