@@ -66,10 +66,10 @@ class _Chunk:
             skipped = min(max(-start, 0), taps - 1)
             stop = max(min(stop, len(tensor)), start + skipped + 1)
         rows = boxed(tensor, (range(start + skipped, stop), self.samples))
-        return rows.unfold(0, min(self.tile + taps - 1, len(rows)), self.tile).movedim(4, 0), skipped
+        return rows.unfold(0, min(self.tile + taps - 1, len(rows)), self.tile).permute(4, 0, 1, 2, 3), skipped
 
     def write(self, tensor: Tensor, matrices: Tensor) -> None:
-        tiles = torch.unflatten(matrices, 0, (self.tiles, len(self.samples), -1)).movedim(3, 1)
+        tiles = torch.unflatten(matrices, 0, (self.tiles, len(self.samples), -1)).permute(0, 3, 1, 2, 4)
         target = tensor[self.steps.start : self.steps.stop, self.samples.start : self.samples.stop]
         store(target, tiles, [*map(range, (len(self.steps), *target.shape[1:]))])
 
@@ -96,7 +96,7 @@ class _Chunk:
 
 def _matrices(view: Tensor) -> Tensor:
     """With one batch axis and in the precision of sums, by one copy at the most."""
-    return view.movedim(0, 3).to(precision(view), memory_format=torch.contiguous_format).flatten(0, 2)
+    return view.permute(1, 2, 3, 0, 4).to(precision(view), memory_format=torch.contiguous_format).flatten(0, 2)
 
 
 def _chunks(target: Tensor, taps: int) -> Iterator[_Chunk]:
@@ -108,7 +108,8 @@ def _chunks(target: Tensor, taps: int) -> Iterator[_Chunk]:
     tile = even_size(steps, most)
     cost = heads * ((tile + taps) * (depth + tile + min(taps, _GROUP)) + tile * depth)
     bands = _Bands(tile)
-    for box in few_chunks(target, (steps, batch), (tile, 1), cost, pieces):
+    boxes = few_chunks(target, (steps, batch), (tile, 1), cost, pieces)
+    for box in sorted(boxes, key=lambda box: box[1].start):  # Chunks that share rows follow one another.
         yield _Chunk(bands, *box)
 
 
@@ -130,18 +131,21 @@ def backward(grad: Tensor, input: Tensor, weight: Tensor, options: Options, out:
     weight, grad, input = _by_head(weight, len(grad), grad, input)
     heads, taps = weight.shape[2:]
     shift = options.history - options.padding_l
-    if for_input is not None:
-        for_input = for_input.view(input.shape)
-        group = even_size(taps, _GROUP)
-        for chunk in _chunks(for_input, group):
+    group = even_size(taps, _GROUP)
+    shared_sum = None
+    for chunk in _chunks(grad if for_input is None else input, taps):  # The second product finds `grad` in the cache.
+        if for_input is not None:
             parts = (
                 chunk.input_gradient(grad, weight[..., first : first + group], shift + first)
                 for first in range(0, taps, group)
             )
-            chunk.write(for_input, reduce(Tensor.add_, parts))
-    if for_weight is not None and options.shared:
-        parts = (chunk.weight_gradient(grad, input, shift, taps) for chunk in _chunks(grad, taps))
-        for_weight.copy_(reduce(Tensor.add_, (torch.unflatten(each, 0, (-1, heads)).sum((0, 2)) for each in parts)))
-    elif for_weight is not None:
-        for chunk in _chunks(grad, taps):
+            chunk.write(for_input.view(input.shape), reduce(Tensor.add_, parts))
+        if for_weight is None or chunk.steps.start >= len(grad):
+            continue
+        if options.shared:
+            part = chunk.weight_gradient(grad, input, shift, taps).unflatten(0, (-1, heads)).sum((0, 2))
+            shared_sum = part if shared_sum is None else shared_sum.add_(part)
+        else:
             chunk.write(for_weight, chunk.weight_gradient(grad, input, shift, taps))
+    if for_weight is not None and shared_sum is not None:
+        for_weight.copy_(shared_sum)
