@@ -32,9 +32,7 @@ class Builds:
         for variant, sample in launches.samples(operator, row, dtypes):
             for name, recorded in launches.passes(sample, self.target):
                 title = f"{operator.name}/{row.name} {variant} {name}"
-                if not recorded and name == "deterministic":
-                    print(f"{title}: declined")
-                elif not recorded:
+                if not recorded and name != "deterministic":  # A kernel that needs atomics declines that pass.
                     yield f"{title} launches no kernel"
                 for launch in recorded:
                     yield from (f"{title}: {launch.kernel.__name__} {fault}" for fault in self._build(launch, title))

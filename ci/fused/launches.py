@@ -35,10 +35,10 @@ class Launch(NamedTuple):
         return self.kernel.run(grid=(self.programs,), warmup=True, **self.arguments)
 
 
-class Fused(Backend):
-    """It runs an operator's Triton kernel and nothing else. A call that the kernel declines gets the definition."""
+class KernelsAlone(Backend):
+    """It runs an operator's Triton kernel with no check and no fallback. A declined call gets the definition."""
 
-    name = "fused"
+    name = "kernels-alone"
     device = torch.device("cpu")
     any_device = True
     execution = "emulated"
@@ -103,8 +103,9 @@ def passes(sample: Sample, target: GPUTarget) -> Iterator[tuple[str, list[Launch
         tensors = operator.signature.joined(sample.plan().allocate(), forward.tensors)
         needs = tuple(slot.name in sample.variables for slot in sample.slots)
         calls["backward"] = calls["deterministic"] = Call(tensors, forward.options, forward.lengths, needs)
+    backend = KernelsAlone()
     for name, call in calls.items():
         launches: list[Launch] = []
-        with diverted(target, launches.append), determinism(name == "deterministic"), backends.using(Fused()) as fused:
-            fused.run(make_plan(operator, call, real=True), call.tensors)
+        with diverted(target, launches.append), determinism(name == "deterministic"), backends.using(backend):
+            backend.run(make_plan(operator, call, real=True), call.tensors)
         yield name, launches

@@ -23,7 +23,7 @@ class Parity:
 
     def check(self, operator: Operator[object], case: Case, dtypes: Sequence[torch.dtype]) -> Iterator[str]:
         """Print a line for each dtype, and yield the faults."""
-        backend = launches.Fused()
+        backend = launches.KernelsAlone()
         for dtype in dtypes:
             with launches.diverted(ascend.TARGET, self._run):
                 result, _ = Trial(operator, case, dtype, seed=0).run(backend, backend.device)
