@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import sys
 from importlib import import_module
+from multiprocessing.connection import wait
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -33,7 +34,11 @@ def parse() -> argparse.Namespace:
     add_list("--dtype", ["*"], "dtypes, of which Ascend's steps leave out float64")
     add_list("--load", [], "modules that define further operators")
     parser.add_argument("--out", type=Path, default=ROOT / "build/triton", help="a folder for each kernel's code")
-    return parser.parse_args()
+    parser.add_argument("--jobs", type=int, default=1, help="how many steps run at once (default: 1)")
+    args = parser.parse_args()
+    if args.jobs < 1:
+        parser.error("--jobs must be at least 1")
+    return args
 
 
 def run_step(step: str, args: argparse.Namespace) -> None:
@@ -41,19 +46,15 @@ def run_step(step: str, args: argparse.Namespace) -> None:
     os.environ["TRITON_INTERPRET"] = str(int(step == "interpreter"))
     os.environ["ACCELOPS_STRICT"] = "1"
     os.environ.setdefault("TRITON_CACHE_DIR", str(ROOT / "build/cache/triton"))
+    faulthandler.enable()  # A kernel that divides by zero ends the process.
     from . import steps
 
-    faulthandler.enable()  # A kernel that divides by zero ends the process.
     faults = 0
     for fault in steps.run(step, args):
-        print(f"FAULT {fault}", flush=True)
+        print(f"FAULT {step} {fault}", flush=True)
         faults += 1
+    print(f"== {step}: {faults} faults, in {sum(os.times()[:4]):.0f} CPU-seconds", flush=True)
     sys.exit(bool(faults))
-
-
-def processor_seconds() -> float:
-    times = os.times()
-    return times.children_user + times.children_system
 
 
 def main() -> int:
@@ -62,16 +63,17 @@ def main() -> int:
         if not (TOOLCHAINS / TRITONS[step] / "triton").is_dir():
             raise SystemExit(f"step {step} needs {TOOLCHAINS / TRITONS[step]}; run `ci/toolchains triton`")
     import_module("torch")  # The steps then share one import.
-    failed = False
+    started = []
     for step in args.step:
-        before = processor_seconds()
-        process = multiprocessing.get_context("fork").Process(target=run_step, args=(step, args))
-        process.start()
+        while len(running := multiprocessing.active_children()) >= args.jobs:
+            wait([process.sentinel for process in running])
+        started.append(multiprocessing.get_context("fork").Process(target=run_step, args=(step, args), name=step))
+        started[-1].start()
+    for process in started:
         process.join()
-        failed |= process.exitcode != 0
-        verdict = "failed" if process.exitcode else "passed"
-        print(f"== {step} {verdict}, in {processor_seconds() - before:.0f} CPU-seconds", flush=True)
-    return failed
+    failed = [process.name for process in started if process.exitcode]
+    print(f"failed: {', '.join(failed)}" if failed else f"passed: {', '.join(args.step)}")
+    return bool(failed)
 
 
 if __name__ == "__main__":

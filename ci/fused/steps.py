@@ -38,7 +38,7 @@ def run(step: str, args: argparse.Namespace) -> Iterator[str]:
         raise SystemExit(f"an NPU has no float64; add another --dtype, or leave out step {step}")
     for operator, case in jobs:
         yield from checker.check(operator, case, dtypes)
-    print(f"{step}: {checker.summary()}")
+    print(f"== {step}: {checker.summary()}")
 
 
 def _interpret(operators: Sequence[Operator[object]], args: argparse.Namespace, folder: Path) -> Iterator[str]:

@@ -21,7 +21,7 @@ def check(tmp_path):
         environment = os.environ | {"PYTHONPATH": str(ROOT / "tests/backends")}
         done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
         faults = {}
-        for name, fault in re.findall(r"^FAULT planted::(\w+)/(.*)", done.stdout, re.MULTILINE):
+        for name, fault in re.findall(r"^FAULT \w+ planted::(\w+)/(.*)", done.stdout, re.MULTILINE):
             faults[name] = f"{faults.get(name, '')}{fault}\n"
         assert done.returncode == 1, done.stdout + done.stderr
         assert set(faults) == set(planted) - {"sound"}, done.stdout + done.stderr
