@@ -4,7 +4,7 @@ from importlib import import_module
 
 import pytest
 import torch
-from samples import OPERATORS, named, needs, plan_of, results
+from samples import OPERATORS, ROOT, named, needs, plan_of, results
 
 import accelops
 from accelops._core import backends
@@ -24,7 +24,14 @@ def sampler():
 
 
 @pytest.fixture
-def launches(monkeypatch, shared):
+def fused(monkeypatch):
+    """This backend has no check at first use, whose launches would pass for the test's own."""
+    monkeypatch.syspath_prepend(ROOT)
+    return import_module("ci.fused.launches").Fused()
+
+
+@pytest.fixture
+def launches(monkeypatch, shared, fused):
     """The arguments of each launch of the sampler. There has to be one, or the test has been of other code."""
     seen = []
     launch = shared.launch
@@ -35,7 +42,7 @@ def launches(monkeypatch, shared):
         launch(kernel, tasks, like, **arguments)
 
     monkeypatch.setattr(shared, "launch", record)
-    with accelops.use_backend("triton"):
+    with backends.using(fused):
         yield seen
     assert seen
 
@@ -66,9 +73,8 @@ def small_case(name):
 
 
 @pytest.mark.parametrize("name", ["dcnv3", "dcnv4", "ms_deform_attn"])
-def test_a_devices_tiles_agree_with_the_definition(name, device_tiles, launches):
-    backend = backends.find("triton")
-    result, _ = Trial(OPERATORS[name], small_case(name), torch.bfloat16, seed=0).run(backend, backend.device)
+def test_a_devices_tiles_agree_with_the_definition(name, device_tiles, launches, fused):
+    result, _ = Trial(OPERATORS[name], small_case(name), torch.bfloat16, seed=0).run(fused, fused.device)
     assert result.status == "pass", result.message
     assert all(launch["tile_taps"] == 1 for launch in launches)
     assert max(launch["tasks"] for launch in launches) > 2
