@@ -18,8 +18,8 @@ from . import Options, op
 _TILE = 64  # steps
 _LEAST_TILE = 16  # The products of a smaller tile are too small to be fast.
 _GROUP = 256  # The input's gradient takes this many taps at once, and memory in the square of that.
-# The CPU's are the most chunks that keep a backward call within 60 launches, and small ones stay in its cache.
-_CPU_PIECES, _ACCELERATOR_PIECES = 6, 3
+# Small chunks stay in the CPU's cache, so it gets the most that keep a call within 40 launches forward and 60 backward.
+_CPU_PIECES_FORWARD, _CPU_PIECES_BACKWARD, _ACCELERATOR_PIECES = 8, 6, 3
 
 
 class _Bands:
@@ -31,16 +31,14 @@ class _Bands:
 
     def __init__(self, tile: int) -> None:
         self.tile = tile
-        self.rows = torch.Size((0, 0))
-        self.buffer: Tensor
+        self.buffer: Tensor | None = None
 
     def __call__(self, weights: Tensor, columns: int, first: int) -> Tensor:
         """In these matrices each step's weights start a column later. The first element is tap `first` of step 0."""
-        steps, taps = len(weights), weights.shape[4]
+        steps, *_, taps = weights.shape
         count, length = weights.shape[1:4].numel(), taps + self.tile
-        if self.rows[0] < steps * count or self.rows[1] != length:
-            self.rows = torch.Size((steps * count, length))
-            self.buffer = weights.new_zeros(self.rows, dtype=precision(weights))
+        if self.buffer is None or self.buffer.shape[0] < steps * count or self.buffer.shape[1] != length:
+            self.buffer = weights.new_zeros((steps * count, length), dtype=precision(weights))
         self.buffer[: steps * count, :taps].view(weights.shape).copy_(weights)
         return restrided(self.buffer, (count, steps, columns), (length, count * length - 1, 1), first)
 
@@ -99,9 +97,9 @@ def _matrices(view: Tensor) -> Tensor:
     return view.permute(1, 2, 3, 0, 4).to(precision(view), memory_format=torch.contiguous_format).flatten(0, 2)
 
 
-def _chunks(target: Tensor, taps: int) -> Iterator[_Chunk]:
+def _chunks(target: Tensor, taps: int, cpu_pieces: int) -> Iterator[_Chunk]:
     steps, batch, heads, depth = target.shape
-    pieces = _CPU_PIECES if target.is_cpu else _ACCELERATOR_PIECES
+    pieces = cpu_pieces if target.is_cpu else _ACCELERATOR_PIECES
     most = _TILE
     if target.is_cpu:  # With a lone tile in each chunk, short tiles cost no copy. They save products if taps are few.
         most = min(max(ceil_div(steps, pieces), 3 * taps // 2, _LEAST_TILE), _TILE)
@@ -121,7 +119,7 @@ def _by_head(weight: Tensor, steps: int, *tensors: Tensor) -> list[Tensor]:
 @op.kernel("portable")
 def forward(input: Tensor, weight: Tensor, options: Options, out: Tensor) -> None:
     weight, input, output = _by_head(weight, len(out), input, out)
-    for chunk in _chunks(output, weight.shape[3]):
+    for chunk in _chunks(output, weight.shape[3], _CPU_PIECES_FORWARD):
         chunk.write(output, chunk.output(input, weight, options.history - options.padding_l))
 
 
@@ -133,7 +131,8 @@ def backward(grad: Tensor, input: Tensor, weight: Tensor, options: Options, out:
     shift = options.history - options.padding_l
     group = even_size(taps, _GROUP)
     shared_sum = None
-    for chunk in _chunks(grad if for_input is None else input, taps):  # The second product finds `grad` in the cache.
+    # Both gradients are done chunk by chunk, so that the second finds `grad` in the cache.
+    for chunk in _chunks(grad if for_input is None else input, taps, _CPU_PIECES_BACKWARD):
         if for_input is not None:
             parts = (
                 chunk.input_gradient(grad, weight[..., first : first + group], shift + first)
