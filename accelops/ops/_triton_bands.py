@@ -12,8 +12,6 @@ from torch import Tensor
 
 from . import _triton
 
-TASKS = ["first_task", "task_count", "programs"]  # the arguments that `launch` gives a kernel, beside `SUM`
-
 _ASCEND_PROGRAMS = 240  # Each program costs an NPU time to start. This many keep 40 or 48 vector cores equally busy.
 _INTERPRETED_ELEMENTS = 2**17  # NumPy takes about as long for these as Python does for a kernel's statements.
 
@@ -37,6 +35,15 @@ class Tiles(NamedTuple):
 
 
 def launch(kernel: triton.JITFunction, tasks: int, like: Tensor, **arguments: object) -> None:
-    """Run a kernel whose programs take turns at its tasks, and which sums features like `like`."""
-    programs = min(tasks, _ASCEND_PROGRAMS) if _triton.on_ascend(like) else tasks
-    _triton.launch(kernel, programs, like, task_count=tasks, programs=programs, SUM=_triton.sum_type(like), **arguments)
+    """Run a kernel on such features. On Ascend a few programs take turns at the tasks; elsewhere each has one."""
+    ascend = _triton.on_ascend(like)
+    _triton.launch(
+        kernel,
+        min(tasks, _ASCEND_PROGRAMS) if ascend else tasks,
+        like,
+        task_count=tasks,
+        PROGRAMS=_ASCEND_PROGRAMS if ascend else 1,
+        ASCEND=ascend,
+        SUM=_triton.sum_type(like),
+        **arguments,
+    )

@@ -21,14 +21,13 @@ from .. import _triton, _triton_bands
 from . import Options, op
 
 MAX_WIDTH = 2**20  # of a map and of a patch: columns are found in float32, which Ascend's vector unit can divide
-_MARGIN = 256  # zeros before each plane on Ascend, which are enough for its longest run
 
-# Taps, channels and pixels. On Ascend these fill the unified buffer; on a GPU each thread has one pixel.
-_VOLUME = _triton_bands.Tiles(ascend=(8, 32, 128), gpu=(8, 4, 128))
-_GRADIENT = _triton_bands.Tiles(ascend=(1, 16, 256), gpu=(1, 8, 128))
+# Taps, channels and pixels. On Ascend these take two thirds of the unified buffer; a GPU's thread has whole pixels.
+_VOLUME = _triton_bands.Tiles(ascend=(8, 32, 128), gpu=(8, 1, 128))
+_GRADIENT = _triton_bands.Tiles(ascend=(1, 16, 256), gpu=(1, 8, 256))
 
 # No size is specialised. On a GPU that also keeps neighbouring pixels in neighbouring lanes, as unaligned loads need.
-_SIZES = [*_triton_bands.TASKS, "channels", "pixels", "width", "margin", "patch_h", "patch_w", "step_h", "step_w"]
+_SIZES = ["first_task", "task_count", "channels", "pixels", "width", "patch_h", "patch_w", "step_h", "step_w"]
 
 
 @triton.jit
@@ -36,6 +35,14 @@ def _columns(first: tl.tensor, width: tl.tensor, COUNT: tl.constexpr) -> tl.tens
     """The columns of a run of pixels or taps. The half keeps an inexact quotient between the right whole numbers."""
     along = (first % width).to(tl.float32) + tl.arange(0, COUNT).to(tl.float32)
     return along - tl.floor((along + 0.5) / width) * width
+
+
+@triton.jit
+def _shift(
+    tap: tl.tensor, width: tl.tensor, patch_h: tl.tensor, patch_w: tl.tensor, step_h: tl.tensor, step_w: tl.tensor
+) -> tl.tensor:
+    """What a tap adds to the number of a pixel."""
+    return (tap // patch_w - (patch_h - 1) // 2) * step_h * width + (tap % patch_w - (patch_w - 1) // 2) * step_w
 
 
 @triton.jit
@@ -63,14 +70,12 @@ def _run(
 def _volume(
     first_task: tl.tensor,
     task_count: tl.tensor,
-    programs: tl.tensor,
     input1: tl.tensor,
     input2: tl.tensor,
     out: tl.tensor,
     channels: tl.tensor,
     pixels: tl.tensor,
     width: tl.tensor,
-    margin: tl.tensor,
     patch_h: tl.tensor,
     patch_w: tl.tensor,
     step_h: tl.tensor,
@@ -78,20 +83,28 @@ def _volume(
     TAPS: tl.constexpr,
     CHANNELS: tl.constexpr,
     PIXELS: tl.constexpr,
+    PROGRAMS: tl.constexpr,
     ASCEND: tl.constexpr,
     SUM: tl.constexpr,
 ) -> None:
     taps = patch_h * patch_w
     groups = (taps + (TAPS - 1)) // TAPS
     runs = (pixels + (PIXELS - 1)) // PIXELS
-    centre_h = (patch_h - 1) // 2
-    centre_w = (patch_w - 1) // 2
+    margin = tl.minimum(pixels, PIXELS) if ASCEND else 0
     slot = tl.arange(0, TAPS)[:, None, None]
-    for task in range(first_task + tl.program_id(0), task_count, programs):
+    start = first_task + tl.program_id(0)
+    for task in range(start, task_count if ASCEND else start + 1, PROGRAMS):
         first_tap = task % groups * TAPS
         first_pixel = task // groups % runs * PIXELS
         sample = task // groups // runs
         pixel = first_pixel + tl.arange(0, PIXELS)[None, None, :]
+        dx = (_columns(first_tap, patch_w, TAPS)[:, None, None] - (patch_w - 1) // 2) * step_w
+        column = _columns(first_pixel, width, PIXELS)[None, None, :] + dx
+        counts = (column >= 0) & (column < width)
+        if not ASCEND:  # A sum that is dropped anyway reads the first pixel, which spares a GPU a mask for each tap.
+            source = pixel + _shift(first_tap + slot, width, patch_h, patch_w, step_h, step_w)
+            counts &= (source >= 0) & (source < pixels)
+            source = tl.where(counts, source, 0)
         sums = tl.full((TAPS, 1, PIXELS), 0, SUM)
         for first_channel in range(0, channels, CHANNELS):
             channel = first_channel + tl.arange(0, CHANNELS)[None, :, None]
@@ -99,32 +112,27 @@ def _volume(
             plane = sample * channels + channel
             own = tl.load(input1 + plane * pixels + pixel, mask=present & (pixel < pixels), other=0.0).to(SUM)
             planes = input2 + plane * (pixels + margin)
-            for turn in range(tl.minimum(TAPS, taps - first_tap) if ASCEND else 1):
-                tap = first_tap + (turn if ASCEND else slot)
-                shift = (tap // patch_w - centre_h) * step_h * width + (tap % patch_w - centre_w) * step_w
-                wanted = present if ASCEND else present & (tap < taps)
-                shifted = _run(planes, first_pixel + shift, wanted, pixels, margin, PIXELS, ASCEND)
-                more = sums + tl.sum(own * shifted, 1, keep_dims=True)
-                sums = tl.where(slot.to(tl.float32) == turn, more, sums) if ASCEND else more
-        dx = (_columns(first_tap, patch_w, TAPS)[:, None, None] - centre_w) * step_w
-        column = _columns(first_pixel, width, PIXELS)[None, None, :] + dx
-        sums = tl.where((column >= 0) & (column < width), sums, 0.0)
+            if ASCEND:
+                for turn in range(tl.minimum(TAPS, taps - first_tap)):
+                    first = first_pixel + _shift(first_tap + turn, width, patch_h, patch_w, step_h, step_w)
+                    products = own * _run(planes, first, present, pixels, margin, PIXELS, ASCEND)
+                    sums = tl.where(slot.to(tl.float32) == turn, sums + tl.sum(products, 1, keep_dims=True), sums)
+            else:
+                sums += tl.sum(own * tl.load(planes + source, mask=present, other=0.0), 1, keep_dims=True)
         targets = out + (sample * taps + first_tap + slot) * pixels + pixel
-        _triton.store(targets, sums, (first_tap + slot < taps) & (pixel < pixels))
+        _triton.store(targets, tl.where(counts, sums, 0.0), (first_tap + slot < taps) & (pixel < pixels))
 
 
 @triton.jit(do_not_specialize=[*_SIZES, "mirrored"])
 def _gradient(
     first_task: tl.tensor,
     task_count: tl.tensor,
-    programs: tl.tensor,
     grad: tl.tensor,
     other: tl.tensor,
     out: tl.tensor,
     channels: tl.tensor,
     pixels: tl.tensor,
     width: tl.tensor,
-    margin: tl.tensor,
     patch_h: tl.tensor,
     patch_w: tl.tensor,
     step_h: tl.tensor,
@@ -133,22 +141,25 @@ def _gradient(
     TAPS: tl.constexpr,
     CHANNELS: tl.constexpr,
     PIXELS: tl.constexpr,
+    PROGRAMS: tl.constexpr,
     ASCEND: tl.constexpr,
     SUM: tl.constexpr,
 ) -> None:
     """`input1`'s gradient, from `input2`. For `input2`'s the steps are negative, and `mirrored` shifts `grad` too."""
     groups = (channels + (CHANNELS - 1)) // CHANNELS
     runs = (pixels + (PIXELS - 1)) // PIXELS
+    margin = tl.minimum(pixels, PIXELS) if ASCEND else 0
     centre_h = (patch_h - 1) // 2
     centre_w = (patch_w - 1) // 2
     pitch = pixels + margin
-    for task in range(first_task + tl.program_id(0), task_count, programs):
+    start = first_task + tl.program_id(0)
+    for task in range(start, task_count if ASCEND else start + 1, PROGRAMS):
         first_pixel = task // groups % runs * PIXELS
         sample = task // groups // runs
         channel = task % groups * CHANNELS + tl.arange(0, CHANNELS)[None, :, None]
         present = channel < channels
         plane = sample * channels + channel
-        planes = other + plane * pitch
+        planes = other + (plane if ASCEND else tl.where(present, plane, 0)) * pitch  # A GPU then needs no mask.
         column = _columns(first_pixel, width, PIXELS)[None, None, :]
         total = tl.full((1, CHANNELS, PIXELS), 0, SUM)
         for first_q in range(0, patch_w, TAPS):
@@ -159,7 +170,9 @@ def _gradient(
                 shift = (p - centre_h) * step_h * width + dx
                 weights = grad + ((sample * patch_h + p) * patch_w + q) * pitch
                 weight = _run(weights, first_pixel + shift * mirrored, q < patch_w, pixels, margin, PIXELS, ASCEND)
-                value = _run(planes, first_pixel + shift, present & (q < patch_w), pixels, margin, PIXELS, ASCEND)
+                value = _run(
+                    planes, first_pixel + shift, present if ASCEND else q < patch_w, pixels, margin, PIXELS, ASCEND
+                )
                 part += weight.to(SUM) * value
             part = tl.where((column >= -dx) & (column < width - dx), part, 0.0)
             total += tl.sum(part, 0, keep_dims=True) if TAPS > 1 else part
@@ -188,9 +201,12 @@ def _spread(maps: Tensor, stride: Pair, out: Tensor) -> None:
     out.copy_(cells.view(*maps.shape[:2], maps.shape[2] * stride[0], -1)[:, :, : out.shape[2], : out.shape[3]])
 
 
-def _planes(maps: Tensor, margin: int) -> Tensor:
-    """Dense planes, each after `margin` zeros."""
-    return (F.pad(maps.flatten(-2), (margin, 0)) if margin else maps).contiguous()
+def _planes(maps: Tensor, run: int) -> Tensor:
+    """Dense planes. On Ascend each follows as many zeros as a run of its pixels can reach."""
+    if _triton.on_ascend(maps):
+        planes = maps.flatten(-2)
+        maps = F.pad(planes, (min(planes.shape[-1], run), 0))
+    return maps.contiguous()
 
 
 def _sizes(volume: Tensor, channels: int, options: Options, sign: int = 1) -> dict[str, int]:
@@ -200,7 +216,6 @@ def _sizes(volume: Tensor, channels: int, options: Options, sign: int = 1) -> di
         "channels": channels,
         "pixels": height * width,
         "width": width,
-        "margin": min(height * width, _MARGIN) if _triton.on_ascend(volume) else 0,
         "patch_h": patch_h,
         "patch_w": patch_w,
         "step_h": sign * min(options.dilation_patch[0] // options.stride[0], height),
@@ -219,11 +234,10 @@ def forward(input1: Tensor, input2: Tensor, options: Options, out: Tensor) -> No
         batch * ceil_div(taps, tile["TAPS"]) * ceil_div(sizes["pixels"], tile["PIXELS"]),
         out,
         input1=_subsampled(input1, options.stride).contiguous(),
-        input2=_planes(_subsampled(input2, options.stride), sizes["margin"]),
+        input2=_planes(_subsampled(input2, options.stride), tile["PIXELS"]),
         out=out,
         **sizes,
         **tile,
-        ASCEND=_triton.on_ascend(out),
     )
 
 
@@ -231,8 +245,8 @@ def forward(input1: Tensor, input2: Tensor, options: Options, out: Tensor) -> No
 def backward(grad: Tensor, input1: Tensor, input2: Tensor, options: Options, out: Tensors) -> None:
     batch, channels, _, _ = input1.shape
     sizes = _sizes(grad, channels, options)
-    weights = _planes(grad, sizes["margin"])
     tile = _GRADIENT.choose(grad, TAPS=sizes["patch_w"], CHANNELS=channels, PIXELS=sizes["pixels"])
+    weights = _planes(grad, tile["PIXELS"])
     for result, other, mirrored in (out[0], input2, False), (out[1], input1, True):
         if result is None:
             continue
@@ -243,12 +257,11 @@ def backward(grad: Tensor, input1: Tensor, input2: Tensor, options: Options, out
             batch * ceil_div(channels, tile["CHANNELS"]) * ceil_div(sizes["pixels"], tile["PIXELS"]),
             grad,
             grad=weights,
-            other=_planes(other, sizes["margin"]),
+            other=_planes(other, tile["PIXELS"]),
             out=sums,
             **_sizes(grad, channels, options, sign=-1 if mirrored else 1),
             mirrored=int(mirrored),
             **tile,
-            ASCEND=_triton.on_ascend(grad),
         )
         if sums is not result:
             _spread(sums, options.stride, result)

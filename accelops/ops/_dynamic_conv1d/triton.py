@@ -23,7 +23,7 @@ _SUMS = _triton_bands.Tiles(ascend=(1, 8, 16, 64), gpu=(1, 32, 1, 64))
 _DOTS = _triton_bands.Tiles(ascend=(1, 8, 16, 64), gpu=(4, 16, 1, 64))
 
 # These may change from call to call. The depth is specialised, so that a GPU can load whole vectors.
-_SIZES = [*_triton_bands.TASKS, "steps", "sources", "heads", "taps", "shift", "step_stride", "tap_stride"]
+_SIZES = ["first_task", "task_count", "steps", "sources", "heads", "taps", "shift", "step_stride", "tap_stride"]
 
 
 @triton.jit
@@ -47,7 +47,6 @@ def _features(
 def _weighted_sums(
     first_task: tl.tensor,
     task_count: tl.tensor,
-    programs: tl.tensor,
     values: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
@@ -65,6 +64,8 @@ def _weighted_sums(
     STEPS: tl.constexpr,
     HEADS: tl.constexpr,
     DEPTH: tl.constexpr,
+    PROGRAMS: tl.constexpr,
+    ASCEND: tl.constexpr,
     SUM: tl.constexpr,
 ) -> None:
     """The output, or if `mirrored` the input's gradient: each tap then leads back to the step that owns the weight."""
@@ -72,7 +73,8 @@ def _weighted_sums(
     slices = (depth + (DEPTH - 1)) // DEPTH
     owners = steps + (sources - steps) * mirrored
     sign = 1 - 2 * mirrored
-    for task in range(first_task + tl.program_id(0), task_count, programs):
+    start = first_task + tl.program_id(0)
+    for task in range(start, task_count if ASCEND else start + 1, PROGRAMS):
         step = task % runs * STEPS + tl.arange(0, STEPS)[None, :, None]
         head = task // runs // slices * HEADS + tl.arange(0, HEADS)[None, None, :]
         channel = task // runs % slices * DEPTH + tl.arange(0, DEPTH)[None, None, None, :]
@@ -96,7 +98,6 @@ def _weighted_sums(
 def _dots(
     first_task: tl.tensor,
     task_count: tl.tensor,
-    programs: tl.tensor,
     grad: tl.tensor,
     values: tl.tensor,
     out: tl.tensor,
@@ -114,12 +115,15 @@ def _dots(
     HEADS: tl.constexpr,
     DEPTH: tl.constexpr,
     DEEP: tl.constexpr,
+    PROGRAMS: tl.constexpr,
+    ASCEND: tl.constexpr,
     SUM: tl.constexpr,
 ) -> None:
     """The weight's gradient. All taps share one load of `grad`, unless a head is too `DEEP` for a tile."""
     runs = (steps + (STEPS - 1)) // STEPS
     channel = tl.arange(0, DEPTH)[None, None, None, :]
-    for task in range(first_task + tl.program_id(0), task_count, programs):
+    start = first_task + tl.program_id(0)
+    for task in range(start, task_count if ASCEND else start + 1, PROGRAMS):
         step = task % runs * STEPS + tl.arange(0, STEPS)[None, :, None]
         head = task // runs * HEADS + tl.arange(0, HEADS)[None, None, :]
         present = head < heads
