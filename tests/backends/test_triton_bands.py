@@ -32,7 +32,7 @@ def shared():
 def fused(monkeypatch):
     """The kernels alone: the `triton` backend would add the launches of its check at first use."""
     monkeypatch.syspath_prepend(ROOT)
-    return import_module("ci.fused.launches").Fused()
+    return import_module("ci.fused.launches").KernelsAlone()
 
 
 @pytest.fixture
