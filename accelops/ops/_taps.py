@@ -1,10 +1,11 @@
 """The taps of the portable sampler are a sparse matrix from a table's rows to slots. These are its three products.
 
-In general a product gathers or scatters the rows of all four corners, for a piece of the slots at a time. The CPU has
-`embedding_bag`, which sums weighted rows without storing them. An Ascend does not, so only the CPU uses it.
+A product gathers or scatters the rows of all four corners, for a piece of the slots at a time. On the CPU two of them
+use `embedding_bag` instead, which sums weighted rows without storing them. An Ascend does not support that call.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -54,9 +55,9 @@ class Taps(NamedTuple):
         weights = self._by_slot(mask)
         table = grads.new_zeros(length, grads.shape[1])
         for slots in self._pieces(table, _BACKWARD_PIECES):
-            table.index_add_(
-                0, self.rows[slots].flatten(), (weights[slots, :, None] * grads[slots, None]).flatten(0, 1)
-            )
+            terms = weights[slots, :, None] * grads[slots, None]
+            table.index_add_(0, self.rows[slots].flatten(), terms.flatten(0, 1))
+            del terms  # The next piece can then have its memory.
         return table
 
     def _spread_in_bags(self, grads: Tensor, mask: Tensor, length: int) -> Tensor:
@@ -66,14 +67,14 @@ class Taps(NamedTuple):
         else:
             shifts, keys, weights = list(self.shifts), self.rows[:, : mask.shape[-1]], self._by_corner(mask)
         rows, order = keys.flatten().sort(stable=True)
-        starts = torch._convert_indices_from_coo_to_csr(rows, length)
+        counts = torch.bincount(rows, minlength=length)
+        starts = counts.cumsum(0).sub_(counts)
         weights = weights.view(len(shifts), -1).index_select(1, order)
         slots = order.floor_divide_(keys.shape[1])
-        table = F.embedding_bag(slots, grads, starts[:length], mode="sum", per_sample_weights=weights[0])
+        bags = partial(F.embedding_bag, slots, grads, mode="sum")
+        table = bags(offsets=starts, per_sample_weights=weights[0])
         for shift, part in zip(shifts[1:], weights[1:], strict=True):
-            table[shift:].add_(
-                F.embedding_bag(slots, grads, starts[: length - shift], mode="sum", per_sample_weights=part)
-            )
+            table[shift:].add_(bags(offsets=starts[: length - shift], per_sample_weights=part))
         return table
 
     def _by_corner(self, mask: Tensor) -> Tensor:

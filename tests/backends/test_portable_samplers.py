@@ -5,11 +5,10 @@ import math
 import pytest
 import torch
 from samples import OPERATORS, assert_agrees, drawn, named, results_on
-from test_portable import MOST_CALLS, assert_lean, passes, shapes_of
+from test_portable import MOST_CALLS, assert_lean, bound_chunks, passes, repeated
 
 from accelops._benchmark.measure import peak_bytes
 from accelops._benchmark.rows import ACCELERATOR_BATCH
-from accelops.extend import _chunks
 from accelops.ops import _sampler, _taps
 from accelops.ops._dcnv3.cases import case as dcnv3_case
 from accelops.ops._dcnv4.cases import packed
@@ -34,7 +33,7 @@ def form(request, monkeypatch):
 
 @pytest.mark.parametrize("name", UNLIKE_THE_ROWS)
 def test_options_and_shapes_on_the_device_are_lean_too(backend, name):
-    sample = shapes_of(OPERATORS[name], UNLIKE_THE_ROWS[name], ACCELERATOR_BATCH).map(torch.Tensor.bfloat16)
+    sample = repeated(OPERATORS[name], UNLIKE_THE_ROWS[name], torch.bfloat16, "meta", ACCELERATOR_BATCH)
     for direction, work in passes(sample).items():
         assert_lean(work, MOST_CALLS[direction])
 
@@ -68,7 +67,7 @@ def test_a_tap_that_does_not_count_reads_no_pixel(backend, form, name):
 def test_temporaries_stay_within_twice_the_bound_of_a_piece(backend, form, monkeypatch, name, case):
     """The taps of a box take up to the bound, and so do the rows that a piece of them gathers."""
     bound = 1 << 20
-    monkeypatch.setattr(_chunks, "CPU_PIECE_BYTES", (bound, bound))
+    bound_chunks(monkeypatch, bound)
     tensors = drawn(OPERATORS[name], case, torch.float32, seed=0)
     peak = peak_bytes(lambda: results_on(backend, OPERATORS[name], tensors, case.options), backend.device)
     assert peak - sum(tensor.nbytes for tensor in tensors) <= 2 * bound

@@ -17,7 +17,7 @@ class Bordered(_sampler.Layout):
     """Each map has a border one cell wide. A cell's corners are then at fixed shifts, and none needs a test."""
 
     border = 2, 2
-    cost = 24
+    cost = 24  # A tap has four each of rows, weights and dot products, and the CPU sorts one of its rows.
 
     def __init__(self, input: Tensor, options: Options) -> None:
         self.input = input
@@ -48,9 +48,8 @@ class Bordered(_sampler.Layout):
     def _steps(self) -> Tensor:
         """Each tap's (x, y) from its anchor, as `(2, 1, 1, 1, 1, P)`."""
         options = self.options
-        y, x = (
-            self._counted(-options.centre(axis), options.dilation[axis], options.kernel_size[axis]) for axis in (0, 1)
-        )
+        firsts = -options.centre(0), -options.centre(1)
+        y, x = map(self._counted, firsts, options.dilation, options.kernel_size)
         steps = torch.stack(torch.meshgrid(x, y, indexing="ij")).view(2, 1, 1, 1, 1, -1)
         if not options.remove_center:
             return steps
@@ -69,7 +68,7 @@ class Bordered(_sampler.Layout):
 
     def _counted(self, first: int, step: int, count: int) -> Tensor:
         """The numbers are made on the device, since a copy from the host would wait."""
-        step = step if count > 1 else 1
+        step = step if count > 1 else 1  # A step that is never taken may be of any size.
         end = first + (count - 1) * step + (1 if step > 0 else -1)
         return torch.arange(first, end, step, out=self.input.new_empty(count, dtype=precision(self.input)))
 

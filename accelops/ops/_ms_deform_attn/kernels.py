@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from accelops.extend import Tensors
@@ -20,7 +19,7 @@ class _Pyramid(_sampler.Layout):
     """The host may not know the levels' sizes, so no level has a border. A corner outside reads the table's row 0."""
 
     border = 1, 0
-    cost = 44
+    cost = 44  # A tap has four each of rows, weights and dot products, and the CPU sorts all four rows.
 
     def __init__(self, value: Tensor, shapes: Tensor | None, options: Options) -> None:
         self.value = value
@@ -34,8 +33,8 @@ class _Pyramid(_sampler.Layout):
         torch.mul(pairs.to(positions.dtype), sizes, out=positions)
         positions.sub_(0.5).nan_to_num_(_sampler.FAR)
         # Whatever is at -1 or before it moves beyond the other end, where one test finds it.
-        wholes, weights = _sampler.neighbours(F.threshold_(positions, -1, _sampler.FAR))
-        outside = F.threshold_(wholes, -1, _sampler.FAR) >= sizes
+        wholes, weights = _sampler.neighbours(torch.threshold_(positions, -1, _sampler.FAR))
+        outside = torch.threshold_(wholes, -1, _sampler.FAR) >= sizes
         indices = wholes.to(numbers.dtype)
         xs, ys = indices.unbind(1)
         first_rows = numbers[:, None, :, 1:2] + levels[2]
