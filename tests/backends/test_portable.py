@@ -1,8 +1,9 @@
 """What is particular to the portable kernels: chunks, few calls, and no waiting for the host."""
 
 import sys
-from functools import partial
+from functools import lru_cache, partial
 from itertools import product
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from accelops._core.execution import execute
 from accelops.extend import _chunks, chunks
 from accelops.ops._correlation.cases import case as correlation_case
 from accelops.testing._parity import dtype_name
+from accelops.testing._sample import draw
 
 sys.path.append(str(ROOT))
 from ci import npu_views
@@ -39,7 +41,7 @@ def bound_chunks(monkeypatch, bound):
 
 
 @pytest.mark.parametrize("name", [name for name in WITH_KERNELS if name not in CONVOLUTIONS])
-@pytest.mark.parametrize("bound", [30_000, 300_000])
+@pytest.mark.parametrize("bound", [pytest.param(30_000, marks=pytest.mark.slow), 300_000])
 def test_any_chunking_gives_the_exact_result(backend, name, monkeypatch, bound):
     bound_chunks(monkeypatch, bound)
     operator = OPERATORS[name]
@@ -89,10 +91,16 @@ def test_pieces_are_neither_tiny_nor_huge(backend):
         chunks(torch.ones(1), sizes=(100,), units=(1,), cost=100, pieces=0)
 
 
+@lru_cache(maxsize=1)
+def one_sample(operator, row):
+    return draw(operator, row.replace(extent=row.extent._replace(batch=1), exact=True), torch.float32, 0)
+
+
 def repeated(operator, row, dtype, device, copies=1):
     """The row's batch as copies of one sample, since drawing all of it would take longer than the calls."""
-    one = row.replace(extent=row.extent._replace(batch=1), exact=True)
-    return Bench(operator, row, dtype, torch.device(device), seed=0).sample(one, copies=row.extent.batch * copies)
+    one = one_sample(operator, row).map(lambda tensor: tensor.to(device, dtype))
+    with mock.patch("accelops._benchmark.rows.draw", return_value=one):
+        return Bench(operator, row, dtype, torch.device(device), seed=0).sample(row, copies=row.extent.batch * copies)
 
 
 def passes(drawn):
