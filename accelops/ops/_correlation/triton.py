@@ -112,7 +112,7 @@ def _volume(
             plane = sample * channels + channel
             own = tl.load(input1 + plane * pixels + pixel, mask=present & (pixel < pixels), other=0.0).to(SUM)
             planes = input2 + plane * (pixels + margin)
-            if ASCEND:
+            if ASCEND:  # Each tap is loaded in turn, and added to its own slot of the sums.
                 for turn in range(tl.minimum(TAPS, taps - first_tap)):
                     first = first_pixel + _shift(first_tap + turn, width, patch_h, patch_w, step_h, step_w)
                     products = own * _run(planes, first, present, pixels, margin, PIXELS, ASCEND)
@@ -159,20 +159,20 @@ def _gradient(
         channel = task % groups * CHANNELS + tl.arange(0, CHANNELS)[None, :, None]
         present = channel < channels
         plane = sample * channels + channel
-        planes = other + (plane if ASCEND else tl.where(present, plane, 0)) * pitch  # A GPU then needs no mask.
+        planes = other + (plane if ASCEND else tl.where(present, plane, 0)) * pitch  # A GPU then masks no channel.
         column = _columns(first_pixel, width, PIXELS)[None, None, :]
         total = tl.full((1, CHANNELS, PIXELS), 0, SUM)
         for first_q in range(0, patch_w, TAPS):
             q = first_q + (tl.arange(0, TAPS)[:, None, None] if TAPS > 1 else 0)
+            wanted = present if ASCEND else q < patch_w
             dx = (q - centre_w) * step_w
+            # A column of the patch drops the same pixels, so its taps are summed first.
             part = tl.full((TAPS, CHANNELS, PIXELS), 0, SUM)
             for p in range(patch_h):
                 shift = (p - centre_h) * step_h * width + dx
                 weights = grad + ((sample * patch_h + p) * patch_w + q) * pitch
                 weight = _run(weights, first_pixel + shift * mirrored, q < patch_w, pixels, margin, PIXELS, ASCEND)
-                value = _run(
-                    planes, first_pixel + shift, present if ASCEND else q < patch_w, pixels, margin, PIXELS, ASCEND
-                )
+                value = _run(planes, first_pixel + shift, wanted, pixels, margin, PIXELS, ASCEND)
                 part += weight.to(SUM) * value
             part = tl.where((column >= -dx) & (column < width - dx), part, 0.0)
             total += tl.sum(part, 0, keep_dims=True) if TAPS > 1 else part

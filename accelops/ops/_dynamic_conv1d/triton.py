@@ -20,7 +20,7 @@ from . import Options, op
 
 # Taps, steps, heads and depth. Ascend copies many heads at once; a GPU's cache keeps one head's steps for the next tap.
 _SUMS = _triton_bands.Tiles(ascend=(1, 8, 16, 64), gpu=(1, 32, 1, 64))
-_DOTS = _triton_bands.Tiles(ascend=(1, 8, 16, 64), gpu=(4, 16, 1, 64))
+_DOTS = _triton_bands.Tiles(ascend=(1, 4, 16, 64), gpu=(4, 8, 1, 64))
 
 # These may change from call to call. The depth is specialised, so that a GPU can load whole vectors.
 _SIZES = ["first_task", "task_count", "steps", "sources", "heads", "taps", "shift", "step_stride", "tap_stride"]
@@ -114,12 +114,11 @@ def _dots(
     STEPS: tl.constexpr,
     HEADS: tl.constexpr,
     DEPTH: tl.constexpr,
-    DEEP: tl.constexpr,
     PROGRAMS: tl.constexpr,
     ASCEND: tl.constexpr,
     SUM: tl.constexpr,
 ) -> None:
-    """The weight's gradient. All taps share one load of `grad`, unless a head is too `DEEP` for a tile."""
+    """The weight's gradient. All taps share one tile of `grad`, and read what a deeper head has beyond it anew."""
     runs = (steps + (STEPS - 1)) // STEPS
     channel = tl.arange(0, DEPTH)[None, None, None, :]
     start = first_task + tl.program_id(0)
@@ -127,18 +126,14 @@ def _dots(
         step = task % runs * STEPS + tl.arange(0, STEPS)[None, :, None]
         head = task // runs * HEADS + tl.arange(0, HEADS)[None, None, :]
         present = head < heads
-        if not DEEP:
-            own = _features(grad, step, head, channel, present, steps, heads, depth).to(SUM)
+        own = _features(grad, step, head, channel, present, steps, heads, depth).to(SUM)
         for first_tap in range(0, taps, TAPS):
             tap = first_tap + tl.arange(0, TAPS)[:, None, None]
             source = step + (shift + tap)
-            if DEEP:
-                products = tl.full((TAPS, STEPS, HEADS, DEPTH), 0, SUM)
-                for first in range(0, depth, DEPTH):
-                    part = _features(grad, step, head, first + channel, present, steps, heads, depth).to(SUM)
-                    products += part * _features(values, source, head, first + channel, present, sources, heads, depth)
-            else:
-                products = own * _features(values, source, head, channel, present, sources, heads, depth)
+            products = own * _features(values, source, head, channel, present, sources, heads, depth)
+            for first in range(DEPTH, depth, DEPTH):
+                more = _features(grad, step, head, first + channel, present, steps, heads, depth).to(SUM)
+                products += more * _features(values, source, head, first + channel, present, sources, heads, depth)
             targets = out + (tap * tap_stride + step * step_stride + head * head_stride)
             _triton.store(targets, tl.sum(products, 3), present & (step < steps) & (tap < taps))
 
@@ -214,7 +209,6 @@ def _weight_gradient(grad: Tensor, input: Tensor, options: Options, out: Tensor)
         grad=grad,
         values=input.contiguous(),
         out=by_head,
-        DEEP=sizes["depth"] > sizes["DEPTH"],
         **sizes,
     )
     if dots is not out:
