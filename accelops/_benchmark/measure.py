@@ -7,6 +7,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 
 import torch
@@ -100,13 +101,15 @@ def _only_calls_others(event_name: str) -> bool:
     name = event_name.removeprefix("aten::")
     if name == event_name or name.startswith(_FREE):
         return True
-    overloads = torch._C._jit_get_schemas_for_operator(event_name)
     packet = getattr(torch.ops.aten, name)
-    if getattr(packet, packet.overloads()[0]).is_view:
+    overloads = [getattr(packet, each) for each in packet.overloads()]
+    if overloads[0].is_view:
         return True
-    names = [f"{event_name}.{each.overload_name}".rstrip(".") for each in overloads]
-    kernels = filter(torch._C._dispatch_has_kernel, names)
-    return all(torch._C._dispatch_has_kernel_for_dispatch_key(each, "CompositeImplicitAutograd") for each in kernels)
+    for overload in overloads:
+        with suppress(RuntimeError):  # Some overloads exist only in TorchScript.
+            if not overload.has_kernel_for_dispatch_key("CompositeImplicitAutograd"):
+                return False
+    return True
 
 
 def machine_limits(device: torch.device) -> dict[str, float]:

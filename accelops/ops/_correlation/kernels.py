@@ -111,7 +111,7 @@ class _Strips:
 
     def _split(self, maps: Tensor, width: int) -> Tensor:
         """(N, ..., H, W) as (N, phase, phase, strip, row, column, ...), in strips of this width."""
-        lattices = maps.unflatten(-1, (-1, self.x.step)).unflatten(-3, (-1, self.y.step))
+        lattices = torch.unflatten(maps.unflatten(-1, (-1, self.x.step)), -3, (-1, self.y.step))
         return lattices.unfold(-2, width, self.x.tile).movedim((-4, -2, -3, -5, -1), (1, 2, 3, 4, 5))
 
     def joined(self, strips: Tensor, samples: range) -> Tensor:
