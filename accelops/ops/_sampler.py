@@ -125,12 +125,14 @@ def _boxes(layout: Layout, maps: Tensor, mask: Tensor) -> Iterator[tuple[Box, li
     depth = maps.shape[-1]
     of_slot = taps * layout.cost + depth
     of_map = math.prod(pixels) * of_slot + 2 * math.prod(layout.shape(maps)[2:]) * depth
-    for spans in chunks(maps, (batch, groups), (1, 1), cost=of_map, pieces=1):
-        samples, some_groups = _slices(spans)
-        parts = chunks(maps, pixels, [1] * len(pixels), cost=math.prod(map(len, spans)) * of_slot, pieces=1)
+    for samples, some_groups in _cut(maps, (batch, groups), cost=of_map):
+        count = (samples.stop - samples.start) * (some_groups.stop - some_groups.start)
         whole = samples, *[slice(None)] * len(pixels), some_groups
-        yield whole, [(samples, *_slices(part), some_groups) for part in parts]
+        yield whole, [(samples, *part, some_groups) for part in _cut(maps, pixels, cost=count * of_slot)]
 
 
-def _slices(spans: Sequence[range]) -> Box:
-    return tuple(slice(span.start, span.stop) for span in spans)
+def _cut(like: Tensor, sizes: Sequence[int], cost: int) -> Iterator[Box]:
+    """An accelerator cuts only the first axis, since an Ascend would write any other box on its slow AI CPU."""
+    units = [1] * len(sizes) if like.is_cpu else [1, *sizes[1:]]
+    for spans in chunks(like, sizes, units, cost * math.prod(units), pieces=1):
+        yield tuple(slice(span.start, span.stop) for span in spans)
