@@ -13,7 +13,7 @@ from .. import _vendor
 from . import op
 
 # The most chunks that keep a call within 40 launches forward and 60 backward.
-_PIECES_FORWARD, _PIECES_BACKWARD = 12, 9
+_PIECES_FORWARD, _PIECES_BACKWARD, _PIECES_FOR_BIAS = 12, 9, 6
 
 
 def _leaves_our_lanes_empty(plan: Plan) -> bool:
@@ -68,7 +68,9 @@ def _in_float32(plan: Plan, inputs: Sequence[Any]) -> Tensors:
     outputs: Sequence[Any] = plan.allocate()
     totals = [None if each is None else torch.zeros_like(each, dtype=plan.precision) for each in outputs[1:]]
     cost = 2 * sum(each.shape[1:].numel() for each in (*maps, outputs[0]) if each is not None)
-    pieces = _PIECES_BACKWARD if plan.backward else _PIECES_FORWARD
+    pieces = _PIECES_FORWARD
+    if plan.backward:
+        pieces = _PIECES_FOR_BIAS if plan.needs[2] else _PIECES_BACKWARD
     for (samples,) in chunks(weight, (len(maps[0]),), (1,), cost, pieces=pieces):
         some = slice(samples.start, samples.stop)
         operands = [*converted([each[some] for each in maps], plan.precision), *parameters]
