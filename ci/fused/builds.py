@@ -27,8 +27,11 @@ class Builds:
     def __post_init__(self) -> None:
         self.built: dict[str, Figures] = {}
 
-    def check(self, operator: Operator[object], row: Case, dtypes: Sequence[torch.dtype]) -> Iterator[str]:
-        """Print a line for each new kernel, and yield the faults."""
+    def check(self, operator: Operator[object], cases: Sequence[Case], dtypes: Sequence[torch.dtype]) -> Iterator[str]:
+        for row in cases:
+            yield from self._check_row(operator, row, dtypes)
+
+    def _check_row(self, operator: Operator[object], row: Case, dtypes: Sequence[torch.dtype]) -> Iterator[str]:
         for variant, sample in launches.samples(operator, row, dtypes):
             for name, recorded in launches.passes(sample, self.target):
                 title = f"{operator.name}/{row.name} {variant} {name}"
@@ -38,6 +41,7 @@ class Builds:
                     yield from (f"{title}: {launch.kernel.__name__} {fault}" for fault in self._build(launch, title))
 
     def _build(self, launch: launches.Launch, title: str) -> Iterator[str]:
+        """A kernel that several launches share is reported once."""
         try:
             kernel = launch.compiled()
         except Exception as error:  # The other kernels still have something to say.

@@ -1,4 +1,4 @@
-// The memory of a kernel that runs as linalg on the CPU. linalg.py puts a call of `reach` before each load and store.
+// The memory of a kernel that runs as linalg on the CPU. lowering.py puts a call of `reach` before each load and store.
 //
 // The kernel never sees a tensor's real address. It gets one whose top bits are the tensor's number, so that an access
 // is judged against the tensor that it was meant for, to the byte, however far it strays.

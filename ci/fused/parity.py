@@ -1,5 +1,6 @@
 """The parity suite's cases, with each launch compiled for Ascend and its linalg run on the CPU."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,15 +17,14 @@ from .linalg import Processor
 
 class Parity:
     def __init__(self, folder: Path) -> None:
-        ascend.prepare()
         self.processor = Processor(folder)
         self.outcomes: Counter[str] = Counter()
         self.launched: Counter[str] = Counter()
 
-    def check(self, operator: Operator[object], case: Case, dtypes: Sequence[torch.dtype]) -> Iterator[str]:
-        """Print a line for each dtype, and yield the faults."""
+    def check(self, operator: Operator[object], cases: Sequence[Case], dtypes: Sequence[torch.dtype]) -> Iterator[str]:
         backend = launches.KernelsAlone()
-        for dtype in dtypes:
+        earlier = self.launched.total()
+        for case, dtype in itertools.product(cases, dtypes):
             with launches.diverted(ascend.TARGET, self._run):
                 result, _ = Trial(operator, case, dtype, seed=0).run(backend, backend.device)
             declined = f"{backend.name}:{launches.DECLINED}" in result.kernels
@@ -34,6 +34,8 @@ class Parity:
             print(f"{title}: {outcome}", flush=True)
             if result.status in ("mismatch", "error"):
                 yield f"{title}: {result.message}"
+        if self.launched.total() == earlier:
+            yield f"{operator.name}/* launches no kernel in these cases"
 
     def _run(self, launch: launches.Launch) -> None:
         if launch.programs > ascend.MOST_PROGRAMS:
@@ -42,8 +44,8 @@ class Parity:
             kernel = launch.compiled()
         except Exception as error:
             raise RuntimeError(f"{launch.kernel.__name__} does not compile: {explained(error)}") from None
-        self.processor.run(launch, kernel)
         self.launched[launch.kernel.__name__] += 1
+        self.processor.run(launch, kernel)
 
     def summary(self) -> str:
         outcomes = ", ".join(f"{count} {outcome}" for outcome, count in self.outcomes.items())

@@ -6,6 +6,7 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from importlib import import_module
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from triton.runtime.interpreter import interpreter_builder
@@ -17,6 +18,13 @@ from accelops.extend._operator import OPERATORS
 from .builds import Builds
 
 
+class Checker(Protocol):
+    def check(self, operator: Operator[object], cases: Sequence[Case], dtypes: Sequence[torch.dtype]) -> Iterator[str]:
+        """Print what is checked, and yield the faults."""
+
+    def summary(self) -> str: ...
+
+
 def run(step: str, args: argparse.Namespace) -> Iterator[str]:
     for module in args.load:
         import_module(module)
@@ -26,18 +34,17 @@ def run(step: str, args: argparse.Namespace) -> Iterator[str]:
     if step == "interpreter":
         yield from _interpret(operators, args, folder)
         return
-    if step == "linalg":
-        checker = import_module(".parity", __package__).Parity(folder)
-        jobs = [(operator, case) for operator in operators for case in _cases(operator, args.case)]
-    else:
-        checker = _builds(step, folder)
-        jobs = [(op, row) for op in operators for row in _selected(op, op.suite.rows, "--row", args.row)]
     on_ascend = step in ("hivm", "linalg")
     dtypes = [dtype for dtype in _selection.dtypes(args.dtype) if not (on_ascend and dtype == torch.float64)]
     if not dtypes:
         raise SystemExit(f"an NPU has no float64; add another --dtype, or leave out step {step}")
-    for operator, case in jobs:
-        yield from checker.check(operator, case, dtypes)
+    if step == "linalg":
+        chosen = [_cases(operator, args.case) for operator in operators]
+    else:
+        chosen = [_selected(operator, operator.suite.rows, "--row", args.row) for operator in operators]
+    checker = _checker(step, folder)
+    for operator, cases in zip(operators, chosen, strict=True):
+        yield from checker.check(operator, cases, dtypes)
     print(f"== {step}: {checker.summary()}")
 
 
@@ -51,16 +58,19 @@ def _interpret(operators: Sequence[Operator[object]], args: argparse.Namespace, 
             yield f"{operator.name} fails `accelops verify`"
 
 
-def _builds(step: str, folder: Path) -> Builds:
+def _checker(step: str, folder: Path) -> Checker:
     """Each target's module imports only beside its own Triton."""
-    if step == "hivm":
-        from . import ascend
+    if step in ("sm_90", "gfx942"):
+        from . import gpus
 
-        ascend.prepare()
-        return Builds(ascend.TARGET, ascend.figures, ascend.faults, folder, kept=["ttadapter", "npubin"])
-    from . import gpus
+        assembly = "ptx" if step == "sm_90" else "amdgcn"
+        return Builds(gpus.TARGETS[step], gpus.figures, gpus.faults, folder, kept=[assembly])
+    from . import ascend, parity
 
-    return Builds(gpus.TARGETS[step], gpus.figures, gpus.faults, folder, kept=["ptx" if step == "sm_90" else "amdgcn"])
+    ascend.prepare()
+    if step == "linalg":
+        return parity.Parity(folder)
+    return Builds(ascend.TARGET, ascend.figures, ascend.faults, folder, kept=["ttadapter", "npubin"])
 
 
 def _operators(patterns: Sequence[str]) -> list[Operator[object]]:

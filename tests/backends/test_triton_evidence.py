@@ -54,6 +54,7 @@ def test_the_linalg_shows_dropped_masks_stray_accesses_and_wrong_numbers(check):
         "long_store": f"program 2 of pick writes element {37 * 32} of `out`",
         "crossed_bounds": "program 2 of pick takes a slice that is not in its tile",
         "late_start": "program 0 of pick masks the first 48 bytes of a row",
+        "declined": "launches no kernel",
         "unzeroed_tail": "grad_table[0, ",
         "half_precision": "times its tolerance",
     }

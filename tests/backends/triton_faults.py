@@ -59,7 +59,7 @@ def plant(fault, forward_rows=16, backward_rows=16, when=None):
     def forward(table, index, out):
         launch(pick, triton.cdiv(len(index), forward_rows), forward_rows, index, table=table.contiguous(), out=out)
 
-    @op.kernel("triton", backward=True)
+    @op.kernel("triton", backward=True, when=when)
     def backward(grad, table, index):
         sums = table.new_zeros(table.shape, dtype=torch.float32)
         launch(add_back, 1, backward_rows, index, grad=grad.contiguous(), sums=sums)
