@@ -230,8 +230,7 @@ def _install() -> tuple[Any, ...]:
     sys.modules["torch_npu"] = module = _torch_npu()
     _setup_privateuseone_for_python_backend("npu", module.npu)
     factories = torch.library.Library("aten", "IMPL", "PrivateUse1")
-    ranges = aten.arange.default, aten.arange.start, aten.arange.start_step
-    for op in aten.empty.memory_format, aten.empty_strided.default, *ranges:
+    for op in aten.empty.memory_format, aten.empty_strided.default, aten.arange.default, aten.arange.start:
         factories.impl(op, partial(dispatch, op))
     factories.impl("_copy_from", lambda source, target, wait=False: dispatch(aten.copy_.default, target, source))
     (autocast := torch.library.Library("_", "IMPL", "AutocastPrivateUse1")).fallback(torch.library.fallthrough_kernel)

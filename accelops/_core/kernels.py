@@ -1,16 +1,34 @@
 """Making a function with the definition's arguments into a kernel."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 
 import torch
 
 from .protocol import Backend, Plan
 from .signature import Call, Tensors, parameter_names
 
+short_of_memory = ContextVar("accelops_short_of_memory", default=False)  # `chunks` then keeps to its usual bound.
+
 
 def run_function(
     function: Callable[..., object], plan: Plan, inputs: Tensors, backend: Backend | None
 ) -> tuple[Tensors, str]:
+    """A kernel that runs out of memory gets a second try, in small chunks."""
+    try:
+        return _run(function, plan, inputs), plan.kernel
+    except RuntimeError as error:
+        # MPS and older versions of torch-npu do not raise torch's own class.
+        if not (isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)):
+            raise
+    token = short_of_memory.set(True)  # Only now that the error is gone are the first try's temporaries free.
+    try:
+        return _run(function, plan, inputs), plan.kernel
+    finally:
+        short_of_memory.reset(token)
+
+
+def _run(function: Callable[..., object], plan: Plan, inputs: Tensors) -> Tensors:
     """A function with a parameter `out` fills the outputs that it is given there. Any other returns its own."""
     operator = plan.operator
     signature = operator.signature
@@ -29,4 +47,4 @@ def run_function(
             results = [] if fills else operator.checked_results(returned)
         if plan.backward and not (fills or results):
             raise TypeError(f"the kernel of {plan.kernel} returned None; return the gradients, or fill `out`")
-        return outputs if fills else plan.settled(results, inputs), plan.kernel
+        return outputs if fills else plan.settled(results, inputs)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._core import audit
 from .._core.definition import sum_dtype
+from .._core.kernels import short_of_memory
 
 CPU_BYTES = 24 << 20  # This much stays in the last cache.
 ACCELERATOR_BYTES = 256 << 20  # This much makes each launch worth its cost.
@@ -24,7 +25,8 @@ def chunks(
 
     A box needs at most 24 MiB on the CPU and 256 MiB on an accelerator, unless one unit needs more. A kernel that must
     make few calls gives `pieces` instead. It gets at most that many boxes, as long as each needs no more than 512 MiB
-    on the CPU and 12 GiB on an accelerator. A small call gets fewer.
+    on the CPU and 12 GiB on an accelerator. A small call gets fewer. If the device then runs out of memory, the kernel
+    is called once more, and `pieces` is ignored.
 
     >>> list(chunks(torch.ones(1), sizes=(4, 6), units=(1, 1), cost=2**19))
     [(range(0, 2), range(0, 6)), (range(2, 4), range(0, 6))]
@@ -35,7 +37,7 @@ def chunks(
     if record is not None:
         record.chunked = True
     counts = [ceil_div(size, unit) for size, unit in zip(sizes, units, strict=True)]
-    room = _room(like, counts, cost, pieces)
+    room = _room(like, counts, cost, None if short_of_memory.get() else pieces)
     axes: list[list[range]] = []
     for size, unit, count in zip(reversed(sizes), reversed(units), reversed(counts), strict=True):
         most = min(room, ceil_div(count, 2)) if record is not None and record.halving else room

@@ -44,7 +44,7 @@ class Portable(Backend):
         if (kernel := portable_kernel(plan)) is not None:
             outputs, name = kernel(plan, inputs, self)
             lowered = plan.precision == torch.float32 and self.rounds_products(plan.device)
-            return outputs, "vendor_" * lowered + name
+            return outputs, f"vendor_{name.removeprefix('vendor_')}" if lowered else name
         assert plan.operator.vendor is not None
         with torch.no_grad(), plan.without_autocast():
             return self.convolve(plan.operator.vendor, plan, inputs), f"vendor_{plan.kernel}"

@@ -165,14 +165,14 @@ def test_a_kernel_that_fails_at_a_later_shape_gives_way_too(paths, double, lenie
 
 
 def test_a_lack_of_memory_is_not_the_kernels_fault(paths, double):
-    errors = [torch.OutOfMemoryError("full")]
+    errors = [torch.OutOfMemoryError("full")] * 2
 
-    def once(result):
+    def at_first(result):
         if errors:
             raise errors.pop()
         return result
 
-    add_kernel(double, "first", once)
+    add_kernel(double, "first", at_first)
     with pytest.raises(torch.OutOfMemoryError):
         double(X)
     assert ran(lambda: double(X)) == ["paths:first/tests::double"]

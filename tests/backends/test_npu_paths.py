@@ -42,7 +42,7 @@ def paths(backend, case, dtype=torch.float32):
     """Those of the forward and the backward pass of a case, which must agree with the CPU."""
     result, _ = Trial(ATTENTION, case, dtype, 0).run(backend, backend.device)
     assert result.status == "pass", f"{case.name}: {result.message}"
-    return [kernel.removeprefix("npu:").partition("/")[0] for kernel in result.kernels[:2]]
+    return [kernel.partition(":")[2].partition("/")[0] for kernel in result.kernels[:2]]
 
 
 @on_an_npu
@@ -144,6 +144,30 @@ def test_the_advice_fits_the_chip_and_the_operator(mock_npu, monkeypatch, chip, 
     assert backend.advice(OPERATORS["dcnv3"]) == advice[-1:]
     assert backend.advice(OPERATORS["depthwise_conv2d"]) == []
     assert isinstance(triton.choose(), triton.OnNpu)
+
+
+@on_an_npu
+@needs("TRITON_INTERPRET", "npu-mock")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", ["correlation", "dcnv3", "dcnv4", "dynamic_conv1d", "ms_deform_attn"])
+def test_an_npu_can_run_the_calls_around_the_triton_kernels(mock_npu, name, dtype):
+    operator, backend = OPERATORS[name], started(npu.Npu)
+    result, _ = Trial(operator, operator.suite.declared[0].replace(layout="sliced"), dtype, 0).run(
+        backend, backend.device
+    )
+    assert result.status == "pass", result.message
+    assert result.kernels == [f"npu:triton/{name}", f"npu:triton/{name}_backward"]
+
+
+@on_an_npu
+@needs("TRITON_INTERPRET", "npu-mock")
+def test_with_triton_it_takes_what_the_vendor_does_not(vendor):
+    backend, within = started(npu.Npu), case("within", (1, 3, 8, 8), LEVELS)
+    assert paths(backend, within) == ["vendor_mx_driving"] * 2
+    assert paths(backend, case("more heads", (1, 3, 9, 8), LEVELS)) == ["triton"] * 2
+    assert paths(backend, case("odd depth", (1, 3, 9, 5), LEVELS)) == ["portable"] * 2
+    assert paths(backend, within.replace(deterministic=True)) == ["vendor_mx_driving", "portable"]
+    assert paths(started(triton.OnNpu), within) == ["triton"] * 2
 
 
 REAL = """

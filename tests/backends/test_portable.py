@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from samples import OPERATORS, ROOT, SMALL_CASES, assert_agrees, results, sample
+from samples import OPERATORS, ROOT, SMALL_CASES, assert_agrees, named, results, sample
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -38,6 +38,22 @@ EACH_PRECISION = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16
 def bound_chunks(monkeypatch, bound):
     monkeypatch.setattr(_chunks, "CPU_BYTES", bound)
     monkeypatch.setattr(_chunks, "CPU_PIECE_BYTES", (bound, bound))
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError("full"), RuntimeError("MPS backend out of memory")], ids=repr)
+def test_a_call_that_runs_out_of_memory_is_made_again_in_small_chunks(backend, monkeypatch, error):
+    operator, bags, refused = OPERATORS["dcnv3"], torch.nn.functional.embedding_bag, []
+
+    def within_memory(rows, *args, **kwargs):
+        if rows.numel() > 2000:
+            refused.append(rows.numel())
+            raise error
+        return bags(rows, *args, **kwargs)
+
+    monkeypatch.setattr(_chunks, "CPU_BYTES", 30_000)
+    monkeypatch.setattr(torch.nn.functional, "embedding_bag", within_memory)
+    assert_agrees(backend, operator, named(operator, "plain-exact"), torch.float32)
+    assert refused
 
 
 @pytest.mark.parametrize("name", [name for name in WITH_KERNELS if name not in CONVOLUTIONS])

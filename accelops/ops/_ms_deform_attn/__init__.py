@@ -129,12 +129,7 @@ def fit(shapes: Tensor, pixels: int) -> Tensor:
     return ((shapes > 0) & (shapes <= _sampling.MAX_SIDE)).all() & ((shapes[:, 0] * shapes[:, 1]).sum() == pixels)
 
 
-def filled_sizes(options: Options, device: torch.device) -> Tensor:
-    """The known sizes as `(L, 2)`. They are filled in, since a copy from the host would wait for the device."""
-    return torch.cat([torch.full((1,), side, device=device) for side in options.spatial_shapes]).view(-1, 2)
-
-
-def per_tap(shapes: Tensor, pixels: int, options: Options, unchecked: bool) -> tuple[Sequence[Tensor], Tensor | None]:
+def _per_tap(shapes: Tensor, pixels: int, options: Options, unchecked: bool) -> tuple[Sequence[Tensor], Tensor | None]:
     """Each tap's level as its height, width and first pixel; and whether sizes that are `unchecked` are the value's."""
     fits = None
     if unchecked:
@@ -150,7 +145,7 @@ def _sampled(
 ) -> tuple[_sampling.Sampling, Tensor | None]:
     """The pyramid is a map of one row."""
     sizes = torch.tensor(options.levels(), device=value.device) if shapes is None else shapes
-    (*sides, starts), fits = per_tap(sizes, value.shape[1], options, unchecked=shapes is not None)
+    (*sides, starts), fits = _per_tap(sizes, value.shape[1], options, unchecked=shapes is not None)
     value, locations, weights = (spoiled(each, fits)[:, None] for each in (value, locations, weights))
     axes = []
     for axis, side in enumerate(sides):

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from accelops.extend import Plan, Tensors
 
-from . import Options, filled_sizes, fit, op, spoiled
+from . import Options, fit, op, spoiled
 
 _DEPTH_UNIT, _MOST_DEPTH, _MOST_HEADS, _MOST_POINTS = 8, 256, 8, 64
 _MOST_ELEMENTS = 2**31 - 1
@@ -71,8 +71,9 @@ def _arguments(
     value: Tensor, locations: Tensor, weights: Tensor, shapes: Tensor | None, options: Options
 ) -> tuple[_Arguments, Tensor | None]:
     """With whether a tensor's sizes are the value's. If they are not, each level is the value's first pixel."""
-    if shapes is None:
-        sizes, fits = filled_sizes(options, value.device), None
+    if shapes is None:  # They are filled in, since a copy from the host would wait.
+        fits = None
+        sizes = torch.cat([torch.full((1,), side, device=value.device) for side in options.spatial_shapes]).view(-1, 2)
     else:
         fits = fit(shapes, value.shape[1])
         sizes = shapes.where(fits, 1)
