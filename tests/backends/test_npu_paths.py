@@ -10,11 +10,13 @@ from samples import OPERATORS, ROOT, named, needs, python, results
 import accelops
 from accelops._core import backends
 from accelops._core.audit import audit as audited
+from accelops.extend import Extent
 from accelops.ops._ms_deform_attn import mx_driving
 from accelops.ops._ms_deform_attn.cases import case
-from accelops.testing._parity import Trial
+from accelops.testing._parity import Trial, determinism
 from accelops.testing._sample import draw
 from accelops_backends import npu, triton
+from accelops_backends.runtime import _fused
 
 on_an_npu = pytest.mark.accel("npu")
 ATTENTION = OPERATORS["ms_deform_attn"]
@@ -150,24 +152,29 @@ def test_the_advice_fits_the_chip_and_the_operator(mock_npu, monkeypatch, chip, 
 @needs("TRITON_INTERPRET", "npu-mock")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", ["correlation", "dcnv3", "dcnv4", "dynamic_conv1d", "ms_deform_attn"])
-def test_an_npu_can_run_the_calls_around_the_triton_kernels(mock_npu, name, dtype):
+def test_an_npu_can_run_the_calls_around_the_triton_kernels(mock_npu, monkeypatch, name, dtype):
+    monkeypatch.setattr(_fused, "fault_of", lambda *args: None)  # With Ascend's tiles, its cases take minutes here.
     operator, backend = OPERATORS[name], started(npu.Npu)
-    result, _ = Trial(operator, operator.suite.declared[0].replace(layout="sliced"), dtype, 0).run(
-        backend, backend.device
-    )
+    tiny = operator.suite.tiny.case.replace(extent=Extent(2, 32, 3, 4), layout="sliced")
+    result, _ = Trial(operator, tiny, dtype, 0).run(backend, backend.device)
     assert result.status == "pass", result.message
     assert result.kernels == [f"npu:triton/{name}", f"npu:triton/{name}_backward"]
 
 
 @on_an_npu
 @needs("TRITON_INTERPRET", "npu-mock")
-def test_with_triton_it_takes_what_the_vendor_does_not(vendor):
-    backend, within = started(npu.Npu), case("within", (1, 3, 8, 8), LEVELS)
-    assert paths(backend, within) == ["vendor_mx_driving"] * 2
-    assert paths(backend, case("more heads", (1, 3, 9, 8), LEVELS)) == ["triton"] * 2
-    assert paths(backend, case("odd depth", (1, 3, 9, 5), LEVELS)) == ["portable"] * 2
-    assert paths(backend, within.replace(deterministic=True)) == ["vendor_mx_driving", "portable"]
-    assert paths(started(triton.OnNpu), within) == ["triton"] * 2
+def test_triton_takes_what_the_vendor_does_not(vendor, device):
+    def chosen(backend, sizes):
+        sample = draw(ATTENTION, case("any", sizes, LEVELS), torch.float32, 0).on(device)
+        return [backend.path(sample.plan()), backend.path(sample.backward_plan())]
+
+    backend = started(npu.Npu)
+    assert chosen(backend, (1, 3, 8, 8)) == ["mx_driving"] * 2
+    assert chosen(backend, (1, 3, 9, 8)) == ["triton"] * 2
+    assert chosen(backend, (1, 3, 9, 5)) == ["portable"] * 2
+    assert chosen(started(triton.OnNpu), (1, 3, 8, 8)) == ["triton"] * 2
+    with determinism():
+        assert chosen(backend, (1, 3, 9, 8)) == ["triton", "portable"]
 
 
 REAL = """

@@ -27,7 +27,7 @@ def sampler():
 def fused(monkeypatch):
     """This backend has no check at first use, whose launches would pass for the test's own."""
     monkeypatch.syspath_prepend(ROOT)
-    return import_module("ci.fused.launches").Fused()
+    return import_module("ci.fused.launches").KernelsAlone()
 
 
 @pytest.fixture
