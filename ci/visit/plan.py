@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from itertools import product
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -56,13 +57,14 @@ class Plan:
             Step(14, list(self._bench("bench", "--no-compile", "--choices")), alone=True),
             Step(2, list(self._tests())),
             Step(0 if emulated else 3, list(self._large())),
+            Step(0, [] if emulated else list(self._triton()), alone=True),
             Step(0, list(self._bench("other-layout", "--no-compile", "--layout", "other")), alone=True),
             Step(0, [] if emulated else [self._whole_steps(), *self._bench("compiled")], alone=True),
         ]
 
-    def _accelops(self, name: str, command: str, *arguments: str) -> Job:
+    def _accelops(self, name: str, command: str, *arguments: str, backend: str | None = None) -> Job:
         report = str(self.work / f"{name}.json")
-        return Job(name, [*ACCELOPS, command, "--backend", self.backend, *arguments, "--json", report])
+        return Job(name, [*ACCELOPS, command, "--backend", backend or self.backend, *arguments, "--json", report])
 
     def _verdict(self) -> Iterator[Job]:
         for op in self.suites:
@@ -91,6 +93,22 @@ class Plan:
             uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
             for op in _WITH_KERNELS:
                 yield Job(f"{tool}-{op}", [*command, "--op", op, "--dtype", "float16", "float32"], uncached)
+
+    def _triton(self) -> Iterator[Job]:
+        """The Triton kernels' verdict, and their times beside those of the portable kernels that they come before."""
+        from accelops._core.backends import UNAVAILABLE
+
+        if "triton" in UNAVAILABLE:
+            yield Job("triton", [], status="SKIPPED", note=UNAVAILABLE["triton"])
+            return
+        fused = [op for op, suite in self.suites.items() if suite.operator.declares("triton")]
+        for op in fused:
+            selection = "--op", op, "--dtype", "float32", "bfloat16", "--case", "*-exact"
+            yield self._accelops(f"triton-verdict-{op}", "verify", *selection, backend="triton")
+        device = "npu" if self.backend == "npu" else "cuda"
+        for op, backend in product(fused, ["triton", "portable"]):
+            selection = "--op", op, "--device", device, "--dtype", "float16", "--no-compile"
+            yield self._accelops(f"{backend}-bench-{op}", "bench", *selection, backend=backend)
 
     def _bench(self, kind: str, *options: str) -> Iterator[Job]:
         for op, suite in self.suites.items():
