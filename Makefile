@@ -32,12 +32,12 @@ lint: .venv/tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE) ci/*.cpp
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE) ci/*.cpp ci/*/*.c
 
 format: .venv/tools
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(NATIVE) ci/*.cpp
+	$(BIN)/clang-format -i $(NATIVE) ci/*.cpp ci/*/*.c
 
 clean:
 	rm -rf .venv build dist *.egg-info backends/*/libaccelops_*

@@ -72,7 +72,9 @@ def small_case(name):
     return case if name == "dcnv3" else import_module("accelops.ops._dcnv4.cases").packed(case)
 
 
-@pytest.mark.parametrize("name", ["dcnv3", "dcnv4", "ms_deform_attn"])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) for name in ("dcnv3", "dcnv4")] + ["ms_deform_attn"]
+)
 def test_a_devices_tiles_agree_with_the_definition(name, device_tiles, launches, fused):
     result, _ = Trial(OPERATORS[name], small_case(name), torch.bfloat16, seed=0).run(fused, fused.device)
     assert result.status == "pass", result.message
@@ -81,6 +83,7 @@ def test_a_devices_tiles_agree_with_the_definition(name, device_tiles, launches,
     assert not any(launch["enable_fp_fusion"] for launch in launches)
 
 
+@pytest.mark.slow
 def test_a_tap_outside_the_map_neither_reads_nor_spoils_the_row_that_stands_in_for_it(device_tiles, launches):
     input = torch.ones(1, 2, 2, 8)
     input[0, 0, 0] = torch.nan
