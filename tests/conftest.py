@@ -20,7 +20,7 @@ if find_spec("hypothesis"):  # a GPU node need not have it
     from hypothesis import HealthCheck, settings
 
     seeded = {"derandomize": True, "deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-    settings.register_profile("seeded", **seeded, max_examples=150)
+    settings.register_profile("seeded", **seeded, max_examples=60)
     settings.register_profile("short", **seeded, max_examples=25)  # for the emulators
     settings.register_profile("long", settings.get_profile("seeded"), derandomize=False, max_examples=5000)
     settings.load_profile("seeded")

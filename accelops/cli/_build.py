@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     if args.arch and (len(names) != 1 or not architectures):
         raise ValueError(f"--arch {args.arch} needs one backend before it, as in `accelops build cuda --arch 9.0`")
     if unknown := [name for name in names if name not in buildable]:
-        raise ValueError(f"{unknown[0]!r} has no library to build; choose from {', '.join(buildable)}")
+        raise ValueError(f"{unknown[0]!r} has no library to build; choose from {', '.join(sorted(buildable))}")
     if not names:
         names = [name for name, each in buildable.items() if each.present()]
         names += ["cpu"] * (not names or bool(buildable["cpu"].diagnose()))

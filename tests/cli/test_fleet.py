@@ -73,6 +73,7 @@ def test_two_agents_with_different_backends_print_one_table(launch, command, tmp
     assert command("report", tmp_path / "fleet.json", "--expect", 2)[0] == 0
 
 
+@pytest.mark.slow
 def test_a_rank_that_mismatches_crashes_or_dies_is_named_and_the_others_survive(launch, tmp_path):
     arguments = "--json", f"{tmp_path}/reports/", "--junit", tmp_path / "junit.xml", "--timeout", 45
     codes, (table, _) = launch([("faulty", 3), ("faulty", 1)], *arguments, faults="none mismatch crash die")

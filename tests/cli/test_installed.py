@@ -81,6 +81,7 @@ def test_a_wrong_kernel_fails_verify_with_a_command_that_repeats_it(accelops, tm
     assert len(list(tmp_path.glob("dumps/*.pt"))) == 1
 
 
+@pytest.mark.slow
 def test_bench_times_the_definition_beside_it(theirs, accelops):
     process, report = accelops("bench", "--backend", "portable", "--op", "theirs::*", "--no-compile")
     assert process.returncode == 0, process.stderr

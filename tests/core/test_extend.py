@@ -53,9 +53,9 @@ def kernels(work):
 
 
 @each_toy
-@pytest.mark.accel("cpu", "portable")
-def test_a_right_operator_passes(toy, backend):
-    check_operator(toy, backend.name)
+@pytest.mark.parametrize("name", ["cpu", pytest.param("portable", marks=pytest.mark.slow)])
+def test_a_right_operator_passes(toy, name):
+    check_operator(toy, name)
 
 
 def test_with_nothing_declared_it_is_right_on_every_backend(backend):

@@ -206,5 +206,6 @@ def test_portable_kernels_that_leave_out_a_chunk_fail(monkeypatch, operator, kep
         boxes = list(itertools.product(*axes))
         return iter(boxes[kept] or boxes)
 
+    monkeypatch.setattr(_chunks, "CPU_PIECE_BYTES", (_chunks.CPU_BYTES,) * 2)  # No small case is cut by its size.
     monkeypatch.setattr(_chunks, "itertools", type("Faulty", (), {"product": product}))
     assert "in small chunks: " in first_failure(operator, backend="portable", wanted=lambda case: case.exact).message

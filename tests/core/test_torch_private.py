@@ -82,6 +82,7 @@ def test_this_torch_has_every_name():
     assert torch_private.MISSING == []
 
 
+@pytest.mark.slow
 def test_each_name_may_vanish():
     arguments = [f"{name}={loses}" for name, loses in torch_private.NAMES.items()]
     assert len(arguments) >= 30
