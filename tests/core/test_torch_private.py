@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from samples import ROOT, python
 
 from accelops._core import torch_private
