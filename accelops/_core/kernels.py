@@ -18,7 +18,7 @@ def run_function(
     try:
         return _run(function, plan, inputs), plan.kernel
     except RuntimeError as error:
-        # MPS and older versions of torch-npu do not raise torch's own class.
+        # MPS raises a plain RuntimeError.
         if not (isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)):
             raise
     token = short_of_memory.set(True)  # Only now that the error is gone are the first try's temporaries free.
