@@ -37,15 +37,16 @@ class Taps(NamedTuple):
         if _has_bags(table):
             return F.embedding_bag(self.rows, table, mode="sum", per_sample_weights=weights)
         sums = table.new_empty(len(self.rows), table.shape[1])
-        for slots in self._pieces(table, _FORWARD_PIECES):
-            torch.bmm(weights[slots, None], self._gathered(table, slots), out=sums[slots, None])
+        for slots, rows in self._gathered(table, _FORWARD_PIECES):
+            torch.bmm(weights[slots, None], rows, out=sums[slots, None])
         return sums
 
     def dots(self, table: Tensor, grads: Tensor) -> Tensor:
         """Each corner's dot product with its slot's gradient, as `(2, 2, N, ..., G, P)` by row and by column."""
         dots = table.new_empty(self.rows.shape)
-        for slots in self._pieces(table, _BACKWARD_PIECES):
-            torch.bmm(grads[slots, None], self._gathered(table, slots).mT, out=dots[slots, None])
+        for slots, rows in self._gathered(table, _BACKWARD_PIECES):
+            torch.bmm(grads[slots, None], rows.mT, out=dots[slots, None])
+        del rows
         return torch.stack(dots.chunk(4, 1)).view_as(self.weights)
 
     def spread(self, grads: Tensor, mask: Tensor, length: int) -> Tensor:
@@ -86,8 +87,14 @@ class Taps(NamedTuple):
         """The same, in the order of `rows`."""
         return torch.cat(self._by_corner(mask).unbind(), 1)
 
-    def _gathered(self, table: Tensor, slots: slice) -> Tensor:
-        return table.index_select(0, self.rows[slots].flatten()).view(-1, self.rows.shape[1], table.shape[1])
+    def _gathered(self, table: Tensor, pieces: int) -> Iterator[tuple[slice, Tensor]]:
+        """Each piece's slots and rows. They share a buffer, since fresh pages cost a CPU more than the gather does."""
+        parts = list(self._pieces(table, pieces))
+        buffer = table.new_empty(self.rows[parts[0]].numel(), table.shape[1])
+        for slots in parts:
+            index = self.rows[slots].flatten()
+            rows = torch.index_select(table, 0, index, out=buffer[: len(index)])
+            yield slots, rows.view(-1, self.rows.shape[1], table.shape[1])
 
     def _pieces(self, table: Tensor, pieces: int) -> Iterator[slice]:
         slots, corners = self.rows.shape
