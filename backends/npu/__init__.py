@@ -15,7 +15,7 @@ from torch import Tensor
 from accelops.extend import Declaration, Plan, Tensors
 
 from ..runtime import _pci
-from ..runtime._fused import Fused, package_folder, triton_compiles_for
+from ..runtime._fused import Fused, package_folder, triton_compiles_for, triton_interprets
 from . import _cube, _mx_driving
 
 _DEVICES = Path("/dev")
@@ -44,6 +44,8 @@ class Npu(Fused):
         # Unlike is_available(), this asks the driver rather than the runtime, so a later fork is safe.
         if not self._torch_npu.npu.device_count():
             return "torch-npu sees no NPU"
+        if triton_interprets() and triton_compiles_for("ascend"):  # The CPU then does the Triton kernels' work.
+            self.execution = "emulated"
         if self.automatic and os.environ.get("ACCELOPS_BACKEND", "").strip() in ("", self.name):
             _mx_driving.register()
         return None

@@ -169,6 +169,7 @@ def test_triton_takes_what_the_vendor_does_not(vendor, device):
         return [backend.path(sample.plan()), backend.path(sample.backward_plan())]
 
     backend = started(npu.Npu)
+    assert backend.execution == "emulated"
     assert chosen(backend, (1, 3, 8, 8)) == ["mx_driving"] * 2
     assert chosen(backend, (1, 3, 9, 8)) == ["triton"] * 2
     assert chosen(backend, (1, 3, 9, 5)) == ["portable"] * 2
