@@ -1,11 +1,12 @@
 import os
 import sys
+from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
 import torch
 from fake_node import Node
-from samples import OPERATORS
+from samples import OPERATORS, ROOT
 
 from accelops import compat
 from accelops._core import backends, warning
@@ -58,6 +59,27 @@ def mock_npu(backend):
     module.refusals.clear()
     yield module
     assert not module.refusals
+
+
+@pytest.fixture
+def without_a_library(monkeypatch):
+    """The CPU stands for any device that has none."""
+    monkeypatch.setattr(backends, "_BY_DEVICE", {})
+    monkeypatch.setattr(backends, "_natives", {})
+    monkeypatch.setitem(backends.UNAVAILABLE, "cpu", "it holds no library; reinstall")
+
+
+@pytest.fixture
+def triton_base():
+    """What the Triton kernels share. It imports Triton, which only some runs have."""
+    return import_module("accelops.ops._triton")
+
+
+@pytest.fixture
+def kernels_alone(monkeypatch):
+    """A backend for the Triton kernels. The `triton` backend would add the launches of its check at first use."""
+    monkeypatch.syspath_prepend(ROOT)
+    return import_module("ci.fused.launches").KernelsAlone()
 
 
 @pytest.fixture

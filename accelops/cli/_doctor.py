@@ -55,7 +55,7 @@ def _examine() -> Record:
     rows = []
     for name, operator in operators.items():
         # An emulator takes minutes to build accelops' own kernels, and seconds to build an operator's sources.
-        asked = usable if usable and (usable.execution == "hardware" or usable.automatic or operator.sources) else None
+        asked = usable if usable and (usable in backends.unasked() or usable.spare or operator.sources) else None
         if asked and operator.sources and (failure := _build_failure(operator, asked)):
             problems.append(failure)
             asked = None

@@ -75,14 +75,6 @@ def test_an_unknown_name_in_the_environment_fails_every_call(monkeypatch, operat
             work()
 
 
-@pytest.fixture
-def without_a_library(monkeypatch):
-    """The CPU stands for any device that has none."""
-    for name, empty in {"_BY_DEVICE": {}, "_natives": {}}.items():
-        monkeypatch.setattr(backends, name, empty)
-    monkeypatch.setitem(backends.UNAVAILABLE, "cpu", "it holds no library; reinstall")
-
-
 def test_a_device_without_a_library_runs_portable_with_one_warning(without_a_library, monkeypatch, operator, recwarn):
     monkeypatch.delenv("ACCELOPS_STRICT")
     call, _, inputs = sample(operator)

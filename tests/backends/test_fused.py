@@ -266,13 +266,6 @@ def spare(monkeypatch):
     return backend
 
 
-@pytest.fixture
-def without_a_library(monkeypatch):
-    monkeypatch.setattr(backends, "_BY_DEVICE", {})
-    monkeypatch.setattr(backends, "_natives", {})
-    monkeypatch.setitem(backends.UNAVAILABLE, "cpu", "it holds no library; build one")
-
-
 def test_the_spare_backend_quietly_serves_what_the_devices_own_lacks(spare, double):
     add_kernel(double, "first")
     add_kernel(double, "first", backward=True)
@@ -286,7 +279,7 @@ def test_the_spare_backend_quietly_serves_what_the_devices_own_lacks(spare, doub
 
 def test_without_a_library_the_spare_backend_runs_after_a_warning(spare, without_a_library, double, monkeypatch):
     add_kernel(double, "first")
-    with pytest.raises(RuntimeError, match=r"(?s)ACCELOPS_STRICT forbids the `first` kernels.*build one"):
+    with pytest.raises(RuntimeError, match=r"(?s)ACCELOPS_STRICT forbids the `first` kernels.*reinstall"):
         double(X)
     monkeypatch.delenv("ACCELOPS_STRICT")
     with warnings.catch_warnings(record=True) as caught:

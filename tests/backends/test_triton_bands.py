@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from samples import OPERATORS, ROOT, assert_agrees, drawn, needs, plan_of, results
+from samples import OPERATORS, assert_agrees, drawn, needs, plan_of, results
 
 import accelops
 from accelops._core import backends
@@ -24,39 +24,27 @@ RAGGED = [
 
 
 @pytest.fixture
-def shared():
-    return import_module("accelops.ops._triton")
-
-
-@pytest.fixture
-def fused(monkeypatch):
-    """The kernels alone: the `triton` backend would add the launches of its check at first use."""
-    monkeypatch.syspath_prepend(ROOT)
-    return import_module("ci.fused.launches").KernelsAlone()
-
-
-@pytest.fixture
-def launches(monkeypatch, shared, fused):
+def launches(monkeypatch, triton_base, kernels_alone):
     """Each launch's kernel and arguments. There has to be one, or the test has been of other code."""
     seen = []
-    launch = shared.launch
+    launch = triton_base.launch
 
     def record(kernel, tasks, like, **arguments):
         seen.append((kernel, arguments))
         launch(kernel, tasks, like, **arguments)
 
-    monkeypatch.setattr(shared, "launch", record)
-    with backends.using(fused):
+    monkeypatch.setattr(triton_base, "launch", record)
+    with backends.using(kernels_alone):
         yield seen
     assert seen
 
 
 @pytest.fixture(params=["gpu", "ascend"])
-def device_tiles(request, monkeypatch, shared, launches):
+def device_tiles(request, monkeypatch, triton_base, launches):
     """The interpreter gets that device's tiles and layouts. Two of Ascend's programs take turns at the tasks."""
     bands = import_module("accelops.ops._triton_bands")
-    monkeypatch.setattr(shared, "on_ascend", lambda call: request.param == "ascend")
-    monkeypatch.setattr(bands, "_triton", SimpleNamespace(**vars(shared) | {"INTERPRETED": False}))
+    monkeypatch.setattr(triton_base, "on_ascend", lambda call: request.param == "ascend")
+    monkeypatch.setattr(bands, "_triton", SimpleNamespace(**vars(triton_base) | {"INTERPRETED": False}))
     monkeypatch.setattr(bands, "_ASCEND_PROGRAMS", 2)
 
 
@@ -122,9 +110,9 @@ def test_a_gradient_is_one_launch_also_in_deterministic_mode(name, needed, launc
     assert len(launches) == before + 1
 
 
-def test_a_stride_that_divides_the_step_is_taken_with_any_remainder(fused, launches):
+def test_a_stride_that_divides_the_step_is_taken_with_any_remainder(kernels_alone, launches):
     case = correlations.case("strided", (1, 2, 7, 8), stride=(3, 2), dilation_patch=(3, 4))
-    assert_agrees(fused, OPERATORS["correlation"], case, torch.float16)
+    assert_agrees(kernels_alone, OPERATORS["correlation"], case, torch.float16)
 
 
 def test_no_pixel_of_the_widest_map_reads_the_next_row(launches):
@@ -151,21 +139,21 @@ def test_correlation_declines_a_window(window):
 
 
 @pytest.mark.parametrize("ascend", [False, True])
-def test_correlation_declines_a_call_past_a_limit(ascend, monkeypatch, shared):
-    monkeypatch.setattr(shared, "on_ascend", lambda call: ascend)
+def test_correlation_declines_a_call_past_a_limit(ascend, monkeypatch, triton_base):
+    monkeypatch.setattr(triton_base, "on_ascend", lambda call: ascend)
     widest = import_module("accelops.ops._correlation.triton").MAX_WIDTH
     assert [correlates((1, 1, 1, width)) for width in (widest, widest + 1)] == [True, False]
     assert [correlates((1, 1, 1, 1), patch_size=(1, width)) for width in (widest, widest + 1)] == [True, False]
-    most = shared.MAX_ELEMENTS // (2 if ascend else 1) // 10**7
+    most = triton_base.MAX_ELEMENTS // (2 if ascend else 1) // 10**7
     assert [correlates((batch, 10, 1000, 1000)) for batch in (most, most + 1)] == [True, False]
     assert correlates((1, 1, 1, 1), dtype=torch.float64) != ascend
 
 
-def test_shared_weights_are_declined_where_their_workspace_would_be_too_large(shared):
+def test_shared_weights_are_declined_where_their_workspace_would_be_too_large(triton_base):
     def convolves(steps, taps):
         return is_served("dynamic_conv1d", [(steps, 1, 1000), (1, 1, 100, taps)], shared=True)
 
     assert [convolves(5, taps) for taps in (20, 21)] == [True, False]
-    most = shared.MAX_ELEMENTS // 2000
+    most = triton_base.MAX_ELEMENTS // 2000
     assert [convolves(steps, 20) for steps in (most, most + 1)] == [True, False]
     assert is_served("dynamic_conv1d", [(5, 1, 1000), (5, 1, 100, 21)])

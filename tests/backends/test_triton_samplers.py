@@ -4,7 +4,7 @@ from importlib import import_module
 
 import pytest
 import torch
-from samples import OPERATORS, ROOT, named, needs, plan_of, results
+from samples import OPERATORS, named, needs, plan_of, results
 
 import accelops
 from accelops._core import backends
@@ -14,53 +14,41 @@ pytestmark = needs("BUILT_TRITON", "triton")
 
 
 @pytest.fixture
-def shared():
-    return import_module("accelops.ops._triton")
-
-
-@pytest.fixture
 def sampler():
     return import_module("accelops.ops._triton_sampler")
 
 
 @pytest.fixture
-def fused(monkeypatch):
-    """This backend has no check at first use, whose launches would pass for the test's own."""
-    monkeypatch.syspath_prepend(ROOT)
-    return import_module("ci.fused.launches").KernelsAlone()
-
-
-@pytest.fixture
-def launches(monkeypatch, shared, fused):
+def launches(monkeypatch, triton_base, kernels_alone):
     """The arguments of each launch of the sampler. There has to be one, or the test has been of other code."""
     seen = []
-    launch = shared.launch
+    launch = triton_base.launch
 
     def record(kernel, tasks, like, **arguments):
         if kernel.__name__ == "sampler":
             seen.append(arguments | {"tasks": tasks})
         launch(kernel, tasks, like, **arguments)
 
-    monkeypatch.setattr(shared, "launch", record)
-    with backends.using(fused):
+    monkeypatch.setattr(triton_base, "launch", record)
+    with backends.using(kernels_alone):
         yield seen
     assert seen
 
 
 @pytest.fixture(params=["gpu", "ascend"])
-def device_tiles(request, monkeypatch, shared, sampler):
+def device_tiles(request, monkeypatch, triton_base, sampler):
     """The interpreter gets that device's tiles and layout, in launches of at most two programs."""
     tile = sampler._tile
 
     def as_compiled(*arguments):
         with monkeypatch.context() as patch:
-            patch.setattr(shared, "INTERPRETED", False)
+            patch.setattr(triton_base, "INTERPRETED", False)
             return tile(*arguments)
 
     monkeypatch.setattr(sampler, "_tile", as_compiled)
-    monkeypatch.setattr(shared, "on_ascend", lambda call: request.param == "ascend")
-    monkeypatch.setattr(shared, "_GPU_PROGRAMS", 2)
-    monkeypatch.setattr(shared, "_ASCEND_PROGRAMS", 2)
+    monkeypatch.setattr(triton_base, "on_ascend", lambda call: request.param == "ascend")
+    monkeypatch.setattr(triton_base, "_GPU_PROGRAMS", 2)
+    monkeypatch.setattr(triton_base, "_ASCEND_PROGRAMS", 2)
 
 
 def small_case(name):
@@ -75,8 +63,10 @@ def small_case(name):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=pytest.mark.slow) for name in ("dcnv3", "dcnv4")] + ["ms_deform_attn"]
 )
-def test_a_devices_tiles_agree_with_the_definition(name, device_tiles, launches, fused):
-    result, _ = Trial(OPERATORS[name], small_case(name), torch.bfloat16, seed=0).run(fused, fused.device)
+def test_a_devices_tiles_agree_with_the_definition(name, device_tiles, launches, kernels_alone):
+    result, _ = Trial(OPERATORS[name], small_case(name), torch.bfloat16, seed=0).run(
+        kernels_alone, kernels_alone.device
+    )
     assert result.status == "pass", result.message
     assert all(launch["tile_taps"] == 1 for launch in launches)
     assert max(launch["tasks"] for launch in launches) > 2
@@ -140,20 +130,20 @@ def test_deterministic_mode_declines_only_the_gradient_that_needs_atomics(determ
     assert not is_served(meta(1, 2, 2, 8), needed=(True, False, False))
 
 
-def test_a_call_past_a_limit_is_declined(shared, sampler):
+def test_a_call_past_a_limit_is_declined(triton_base, sampler):
     assert is_served(meta(1, 2, 2, sampler.MAX_DEPTH))
     assert not is_served(meta(1, 2, 2, sampler.MAX_DEPTH + 1))
-    most = shared.MAX_ELEMENTS // 10**7
+    most = triton_base.MAX_ELEMENTS // 10**7
     assert is_served(meta(most, 1000, 1000, 10))
     assert not is_served(meta(most + 1, 1000, 1000, 10))
     assert not is_served(meta(1, 1000, 1000, 10).expand(most + 1, -1, -1, -1))
     assert not is_served(meta(most + 1, 1000, 1000, 10)[::most])
 
 
-def test_ascend_declines_float64_and_rows_that_it_would_move_by_element(monkeypatch, shared):
+def test_ascend_declines_float64_and_rows_that_it_would_move_by_element(monkeypatch, triton_base):
     calls = meta(1, 2, 2, 8), meta(1, 2, 2, 8, dtype=torch.float16), meta(1, 2, 2, 8, dtype=torch.float64)
     assert [is_served(input) for input in calls] == [True, True, True]
-    monkeypatch.setattr(shared, "on_ascend", lambda call: True)
+    monkeypatch.setattr(triton_base, "on_ascend", lambda call: True)
     assert [is_served(input) for input in calls] == [True, False, False]
 
 
