@@ -56,7 +56,7 @@ class Autograd:
                         self, checked, partial(execute, plan), call.tensors, *variables
                     )
                     return outputs
-        return execute(plan, call.tensors)
+        return execute(plan.unrecorded, call.tensors)
 
     def kernel(self, entry: Entry, keyset: object, *args: object) -> object:
         """This is registered on the Autograd key."""
@@ -64,12 +64,13 @@ class Autograd:
         call = entry.call_of(args)
         if not any(map(has_tangent, call.tensors)):
             return entry.returned(self._recorded(entry, keyset, call, call.tensors))
+        self._refuse_changes(call, has_tangent)
         outputs = self._recorded(entry, keyset, call, split(call.tensors)[0])
         if entry.backward:
             tangents = self.rule.tangents_of_backward(call)
         else:
-            visible = self.signature.visible
-            tangents = [each if index in visible else None for index, each in enumerate(self.rule.tangents(call))]
+            found = self.rule.tangents(call, self._saved(outputs))
+            tangents = [each if index in self.signature.visible else None for index, each in enumerate(found)]
         return entry.returned([_dual(output, tangent) for output, tangent in zip(outputs, tangents, strict=True)])
 
     def _recorded(self, entry: Entry, keyset: object, call: Call, primals: Tensors) -> Tensors:
@@ -96,10 +97,32 @@ class Autograd:
         """With None for the constants. A saved result is one, since the rules derive it from the operands again."""
         if not (self.has_constants or self.signature.saved):
             return tensors
+        if torch.is_grad_enabled():
+            self._refuse_changes(call, lambda tensor: tensor.requires_grad)
         varies = [slot.gradient for slot in self.signature.per_tensor(self.signature.operands, call.lengths)]
         if call.needs is not None:
             varies = [*[True] * len(self.signature.visible), *varies, *[False] * len(self.signature.saved)]
         return [tensor if each else None for tensor, each in zip(tensors, varies, strict=True)]
+
+    def _refuse_changes(self, call: Call, changes: Callable[[Tensor], bool]) -> None:
+        operands = call.tensors if call.needs is None else self.signature.parts(call.tensors)[1]
+        for slot, tensor in zip(
+            self.signature.per_tensor(self.signature.operands, call.lengths), operands, strict=True
+        ):
+            if slot.refuses_gradient and tensor is not None and changes(tensor):
+                raise ValueError(
+                    f"{slot.name} requires a gradient, which {self.operator.name} has not got for it; "
+                    f"pass {slot.name}.detach()"
+                )
+
+    def _saved(self, results: Tensors) -> Tensors:
+        """An optional result that is left out comes from the dispatcher as a tensor with no elements."""
+        saved = []
+        for index in self.signature.saved:
+            result = results[index]
+            left_out = index in self.signature.optional and result is not None and result.numel() == 0
+            saved.append(None if left_out else result)
+        return saved
 
     def save(self, ctx: Any, call: Call, outputs: Tensors, variables: Tensors) -> None:
         """The call's tensors still have their tangents, which forward mode over this node's backward needs."""
@@ -111,17 +134,17 @@ class Autograd:
         ctx.unread = unread = []
         ctx.set_materialize_grads(False)
         kept = list(tensors)
-        if needs is None and isinstance(self.operator.gradient, str):
+        if needs is None and (self.operator.unread or isinstance(self.operator.gradient, str)):
             required = tuple([each is not None and each.requires_grad for each in variables])
-            for place, read in enumerate(self.operator.reads(required, lengths)):
+            for place, read in enumerate(self.operator.reads(required, lengths, options)):
                 if not read and (tensor := kept[place]) is not None and tensor.is_floating_point():
                     unread.append((place, tensor.shape, tensor.dtype))
                     kept[place] = None
         if needs is None and (len(outputs) > 1 or self.signature.saved):
             hidden = [each for index, each in enumerate(outputs) if index not in self.signature.visible]
-            ctx.mark_non_differentiable(*hidden)
-            ctx.results = [(output.shape, output.dtype) for output in outputs if output is not None]
-            kept += [outputs[index] for index in self.signature.saved]
+            ctx.mark_non_differentiable(*[each for each in hidden if each is not None])
+            ctx.results = [None if output is None else (output.shape, output.dtype) for output in outputs]
+            kept += self._saved(outputs)
         ctx.save_for_backward(*kept)
 
     def differentiate(self, ctx: Any, grads: Tensors, like: Tensor, needs: Sequence[bool]) -> Tensors:
@@ -135,7 +158,8 @@ class Autograd:
         for place, shape, dtype in ctx.unread:
             tensors[place] = torch.zeros((), dtype=dtype, device=like.device).expand(shape)
         for place in range(len(needs), len(tensors)):
-            tensors[place] = tensors[place].detach()
+            if tensors[place] is not None:
+                tensors[place] = tensors[place].detach()
         if len(grads) > 1:
             grads = self._of_visible_results(ctx, grads, like)
         return self.rule.gradients(Call([*grads, *tensors], options, lengths, tuple(needs)))

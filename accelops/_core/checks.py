@@ -61,7 +61,8 @@ def make_plan(operator: Declaration, call: Call, real: bool = False) -> Plan:
             if grad is not None or len(grads) == 1:
                 features.check_like(f"grad_{signature.results[index].name}", grad, results[index])
         for index, tensor in zip(signature.saved, saved, strict=True):
-            features.check_like(signature.results[index].name, tensor, results[index])
+            if index not in signature.optional or _has_elements(results[index]) or tensor is not None:
+                features.check_like(signature.results[index].name, tensor, results[index])
         outputs = _gradients(slots, operands, call.needs, layout)
 
     inputs = tuple(None if t is None else Spec(t.shape, t.dtype, t.device, t.stride()) for t in call.tensors)
@@ -80,9 +81,13 @@ def make_plan(operator: Declaration, call: Call, real: bool = False) -> Plan:
     )
 
 
+def _has_elements(result: Output | None) -> bool:
+    return result is not None and all(size != 0 for size in result.shape)
+
+
 def _results(
     operator: Declaration, call: Call, dtype: torch.dtype, layout: torch.memory_format, real: bool
-) -> list[Output]:
+) -> list[Output | None]:
     signature = operator.signature
     if operator.shape is None:
         found = infer(operator, call, dtype, real)
@@ -90,8 +95,11 @@ def _results(
         shapes = [None if tensor is None else tensor.shape for tensor in call.tensors]
         declared: Any = signature.arguments(shapes, call.options, call.lengths).apply(operator.shape)
         found = [(shape, dtype) for shape in ([declared] if len(signature.results) == 1 else declared)]
-    results = []
+    results: list[Output | None] = []
     for result, (shape, own) in zip(signature.results, found, strict=True):
+        if shape is None and result.optional:
+            results.append(None)
+            continue
         _check_size("the output" if result.name == "output" else result.name, shape)
         if own.is_complex:
             raise TypeError(f"{result.name} of {operator.name} has dtype {own}; return torch.view_as_real of it")
@@ -132,10 +140,12 @@ class _Features:
         elif slot.floating or tensor.is_floating_point() or tensor.is_complex():
             self._check_dtype(slot.name, tensor, [self.dtype, sum_dtype(self.dtype)] if slot.precise else [self.dtype])
         _check_size(slot.name, tensor.shape)
-        if slot.axes is not None and tensor.dim() != len(slot.axes):
+        if slot.axes is not None and not _has_axes(tensor, slot.axes):
             raise ValueError(f"{slot.name} has shape {tuple(tensor.shape)}; pass ({', '.join(slot.axes)})")
 
-    def check_like(self, name: str, tensor: Tensor | None, result: Output) -> None:
+    def check_like(self, name: str, tensor: Tensor | None, result: Output | None) -> None:
+        if result is None:
+            raise TypeError(f"{name} is given, but the forward call has no such result; pass None")
         if tensor is None:
             raise TypeError(f"{name} is a NoneType; pass a plain torch.Tensor")
         self._check_place(name, tensor)
@@ -157,6 +167,10 @@ class _Features:
                 f"{name} has dtype {tensor.dtype} but {self.name} has {self.dtype}; "
                 f"convert it to {' or '.join(dict.fromkeys(map(str, allowed)))}"
             )
+
+
+def _has_axes(tensor: Tensor, axes: Sequence[str]) -> bool:
+    return tensor.dim() >= len(axes) - 1 if "..." in axes else tensor.dim() == len(axes)
 
 
 def _check_size(name: str, shape: Shape) -> None:

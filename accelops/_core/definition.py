@@ -112,9 +112,11 @@ class Definition:
             for slot, tensor in zip(self.signature.slots(call.lengths), call.tensors, strict=True)
         ]
 
-    def checked_results(self, returned: object) -> Sequence[Tensor]:
+    def checked_results(self, returned: object) -> Tensors:
         results: Sequence[Any] = returned if isinstance(returned, (tuple, list)) else [returned]
-        if len(results) != len(self.signature.results) or not all(isinstance(each, Tensor) for each in results):
+        optional = self.signature.optional
+        due = [each for index, each in enumerate(results) if each is not None or index not in optional]
+        if len(results) != len(self.signature.results) or not all(isinstance(each, Tensor) for each in due):
             kinds = ", ".join(type(each).__name__ for each in results)
             names = ", ".join(result.name for result in self.signature.results)
             raise TypeError(f"a function of {self.signature.name} returned ({kinds}); return a tensor for {names}")

@@ -82,7 +82,8 @@ class Registration:
                 tensor = tensor.to(dtype=torch.float32 if slot.precise else low)
             cast.append(tensor)
         with torch_private.without_autocast(device):
-            return entry.returned(self.autograd.call(Call(cast, call.options, call.lengths)))
+            results = self.autograd.call(Call(cast, call.options, call.lengths))
+        return entry.returned(entry.with_placeholders(results, call))
 
     def _on_the_autograd_key(self, entry: Entry, keyset: object, *args: object) -> object:
         """The ONNX exporter traces a graph again from here down, also one that was exported earlier."""
@@ -90,7 +91,7 @@ class Registration:
             return self.autograd.kernel(entry, keyset, *args)
         call = entry.call_of(args)
         make_plan(entry.operator, call)
-        return entry.returned(_for_onnx(entry.operator, call))
+        return entry.returned(entry.with_placeholders(_for_onnx(entry.operator, call), call))
 
 
 def _on_the_device(entry: Entry, *args: object) -> object:
@@ -113,7 +114,8 @@ def _for_onnx(operator: Declaration, call: Call) -> Tensors:
     options = signature.parse(call.options)
     arguments = signature.arguments(tensors if operator.onnx else converted(tensors, precision), options, call.lengths)
     results = operator.checked_results(arguments.apply(operator.onnx or operator.function, precision=precision))
-    return [
-        result.to(dtype) if result.dtype == precision and not (declared.precise or declared.dtype) else result
-        for result, declared in zip(results, signature.results, strict=True)
-    ]
+    narrowed = []
+    for result, declared in zip(results, signature.results, strict=True):
+        lowers = result is not None and result.dtype == precision and not (declared.precise or declared.dtype)
+        narrowed.append(result.to(dtype) if lowers and result is not None else result)
+    return narrowed

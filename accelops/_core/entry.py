@@ -63,7 +63,7 @@ class Entry:
         if self.backward:
             optional = "?" * (len(signature.visible) > 1)
             grads = [f"Tensor{optional} {self._free('grad_' + name)}" for name in signature.visible_names]
-            saved = [f"Tensor {signature.results[index].name}" for index in signature.saved]
+            saved = [f"Tensor{'?' * result.optional} {result.name}" for result in signature.results if result.saved]
             needs = f"bool[{'' if signature.has_lists else self.returns}] {self._free('needs')}"
             arguments = [*grads, *arguments, *saved, needs]
         tensors = ", ".join(["Tensor"] * self.returns)
@@ -104,7 +104,8 @@ class Entry:
         """The end of a call on real tensors that came through the dispatcher."""
         plan = plan_for(self.operator, call)
         if call.needs is None:
-            return self.returned(execute(plan, call.tensors))
+            results = execute(plan, call.tensors)
+            return self.returned(self.with_placeholders(results, call) if self.signature.optional else results)
         wanted = self.operator.wanted(call.needs) if self.operator.wanted else call.needs
         fewer = plan if wanted == call.needs else plan_for(self.operator, call._replace(needs=wanted))
         grads = list(execute(fewer, call.tensors))
@@ -118,7 +119,7 @@ class Entry:
         return list(outputs) if self.returns_a_list else outputs[0] if self.returns == 1 else tuple(outputs)
 
     def with_placeholders(self, outputs: Tensors, call: Call) -> list[Tensor]:
-        """A schema cannot return None, so a gradient that nobody needs is a tensor with no elements."""
+        """A schema cannot return None, so an output that is left out is a tensor with no elements."""
         like = next(tensor for tensor in call.tensors if tensor is not None and tensor.is_floating_point())
         return [like.new_empty(0) if output is None else output for output in outputs]
 

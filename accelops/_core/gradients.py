@@ -47,7 +47,7 @@ class Rule:
         if not any(needs):
             return [None] * len(needs)
         if not torch.compiler.is_dynamo_compiling() and self._needs_the_definition(backward):
-            return self._by_definition(backward)
+            return self._in_aten(backward)
         grads = self.run(backward)
         return grads if all(needs) else _needed(grads, needs)
 
@@ -59,8 +59,8 @@ class Rule:
         """`is_grads_batched` cannot pass a list of tensors through the dispatcher."""
         return self.signature.has_lists and torch_private.may_be_batched(backward.tensors)
 
-    def tangents(self, duals: Call) -> Tensors:
-        """The tangent of each result of a forward call."""
+    def tangents(self, duals: Call, saved: Tensors) -> Tensors:
+        """The tangent of each result of a forward call, which has given these saved results."""
         return split(self.operator.results(*self._widened(duals)))[1]
 
     def gradients_of_backward(self, backward: Call, changes: Tensors, needs: Sequence[bool]) -> Tensors:
@@ -110,11 +110,46 @@ class _Formula(Rule):
     def _in_aten(self, backward: Call) -> Tensors:
         """The saved results are computed again, so that they depend on the operands."""
         wide, precision = self._widened(backward)
-        if self.signature.saved:
+        if not self.signature.saves_only_integers:
             grads, operands, _ = self.signature.parts(wide.tensors)
             results = self.operator.results(Call(operands, wide.options, wide.lengths), precision)
             wide = wide._replace(tensors=[*grads, *operands, *(results[index] for index in self.signature.saved)])
         return self._narrowed(self.operator.by_formula(wide, precision), backward)
+
+
+class _Tangent(_Formula):
+    """The operator's tangent function also gives the second order, since `<changes, backward(grads)>` is
+    `<tangent(changes), grads>`.
+    """
+
+    def tangents(self, duals: Call, saved: Tensors) -> Tensors:
+        operands, changes = split(duals.tensors)
+        found = iter(self._changed(duals._replace(tensors=operands), changes, saved))
+        return [None if result.auxiliary else next(found) for result in self.signature.results]
+
+    def gradients_of_backward(self, backward: Call, changes: Tensors, needs: Sequence[bool]) -> Tensors:
+        grads, operands, saved = self.signature.parts(backward.tensors)
+        for_grads, for_operands, _ = self.signature.parts(needs)
+
+        def changed(tensors: Tensors) -> Tensors:
+            return self._changed(Call(tensors, backward.options, backward.lengths), changes, saved)
+
+        by_grads = _needed(changed(operands), for_grads) if any(for_grads) else [None] * len(grads)
+        by_operands = vjp(changed, operands, for_operands, grads) if any(for_operands) else [None] * len(operands)
+        return [*by_grads, *by_operands, *[None] * len(saved)]
+
+    def _changed(self, forward: Call, changes: Tensors, saved: Tensors) -> Tensors:
+        """The change of each visible result."""
+        assert self.operator.tangent is not None
+        signature = self.signature
+        given = []
+        for slot, operand, change in zip(signature.slots(forward.lengths), forward.tensors, changes, strict=True):
+            left_out = not slot.gradient or (slot.optional and change is None)
+            given.append(None if left_out else _change(operand, change))
+        offered = {signature.results[index].name: each for index, each in zip(signature.saved, saved, strict=True)}
+        arguments = signature.arguments(forward.tensors, signature.parse(forward.options), forward.lengths)
+        returned = arguments.apply(self.operator.tangent, tuple(signature.nested(given, forward.lengths)), **offered)
+        return [returned] if isinstance(returned, Tensor) else list(returned)  # type: ignore[call-overload]
 
 
 class _Multilinear(Rule):
@@ -123,7 +158,7 @@ class _Multilinear(Rule):
     def _needs_the_definition(self, backward: Call) -> bool:
         return self._is_unbatchable(backward)
 
-    def tangents(self, duals: Call) -> Tensors:
+    def tangents(self, duals: Call, saved: Tensors) -> Tensors:
         operands, changes = split(duals.tensors)
         return self._product_rule(duals._replace(tensors=operands), changes)
 
@@ -181,6 +216,8 @@ class _Multilinear(Rule):
 
 
 def rule_of(operator: Declaration, run: Callable[[Call], Tensors]) -> Rule:
+    if operator.tangent:
+        return _Tangent(operator, run)
     kind = Rule if operator.gradient is None else _Formula if callable(operator.gradient) else _Multilinear
     return kind(operator, run)
 

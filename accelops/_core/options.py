@@ -73,6 +73,7 @@ def margin(name: str, value: object) -> Pair:
 
 
 def real(name: str, value: object) -> float:
+    """Return the argument as a float, or raise unless it is a number that is finite in float32."""
     number = _number(name, value)
     if not -_MAX_REAL <= number <= _MAX_REAL:
         raise ValueError(f"{name} is {value}; pass a number that is finite in float32")

@@ -3,7 +3,7 @@
 import types
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Literal, NamedTuple, TypeVar, Union, get_args, get_origin, get_type_hints
 
 import torch
 from torch import Tensor
@@ -19,10 +19,11 @@ class Operand:
     integer and bool tensors pass as they are. With an `Operand` that has a gradient, it must be floating-point.
 
     Attributes:
-        axes: The names of its axes, such as "N C H W". Any other rank is refused. `bench` repeats the axis N or B.
+        axes: The names of its axes, such as "N C H W". Any other rank is refused, unless the last name is "...".
+            `bench` repeats the axis N or B.
         precise: It may be float32 beside half features, as coordinates are, and autocast never lowers it.
         dtype: The one dtype that it must have, such as `torch.int64`.
-        gradient: With False it is a constant, even if it requires a gradient.
+        gradient: With False it is a constant, even if it requires a gradient. With "refused" that is an error.
         fold: Joining several calls' tensors along this axis joins their results along the results' own. `vmap` then
             makes one call and not one for each example. A tensor without it is shared by the joined calls.
         permuted: The other order of its axes in memory that models produce, for the cases and for `ChannelsLast`.
@@ -31,7 +32,7 @@ class Operand:
     axes: str | None = None
     precise: bool = False
     dtype: torch.dtype | None = None
-    gradient: bool = True
+    gradient: bool | Literal["refused"] = True
     fold: int | None = None
     permuted: tuple[int, ...] | None = None
 
@@ -47,6 +48,8 @@ class Result:
         precise: It stays float32 beside half features.
         dtype: Its dtype, if the operator declares `shape` and this is not the features' dtype.
         fold: As for an operand. The default is the first operand's.
+        optional: A call may go without this auxiliary result, which is then None. That is so where `shape` gives None
+            for it, and may be so where no gradient is being recorded. Annotate it as `Tensor | None`.
     """
 
     name: str = ""
@@ -55,6 +58,7 @@ class Result:
     precise: bool = False
     dtype: torch.dtype | None = None
     fold: int | None = None
+    optional: bool = False
 
 
 class Slot(NamedTuple):
@@ -70,6 +74,7 @@ class Slot(NamedTuple):
     permuted: tuple[int, ...] | None
     optional: bool
     is_list: bool
+    refuses_gradient: bool
 
     @property
     def integer(self) -> bool:
@@ -113,18 +118,21 @@ def slot_of(name: str, hint: Hint) -> Slot | None:
         return None
     declared = _mark(hint, Operand)
     operand = declared or Operand()
-    gradient = operand.gradient and (operand.dtype is None or operand.dtype.is_floating_point)
+    refuses_gradient = operand.gradient == "refused"
+    may_be_floating = operand.dtype is None or operand.dtype.is_floating_point
+    gradient = bool(operand.gradient) and not refuses_gradient and may_be_floating
     return Slot(
         name=name,
         axes=None if operand.axes is None else tuple(operand.axes.split()),
         precise=operand.precise,
         dtype=operand.dtype,
         gradient=gradient,
-        floating=declared is not None and gradient,
+        floating=declared is not None and (gradient or refuses_gradient),
         fold=operand.fold,
         permuted=operand.permuted,
         optional=hint.optional,
         is_list=is_list,
+        refuses_gradient=refuses_gradient,
     )
 
 
@@ -134,9 +142,10 @@ def results_of(annotation: object, fold: int | None) -> tuple[Result, ...] | Non
     fields = fields_of(kind) or {}
     annotations = list(fields.values()) or (get_args(kind) if get_origin(kind) is tuple else [annotation])
     hints = [unwrapped(each) for each in annotations]
-    if any(hint.type is not Tensor or hint.optional for hint in hints):
-        return None
     marks = [_mark(hint, Result) or Result() for hint in hints]
+    for hint, mark in zip(hints, marks, strict=True):
+        if hint.type is not Tensor or hint.optional != mark.optional or (mark.optional and not mark.auxiliary):
+            return None
     visible = [mark for mark in marks if not mark.auxiliary]
     if not visible:
         return None
@@ -151,6 +160,7 @@ def results_of(annotation: object, fold: int | None) -> tuple[Result, ...] | Non
             precise=mark.precise,
             dtype=mark.dtype,
             fold=fold if mark.fold is None else mark.fold,
+            optional=mark.optional,
         )
         for mark, name in zip(marks, fields or numbered, strict=True)
     )

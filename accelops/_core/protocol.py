@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -75,6 +75,8 @@ class Declaration(Definition):
     folded: Callable[[Options, int], Options] | None
     package: str | None
     sources: tuple[Path, ...] = ()
+    tangent: Callable[..., object] | None = None
+    unread: Callable[[Options], Collection[str]] | None = None
 
     def __post_init__(self) -> None:
         super().__init__(self.function, self.gradient)
@@ -113,7 +115,10 @@ class Declaration(Definition):
                 return kernel
         return None
 
-    def reads(self, needs: tuple[bool, ...], lengths: tuple[int, ...]) -> Sequence[bool]:
+    def reads(self, needs: tuple[bool, ...], lengths: tuple[int, ...], options: Options) -> Sequence[bool]:
+        if self.unread:
+            names = self.unread(options if type(options) is self.options else self.signature.parse(options))
+            return self.signature.per_tensor([slot.name not in names for slot in self.operands], lengths)
         if not isinstance(self.gradient, str):
             return [True] * len(needs)
         return _reads(tuple(self.signature.per_tensor(self.roles, lengths)), needs)
@@ -139,7 +144,7 @@ class Plan:
         backward: Whether this is a backward call.
         options: The options, as a NamedTuple.
         inputs: The `shape`, `dtype`, `device` and `strides` of each input, or None for one that is left out.
-        outputs: The `shape`, `dtype` and `memory_format` of each output, or None for a gradient that is not needed.
+        outputs: The `shape`, `dtype` and `memory_format` of each output, or None for one that is not needed.
         dtype: The dtype of the features.
         device: The device of all tensors.
         empty: Whether a tensor has no elements. No kernel gets such a call.
@@ -177,9 +182,18 @@ class Plan:
         if not self.backward:
             return (True,) * len(self.inputs)
         grads, operands, saved = self.operator.signature.parts(self.inputs)
-        pairs = zip(operands, self.operator.reads(self.needs, self.lengths), strict=True)
+        pairs = zip(operands, self.operator.reads(self.needs, self.lengths, self.options), strict=True)
         reads = [read or (spec is not None and not spec.dtype.is_floating_point) for spec, read in pairs]
         return (*[True] * len(grads), *reads, *[True] * len(saved))
+
+    @cached_property
+    def unrecorded(self) -> "Plan":
+        # This is the call as it runs where no backward call can follow.
+        optional = self.operator.signature.optional
+        if self.backward or not optional:
+            return self
+        outputs = [None if index in optional else spec for index, spec in enumerate(self.outputs)]
+        return replace(self, outputs=tuple(outputs))
 
     def operations(self) -> int:
         """The floating-point operations of the forward call, or 0 if the operator does not declare them."""
@@ -216,7 +230,7 @@ class Plan:
             call = Call(wide, self.options, self.lengths, self.needs if self.backward else None)
             if not self.backward:
                 results = operator.results(call, self.precision)
-            elif formula and callable(operator.gradient):
+            elif (formula or operator.unread) and callable(operator.gradient):
                 results = operator.by_formula(call, self.precision)
             else:
                 with autograd_on(), torch.no_grad():

@@ -92,6 +92,11 @@ class Signature:
         self.visible = tuple(index for index, result in enumerate(results) if not result.auxiliary)
         self.visible_names = tuple(results[index].name for index in self.visible)
         self.saved = tuple(index for index, result in enumerate(results) if result.saved)
+        self.optional = tuple(index for index, result in enumerate(results) if result.optional)
+        #: No derivative passes through a saved result, since each is declared to hold integers.
+        self.saves_only_integers = all(
+            (dtype := results[index].dtype) is not None and not dtype.is_floating_point for index in self.saved
+        )
         self.returned = unwrapped(returned).type
         self.single = len(self.visible) == 1 and (self.returned is Tensor or len(results) > 1)
         self.returns_one = self.returned is Tensor

@@ -31,6 +31,7 @@ from .._core.options import (
     check_tensor,
     count,
     pair,
+    real,
 )
 from .._core.parameters import Operand, Result
 from .._core.protocol import Backend, Declaration, Kernel, Plan, Shape
@@ -81,6 +82,7 @@ __all__ = [
     "operator",
     "pair",
     "readable",
+    "real",
     "report_fault",
     "sum_dtype",
 ]

@@ -7,7 +7,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
@@ -37,6 +37,8 @@ def operator(
     name: str,
     *,
     gradient: Gradient = None,
+    tangent: Callable[..., object] | None = None,
+    unread: Callable[[Options], Collection[str]] | None = None,
     tolerance: Tolerance = None,
     shape: Callable[..., object] | None = None,
     autocast: Literal["lower", "float32"] = "lower",
@@ -77,6 +79,13 @@ def operator(
             others, such as a bias. With either, every order of gradient runs on the operator's kernels. A function is
             called as the definition is, after a gradient for each result, and returns the tensors' gradients by
             differentiable calls. It may have parameters for `needs` and for saved results.
+        tangent: It goes with a gradient function, and lets tangents and second gradients run on kernels. It is called
+            as the definition is, after a tuple with each tensor's change, and returns the results' changes by
+            differentiable calls, usually of the operator itself. The tensors keep their dtypes. The change of a
+            constant is None, and that of an optional tensor may be. It may have parameters for saved results.
+        unread: `unread(options)` names the tensors whose values no gradient function or backward kernel reads. They
+            are not kept for backward, and reach those functions with their shapes but any values. With this or with
+            `tangent`, each saved result must declare an integer dtype.
         tolerance: How near a kernel must come to the definition; see `docs/tolerances.md`. The default admits any
             sound kernel. "pointwise" and "sum_of_products" demand float32 arithmetic and a single rounding. A function
             is called as a gradient function is, and returns the `Terms` of each result and of each gradient. A number,
@@ -119,6 +128,8 @@ def operator(
             folded=folded,
             package=package,
             sources=files,
+            tangent=tangent,
+            unread=unread,
         )
         defined._register(name.partition("::")[0], tolerance)
         return defined
@@ -172,6 +183,13 @@ class Operator(Declaration, Generic[R_co]):
             raise ValueError(f"gradient is 'bilinear', but {self.name} has only {differentiable}; pass 'linear'")
         if isinstance(self.gradient, str) and self.signature.saved:
             raise ValueError(f"gradient is {self.gradient!r}, which reads no result; do not save any of {self.name}'s")
+        if (self.tangent or self.unread) and not (callable(self.gradient) and self.signature.saves_only_integers):
+            raise ValueError(
+                f"{self.name} declares `tangent` or `unread`; give it a gradient function, "
+                "and save only results that declare an integer dtype"
+            )
+        if self.signature.optional and self.shape is None:
+            raise ValueError(f"{self.name} has an optional result; declare its `shape`")
         if (earlier := OPERATORS.get(self.name)) is not None:
             if earlier.function.__module__ != self.function.__module__:
                 raise ValueError(f"name {self.name!r} is taken by {earlier.function.__module__}; choose another")
