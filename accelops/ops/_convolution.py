@@ -40,15 +40,15 @@ def convolve(
 
 def gives_channels_last(input: Tensor, weight: object) -> bool:
     """The memory format of `F.conv2d`'s output."""
-    by_weight = isinstance(weight, Tensor) and weight.dim() == 4 and weight.shape[1] > 1 and _is_channels_last(weight)
-    return True if by_weight else _is_channels_last(input)
+    by_weight = isinstance(weight, Tensor) and weight.dim() == 4 and weight.shape[1] > 1 and is_channels_last(weight)
+    return True if by_weight else is_channels_last(input)
 
 
 def _single(size: object) -> object:
     return size[0] if isinstance(size, (tuple, list)) and len(size) == 1 else size
 
 
-def _is_channels_last(input: Tensor) -> bool:
+def is_channels_last(input: Tensor) -> bool:
     """By the order of the strides, so that a slice or a crop keeps its format."""
     strides = input.stride() if input.layout is torch.strided else ()
     if len(strides) == 4 and 0 < strides[1] < strides[2] and (strides[1] <= strides[3] or input.shape[3] == 1):  # noqa: SIM103

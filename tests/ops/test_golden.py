@@ -22,6 +22,7 @@ def test_matches_the_original_implementation(device, path, dtype):
         call = json.loads(str(file["call"]))
         recorded = {key: torch.from_numpy(file[key]).to(device, dtype) for key in file.files if key != "call"}
     target, kwargs = call["target"], call["kwargs"]
+    kwargs |= {name: torch.tensor(kwargs[name], device=device) for name in ("f", "fu", "fd") if name in kwargs}
 
     if target.startswith("nn."):
         function = getattr(accelops.nn, target[3:])(**kwargs).to(device, dtype).eval()

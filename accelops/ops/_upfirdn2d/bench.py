@@ -1,0 +1,21 @@
+from torch import Tensor
+
+from accelops.extend import Peer
+
+from .._peers import compiled
+from . import by_convolution, op, upfirdn2d
+from .cases import case
+
+
+def _tiny(x: Tensor, f: Tensor | None = None) -> Tensor:
+    return upfirdn2d(x, f, up=2, padding=2)
+
+
+ROWS = [
+    case("blur", (4, 64, 257, 257), padding=1),
+    case("up", (4, 64, 128, 128), up=2, padding=(2, 1, 2, 1)),
+    case("down", (4, 64, 256, 256), down=2, padding=1),
+    case("augment", (8, 3, 512, 512), (12,), up=2, padding=(6, 5, 6, 5)),
+]
+PEERS = [Peer("convolutions", by_convolution), Peer("compiled convolutions", compiled(by_convolution))]
+op.benchmark(ROWS, PEERS, tiny=(case("tiny", (1, 4, 8, 8), up=2, padding=2), _tiny))
