@@ -21,8 +21,8 @@ def _as_users_call(
 
 
 def _draw(fu: Shape | None, fd: Shape | None, bias: bool, fixed: bool, case: Case, random: Random) -> list[object]:
+    filters = [drawn_filter(shape, case, random) for shape in (fu, fd)]  # They are the same for every extent.
     x = random.data(case.extent, case.exact)
-    filters = [drawn_filter(shape, case, random) for shape in (fu, fd)]
     b = random.data((case.extent.channels,), case.exact) if bias else None
     fine = case.options.fine_shape(case.extent, fu, fd)
     return [x, *filters, b, _signs.drawn(_signs.shape_for(fine[:3], fine[3]), random) if fixed else None]

@@ -17,7 +17,8 @@ def _as_users_call(x: Tensor, f: Tensor | None, options: Options) -> Tensor:
 
 
 def _draw(f: Shape | None, case: Case, random: Random) -> list[Array | None]:
-    return [random.data(case.extent, case.exact), drawn_filter(f, case, random)]
+    taps = drawn_filter(f, case, random)  # It comes first, so that it is the same for every extent.
+    return [random.data(case.extent, case.exact), taps]
 
 
 def case(name: str, extent: Shape, f: Shape | None = (4, 4), **options: object) -> Case:
