@@ -1,7 +1,8 @@
 """Answers the imports of the original extensions.
 
-`accelops run` loads this file on its own as each Python starts, so it imports neither torch nor accelops until one of
-those names is asked for: a program may still have environment variables to set for torch.
+`accelops run` loads this file without the package around it as each Python starts. So neither it nor the files that it
+imports may import torch or accelops until one of those names is asked for: a program may still have environment
+variables to set for torch.
 """
 
 import sys
@@ -11,6 +12,9 @@ from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+from . import _stylegan_modules
+from ._amending import Amender, ends_in
 
 ORIGIN = "a stand-in of accelops"
 #: For each name, the files here whose `__all__` it gets.
@@ -32,7 +36,9 @@ _STAND_INS = {
     "mmcv._ext": "_mmcv_ext",
     "pkg_resources": "_pkg_resources",
 }
-_GRADFIX = ".torch_utils.ops.conv2d_gradfix", ".mmcv.ops.conv2d_gradfix"
+#: For each end of a name, the module that takes its place, even if the original is there.
+_REPLACED = {**_stylegan_modules.REPLACED, "mmcv.ops.conv2d_gradfix": "accelops.conv2d_gradfix"}
+_AMENDED = [*_stylegan_modules.AMENDED]
 
 
 def install(force: bool = False, aliases: Mapping[str, str] | None = None) -> None:
@@ -51,11 +57,12 @@ def install(force: bool = False, aliases: Mapping[str, str] | None = None) -> No
     finder = _Finder(force or any(each.force for each in earlier), files | aliased(aliases or {}))
     sys.meta_path[:] = [finder, *(each for each in sys.meta_path if each not in earlier)]
     for name, module in list(sys.modules.items()):
-        if _is_gradfix(name) and module.__name__ != "accelops.conv2d_gradfix":
+        if (replacement := _replacement(name)) and module.__name__ != replacement:
             warnings.warn(f"{name} is already imported, and stays; call install() before that", stacklevel=2)
         elif force and name in finder.files and name != "pkg_resources" and not _is_ours(name):
             warnings.warn(f"the code that has already imported {name} keeps the original", stacklevel=2)
             del sys.modules[name]
+    finder.amend_imported()
 
 
 def aliased(aliases: Mapping[str, str]) -> dict[str, str]:
@@ -73,18 +80,19 @@ def aliased(aliases: Mapping[str, str]) -> dict[str, str]:
     return {name: _STAND_INS[original] for name, original in aliases.items()}
 
 
-def _is_gradfix(name: str) -> bool:
-    return f".{name}".endswith(_GRADFIX)
+def _replacement(name: str) -> str | None:
+    return next((ours for suffix, ours in _REPLACED.items() if ends_in(name, suffix)), None)
 
 
 def _is_ours(name: str) -> bool:
     return getattr(getattr(sys.modules.get(name), "__spec__", None), "origin", None) == ORIGIN
 
 
-class _Finder:
+class _Finder(Amender):
     origin = ORIGIN
 
     def __init__(self, force: bool, files: dict[str, str]) -> None:
+        super().__init__(_AMENDED)
         self.force = force
         self.files = files
 
@@ -95,8 +103,10 @@ class _Finder:
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         package = name.partition(".")[0]
-        if not self._files_for(name):
-            wanted = _is_gradfix(name)
+        if _replacement(name):
+            wanted = True
+        elif not self._files_for(name):
+            return super().find_spec(name, path, target)
         elif name == "pkg_resources":  # only for InternImage's look-up: other code must still find it missing
             wanted = _is_ours("DCNv3") and not self._installed(name, path)
         elif package != name and package in _STAND_INS and name != "DCNv4.ext":  # a clone lacks only that
@@ -115,8 +125,8 @@ class _Finder:
 
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
-        if _is_gradfix(name):  # the very same module, since callers assign its attributes
-            sys.modules[name] = import_module("accelops.conv2d_gradfix")
+        if replacement := _replacement(name):
+            sys.modules[name] = import_module(replacement)
             return
         for file in self._files_for(name):
             source = import_module(f"accelops.compat.{file}")

@@ -2,7 +2,8 @@
 
 import os
 import sys
-from importlib.machinery import PathFinder
+from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import module_from_spec, spec_from_file_location
 from typing import Any
 
@@ -13,7 +14,10 @@ def _load(spec: Any) -> Any:
 
 
 _here = os.path.dirname(os.path.abspath(__file__))
-_finder = _load(spec_from_file_location("_accelops_finder", os.path.join(_here, os.pardir, "_finder.py")))
+# The folder above becomes a package of another name, since importing it as `accelops.compat` would import torch.
+sys.modules["_accelops_compat"] = module_from_spec(ModuleSpec("_accelops_compat", None, is_package=True))
+sys.modules["_accelops_compat"].__path__ = [os.path.dirname(_here)]
+_finder = import_module("_accelops_compat._finder")
 _aliases = dict(pair.split("=") for pair in os.environ.get("_ACCELOPS_ALIASES", "").split())
 _finder.install(force=os.environ.get("_ACCELOPS_FORCE") == "1", aliases=_aliases)
 if _backend := os.environ.get("_ACCELOPS_CUDA_AS"):

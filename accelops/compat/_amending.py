@@ -1,0 +1,87 @@
+"""Changes a program's own module once it has run, so that whatever we do not recognise in it stays as it is.
+
+Like the finder, this file imports neither torch nor accelops.
+"""
+
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, NamedTuple
+
+Change = Callable[[ModuleType], None]
+_DONE = "_accelops_amendments"
+
+
+class Amendment(NamedTuple):
+    """After a module whose name ends in `suffix` has run, and if it has all of `names`, it is passed to `change`."""
+
+    suffix: str
+    names: tuple[str, ...]
+    change: Change
+
+
+def lazily(file: str, function: str) -> Change:
+    """That function of a file in this folder, which is imported, with torch, only when it is needed."""
+    return lambda module: getattr(import_module(f"accelops.compat.{file}"), function)(module)
+
+
+def ends_in(name: str, suffix: str) -> bool:
+    """Only whole parts of the name count."""
+    return f".{name}".endswith(f".{suffix}")
+
+
+class Amender:
+    """A finder for `sys.meta_path`, which leaves the finding to the ones after it."""
+
+    def __init__(self, amendments: Sequence[Amendment]) -> None:
+        self.amendments = amendments
+        self._asking: set[tuple[int, str]] = set()  # Another finder may ask all the others, and so this one again.
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        question = threading.get_ident(), name
+        if question in self._asking or not any(ends_in(name, each.suffix) for each in self.amendments):
+            return None
+        self._asking.add(question)
+        try:
+            later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+            specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
+            spec = next(filter(None, specs), None)
+        finally:
+            self._asking.remove(question)
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Loader(spec.loader, self)  # type: ignore[assignment]
+        return spec
+
+    def amend_imported(self) -> None:
+        """Code that has already taken a function out of such a module keeps the original."""
+        for name, module in list(sys.modules.items()):
+            self.amend(name, module)
+
+    def amend(self, name: str, module: ModuleType) -> None:
+        for suffix, names, change in self.amendments:
+            if not ends_in(name, suffix) or not getattr(module, "__dict__", {}).keys() >= {"__name__", *names}:
+                continue
+            done = vars(module).setdefault(_DONE, set())
+            if (suffix, names) not in done:
+                done.add((suffix, names))
+                change(module)
+
+
+class _Loader:
+    """The module's own loader, with the amendments after it."""
+
+    def __init__(self, own: Any, amender: Amender) -> None:
+        self.own = own
+        self.amender = amender
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.own, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self.own
+        vars(module).pop(_DONE, None)  # A reload brings the original functions back.
+        self.own.exec_module(module)
+        self.amender.amend(module.__spec__.name, module)
