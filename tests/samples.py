@@ -15,7 +15,7 @@ from accelops._core.audit import audit
 from accelops._core.checks import make_plan
 from accelops._core.definition import DTYPES
 from accelops._core.signature import Call
-from accelops.extend import Case, Extent
+from accelops.extend import Case, Extent, sum_dtype
 from accelops.extend._installed import installed
 from accelops.testing._parity import Trial, dtype_name
 from accelops.testing._sample import Sample, draw
@@ -42,17 +42,25 @@ def is_composite(operator):
 
 
 def drawn(operator, case, dtype, seed):
-    """grad_output, and then the operands that the case has."""
-    return draw(operator, case, dtype, seed).tensors
+    """grad_output, and then the operands up to the last that the case has."""
+    return listed(draw(operator, case, dtype, seed))
+
+
+def listed(sample):
+    tensors = [*sample.grads.values(), *sample.call().tensors]
+    while tensors[-1] is None:
+        tensors.pop()
+    return tensors
 
 
 def as_sample(operator, case, tensors):
-    names = [slot.name for slot in operator.operands]
-    return Sample(operator, case, {"output": tensors[0]}, dict(zip(names, tensors[1:], strict=False)))
+    pairs = zip(operator.operands, tensors[1:], strict=False)
+    operands = {slot.name: tensor for slot, tensor in pairs if tensor is not None}
+    return Sample(operator, case, {"output": tensors[0]}, operands)
 
 
 def placed(operator, case, tensors, device):
-    return as_sample(operator, case, tensors).on(device).tensors
+    return listed(as_sample(operator, case, tensors).on(device))
 
 
 def results_on(backend, operator, tensors, options):
@@ -70,17 +78,56 @@ def floating(tensors):
     return [tensor for tensor in tensors if tensor is not None and tensor.is_floating_point()]
 
 
+def with_filters(operator, function, filters):
+    """A function of the operands up to the last, as one of all but the filters, which can have no gradient."""
+
+    def call(*inputs):
+        given, fixed = list(inputs), list(filters)
+        operands = []
+        for slot in operator.operands[: len(given) + len(fixed)]:
+            operands.append(fixed.pop(0) if slot.refuses_gradient else given.pop(0))
+        return function(*operands)
+
+    return call if filters else function
+
+
+def filters_apart(operator, operands):
+    pairs = list(zip(operator.operands, operands, strict=False))
+    return [[tensor for slot, tensor in pairs if slot.refuses_gradient == kind] for kind in (False, True)]
+
+
 def sample(operator, device="cpu", dtype=torch.float64, extent=(2, 2, 3, 4), seed=0):
-    """The public call of the operator's tiny row, its grad_output and its inputs."""
+    """The public call of the operator's tiny row, its grad_output and its inputs. The call holds any filters."""
     case, call = operator.suite.tiny
-    grad_output, *inputs = (t.to(device) for t in drawn(operator, case.replace(extent=Extent(*extent)), dtype, seed))
-    return call, grad_output, inputs
+    grad_output, *operands = (t.to(device) for t in drawn(operator, case.replace(extent=Extent(*extent)), dtype, seed))
+    inputs, filters = filters_apart(operator, operands)
+    return with_filters(operator, call, filters), grad_output, inputs
+
+
+def all_operands(operator, inputs):
+    """For the inputs of `sample`: one for each of the operator's tensor parameters."""
+    _, filters = filters_apart(operator, drawn(operator, operator.suite.tiny.case, torch.float64, 0)[1:])
+    filters = [each.to(inputs[0].device, sum_dtype(inputs[0].dtype)) for each in filters]
+    return operator.filled(with_filters(operator, lambda *operands: operands, filters)(*inputs))
+
+
+def saved_results(operator, operands, options):
+    """What a backward call takes after the operands."""
+    results = operator.run(operands, options)
+    return [results[index] for index in operator.signature.saved]
 
 
 def reference(operator):
     """The definition, for the inputs of `sample`, as ordinary PyTorch."""
     options = operator.suite.tiny.case.options
-    return lambda *inputs: operator.reference(*operator.filled(inputs), options, inputs[0].dtype)
+    _, filters = filters_apart(operator, drawn(operator, operator.suite.tiny.case, torch.float64, 0)[1:])
+
+    def definition(*operands):
+        x = operands[0]
+        operands = [each.to(x.device, x.dtype) if any(each is f for f in filters) else each for each in operands]
+        return operator.reference(*operator.filled(operands), options, x.dtype)
+
+    return with_filters(operator, definition, filters)
 
 
 def as_users_call(operator, case):

@@ -1,5 +1,6 @@
 """Timing one row of an operator beside its peers."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -12,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._core import audit
+from .._core.flops import operations_of
 from .._core.signature import parameter_names
-from ..extend import Case, Operator, Peer, sum_dtype
+from ..extend import Case, Operator, Peer, Plan, sum_dtype
 from ..testing._parity import dtype_name
 from ..testing._sample import Sample, draw
 from . import measure
@@ -87,10 +89,8 @@ class Bench:
                 }
             with audit.audit() as record:
                 ours()
-            # Backward reads the operands again, with the results' gradients, and writes as much as the operands.
-            results, operands = (sum(t.nbytes for t in each.values()) for each in (sample.grads, sample.operands))
-            moved = results * (1 + index) + operands * (1 + 2 * index)
-            operations = sample.plan().operations() * (1 + 2 * index)
+            plans = [sample.plan(), sample.backward_plan()] if index else [sample.plan().unrecorded]
+            moved, operations = sum(map(_compulsory_bytes, plans)), sum(map(operations_of, plans))
             least = max(moved / limits["bytes_per_second"], operations / limits["operations_per_second"])
             figures = {
                 "seconds": seconds,
@@ -123,6 +123,12 @@ class Bench:
             ratios = {key: large / small if small else math.nan for key, (small, large) in figures.items()}
             records.append(self.key | {"grown": name, **ratios})
         return records
+
+
+def _compulsory_bytes(plan: Plan) -> int:
+    """Of the inputs on which the call depends, and of its outputs."""
+    specs = [*itertools.compress(plan.inputs, plan.reads), *plan.outputs]
+    return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs if spec)
 
 
 class Passes:

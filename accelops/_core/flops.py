@@ -62,8 +62,16 @@ def _count(entry: Entry, *args: object, out_val: object) -> int:
         return operator.flops(plan)
     if operator.operations is None:
         return _of_the_definition(plan, call)
-    # The first operand's gradient takes as many as forward does, and so do the others' together.
-    return plan.operations() * (plan.needs[0] + any(plan.needs[1:]) if plan.backward else 1)
+    return operations_of(plan)
+
+
+def operations_of(plan: Plan) -> int:
+    """The first operand's gradient takes as many as forward does, and so do the others' together, if they read it."""
+    if not plan.backward:
+        return plan.operations()
+    reads_the_first = plan.operator.signature.parts(plan.reads)[1][0]
+    passes = plan.needs[0] + any(plan.needs[1:]) if reads_the_first else any(plan.needs)
+    return plan.operations() * passes
 
 
 def _of_the_definition(plan: Plan, call: Call) -> int:

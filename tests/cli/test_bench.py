@@ -13,6 +13,7 @@ from accelops._benchmark.measure import peak_bytes
 from accelops._benchmark.rows import Bench, time_choices
 from accelops._benchmark.steps import steps
 from accelops.extend import Extent
+from accelops.testing._sample import draw
 
 PEERS = [(op, row, peer) for op in OPERATORS.values() for row in op.suite.rows for peer in op.suite.peers]
 PEERS = [(op, row, peer) for op, row, peer in PEERS if peer.requires in ("torch", "spatial_correlation_sampler")]
@@ -22,15 +23,16 @@ PEERS = [(op, row, peer) for op, row, peer in PEERS if peer.requires in ("torch"
 def test_a_peer_computes_what_the_row_does(op, row, peer):
     if not find_spec(peer.requires):
         pytest.skip(f"{peer.requires} is not installed")
-    case = row.replace(extent=Extent(2, 16, 7, 9), large=False)
-    grad_output, *inputs = drawn(op, case, torch.float64, 0)
-    expected = op.reference_results(grad_output, *inputs, options=case.options, precision=torch.float64)
-    timed = results(lambda *x: op.suite.timed(*op.filled(x), case.options), grad_output, inputs)
-    torch.testing.assert_close(timed, expected)
+    extent = Extent(1, 2, 14, 15) if op.name == "filtered_lrelu" else Extent(2, 16, 7, 9)  # Its rows crop.
+    sample = draw(op, row.replace(extent=extent, large=False), torch.float64, 0)
+    expected = sample.results(sample.definition(torch.float64))
+
+    def by(function):
+        return sample.results(lambda operands: sample.named(sample.arguments(operands).apply(function)))
+
+    torch.testing.assert_close(by(op.suite.timed), expected)
     with torch.compiler.set_stance("force_eager"):
-        torch.testing.assert_close(
-            results(lambda *x: peer.run(*op.filled(x), case.options), grad_output, inputs), expected
-        )
+        torch.testing.assert_close(by(peer.run), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

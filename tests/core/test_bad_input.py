@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from samples import sample
+from samples import all_operands, sample, saved_results
 
 import accelops
 from accelops._core.audit import audit as audited
@@ -23,6 +23,9 @@ GOOD = {
     },
     "dynamic_conv1d": {"input": (4, 2, 6), "weight": (4, 2, 2, 3), "padding_l": 2},
     "depthwise_conv2d": {"input": MAP, "weight": (4, 1, 3, 3)},
+    "upfirdn2d": {"x": MAP, "f": (3, 3)},
+    "bias_act": {"x": MAP, "b": (2,)},
+    "filtered_lrelu": {"x": MAP, "fu": (2,), "fd": (3,), "b": (2,)},
     "conv2d": {"input": MAP, "weight": (3, 2, 3, 3)},
     "conv_transpose2d": {"input": MAP, "weight": (2, 3, 3, 3)},
 }
@@ -99,6 +102,40 @@ BAD = [
     ("depthwise_conv2d", {"padding": "same", "stride": 2}, ValueError, "stride is 2; pass 1 with padding='same'"),
     ("depthwise_conv2d", {"dilation": 2}, ValueError, "no height"),
     ("depthwise_conv2d", {"padding": 2**24}, ValueError, "the output has shape.*limit"),
+    ("upfirdn2d", {"x": [1.0]}, TypeError, "x is a list"),
+    ("upfirdn2d", {"x": ones(2, 4, 5)}, ValueError, r"x has shape \(2, 4, 5\); pass \(N, C, H, W\)"),
+    ("upfirdn2d", {"f": [1, 3, 3, 1]}, TypeError, "f is a list"),
+    ("upfirdn2d", {"f": ones(3).long()}, TypeError, "f has dtype torch.int64"),
+    ("upfirdn2d", {"f": ones(3).double()}, TypeError, "f has dtype torch.float64"),
+    ("upfirdn2d", {"f": ones(1, 3, 3)}, ValueError, r"f has shape \(1, 3, 3\); pass \(taps,\) or \(fh, fw\)"),
+    ("upfirdn2d", {"f": ones(0)}, ValueError, r"f has shape \(0,\)"),
+    ("upfirdn2d", {"f": ones(1025), "padding": 600}, ValueError, "sides from 1 to 1024"),
+    ("upfirdn2d", {"f": ones(3, requires_grad=True)}, ValueError, r"f requires a gradient.*pass f.detach\(\)"),
+    ("upfirdn2d", {"up": 0}, ValueError, "up is 0; pass a value from 1 to 1024"),
+    ("upfirdn2d", {"down": [1, 2, 3]}, ValueError, r"down is \[1, 2, 3\]; pass an int or an \(x, y\) pair"),
+    ("upfirdn2d", {"padding": [1, 2, 3]}, ValueError, r"padding is \[1, 2, 3\]; pass .* \(x0, x1, y0, y1\)"),
+    ("upfirdn2d", {"padding": 0.5}, TypeError, "padding is 0.5, a float"),
+    ("upfirdn2d", {"padding": [0, -1]}, ValueError, "the output has no height: f spans 3 pixels"),
+    ("upfirdn2d", {"padding": 2**24}, ValueError, "the output has shape.*limit"),
+    ("upfirdn2d", {"gain": math.inf}, ValueError, "gain is inf"),
+    ("bias_act", {"x": ones(MAP).int()}, TypeError, "x has dtype torch.int32"),
+    ("bias_act", {"x": ones([1] * 13), "b": None}, ValueError, "x has 13 axes, past the limit of 12"),
+    ("bias_act", {"b": ones(3)}, ValueError, r"b has shape \(3,\); pass \(2,\), for axis 1"),
+    ("bias_act", {"b": ones(2, 1, 1)}, ValueError, r"b has shape \(2, 1, 1\); pass \(C\)"),
+    ("bias_act", {"b": ones(2).half()}, TypeError, "b has dtype torch.float16"),
+    ("bias_act", {"dim": 4}, ValueError, "dim is 4; pass one of x's 4 axes"),
+    ("bias_act", {"act": "gelu"}, ValueError, "act is 'gelu'; pass one of 'linear', 'relu'"),
+    ("bias_act", {"act": [1]}, TypeError, r"act is \[1\], a list"),
+    ("bias_act", {"clamp": -1}, ValueError, "clamp is -1; pass a number from 0 up"),
+    ("bias_act", {"alpha": math.nan}, ValueError, "alpha is nan"),
+    ("filtered_lrelu", {"fd": ones(1, 1, 2)}, ValueError, r"fd has shape \(1, 1, 2\)"),
+    ("filtered_lrelu", {"fu": ones(2, requires_grad=True)}, ValueError, "fu requires a gradient"),
+    ("filtered_lrelu", {"b": ones(1)}, ValueError, r"b has shape \(1,\); pass \(2,\)"),
+    ("filtered_lrelu", {"up": [2, 2]}, TypeError, r"up is \[2, 2\], a list; pass an int"),
+    ("filtered_lrelu", {"gain": 0}, ValueError, "gain is 0; pass a number above 0"),
+    ("filtered_lrelu", {"slope": -0.2}, ValueError, "slope is -0.2; pass a number from 0 up"),
+    ("filtered_lrelu", {"padding": [-1, 0]}, ValueError, "the output has no width: fu and fd span 4 pixels"),
+    ("filtered_lrelu", {"padding": 2**24, "down": 1024}, ValueError, "signs has shape.*limit"),
     ("conv2d", {"groups": 2}, ValueError, "groups is 2; pass a divisor of the 2 input and 3 output channels"),
     ("conv2d", {"weight": ones(3, 1, 3, 3)}, ValueError, r"weight has shape \(3, 1, 3, 3\); pass \(O, 2, kh, kw\)"),
     ("conv2d", {"stride": 0}, ValueError, "stride is 0"),
@@ -135,20 +172,38 @@ ROUTES = {
 @pytest.mark.parametrize("route", ROUTES)
 def test_no_call_through_torch_ops_gets_past_the_checks(device, operator, route):
     _, grad_output, inputs = sample(operator, device)
-    options, inputs, needs = operator.suite.tiny.case.options, operator.filled(inputs), [True] * len(operator.operands)
+    options, (x, second, *others) = operator.suite.tiny.case.options, all_operands(operator, inputs)
     forward, backward = (getattr(torch.ops.accelops, operator.name + suffix) for suffix in ("", "_backward"))
+    saved, needs = saved_results(operator, [x, second, *others], options), [True] * len(operator.operands)
     first, pairs = options._fields[0], isinstance(options[0], tuple)
-    for error, message, *call in [
-        (ValueError, f"{first} is -1", forward, *inputs, (1, -1) if pairs else -1, *options[1:]),
-        (ValueError, f"{first}( is|, )", forward, *inputs, (1, 1, 1) if pairs else 2**30, *options[1:]),
-        (ValueError, "has shape", forward, inputs[0][0], *inputs[1:], *options),
-        (ValueError, "has shape", backward, grad_output, inputs[0][0], *inputs[1:], *options, needs),
-        (ValueError, "has shape", forward, inputs[0], inputs[1][:1], *inputs[2:], *options),
-        (ValueError, "has shape", backward, grad_output, inputs[0], inputs[1][:1], *inputs[2:], *options, needs),
-        (ValueError, "grad_output has shape", backward, grad_output[:1], *inputs, *options, needs),
-        (TypeError, "grad_output has dtype", backward, grad_output.float(), *inputs, *options, needs),
-        (ValueError, "needs is", backward, grad_output, *inputs, *options, needs[1:]),
-    ]:
+    misfit = second[None, None] if operator.operands[1].refuses_gradient else second[:1]
+    bad = [
+        (ValueError, f"{first} is -20", forward, x, second, *others, (1, -20) if pairs else -20, *options[1:]),
+        (ValueError, f"{first}( is|, )", forward, x, second, *others, (1, 1, 1) if pairs else 2**30, *options[1:]),
+        (ValueError, "grad_output has shape", backward, grad_output[:1], x, second, *others, *options, *saved, needs),
+        (
+            TypeError,
+            "grad_output has dtype",
+            backward,
+            grad_output.float(),
+            x,
+            second,
+            *others,
+            *options,
+            *saved,
+            needs,
+        ),
+        (ValueError, "needs is", backward, grad_output, x, second, *others, *options, *saved, needs[1:]),
+    ]
+    for operands in (x[0], second, *others), (x, misfit, *others):
+        bad.append((ValueError, "has shape", forward, *operands, *options))
+        bad.append((ValueError, "has shape", backward, grad_output, *operands, *options, *saved, needs))
+    for signs in saved:
+        given = backward, grad_output, x, second, *others, *options
+        bad.append((ValueError, "signs has shape", *given, signs[:1], needs))
+        bad.append((TypeError, "signs is a NoneType", *given, None, needs))
+        bad.append((ValueError, "fixed_signs has shape", forward, x, second, *others[:-1], signs[:1], *options))
+    for error, message, *call in bad:
         with pytest.raises(error, match=message):
             ROUTES[route](*call)
 

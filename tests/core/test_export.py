@@ -28,11 +28,15 @@ class Everything(nn.Module):
         self.light = accelops.nn.LightconvLayer(3, 2, num_heads=3, bias=True)
         self.packed = accelops.nn.DCNv4(3, group=1)
         self.attention = accelops.nn.MSDeformAttn(3, n_levels=2, n_heads=1, n_points=2)
+        self.bias = nn.Parameter(torch.empty(2))
+        self.register_buffer("taps", torch.tensor([0.25, 0.5, 0.375]))
         self.register_buffer("levels", torch.tensor([[2, 5], [5, 2]]))
         for parameter in self.parameters():
             nn.init.normal_(parameter, std=0.5)
 
     def forward(self, x):
+        x = accelops.bias_act(accelops.upfirdn2d(x, self.taps, padding=1), self.bias, act="lrelu", clamp=1)
+        x = accelops.filtered_lrelu(x, self.taps, self.taps, self.bias, up=2, down=2, padding=2)
         x = self.depthwise(accelops.conv2d_gradfix.conv_transpose2d(x, self.up, stride=2))
         x = self.deformable(self.correlation(x, x.sin())[:, :, 0].permute(0, 2, 3, 1))
         x = self.packed(x.flatten(1, 2), (4, 5))
@@ -90,9 +94,15 @@ def test_what_is_exported_equals_the_operator_in_every_case():
     for operator, case in SMALL_CASES:
         if case.exact and all(case.extent):
             inputs = operator.filled(drawn(operator, case, torch.float32, 0)[1:])
-            expected = getattr(torch.ops.accelops, operator.name)(*inputs, *case.options)
+            expected = operator(*inputs, case.options)
             slack = 1e-5 * max(
                 *case.extent[2:], *getattr(case.options, "spatial_shapes", ()), 100
             )  # GridSample's coordinates are relative to the map
-            (actual,) = _for_onnx(operator, Call(inputs, case.options))
-            assert_close(actual, expected, rtol=0, atol=slack * callable(operator.gradient), msg=case.name)
+            actual = _for_onnx(operator, Call(inputs, case.options))[0]
+            assert_close(
+                actual,
+                expected,
+                rtol=0,
+                atol=slack * (callable(operator.gradient) and not operator.tangent),
+                msg=case.name,
+            )

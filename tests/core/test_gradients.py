@@ -6,13 +6,14 @@ import weakref
 import pytest
 import torch
 import torch.autograd.forward_ad as forward_ad
-from samples import drawn, leaves, reference, results, sample
+from samples import drawn, filters_apart, leaves, reference, results, sample, with_filters
 from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import accelops
 from accelops._core import autograd, entry
+from accelops._core.entry import outputs_of
 from accelops._core.execution import execute
 from accelops.extend import Extent
 
@@ -38,11 +39,13 @@ def energy(function):
 def test_gradcheck_and_gradgradcheck(device, operator, name):
     case = operator.suite.tiny.case if name == "tiny" else oddest(operator)
     case = case.replace(extent=Extent(1, 2, 4, 5))
-    inputs = leaves(tensor.to(device) for tensor in drawn(operator, case, torch.float64, 0)[1:])
+    inputs, filters = filters_apart(operator, [each.to(device) for each in drawn(operator, case, torch.float64, 0)[1:]])
+    inputs = leaves(inputs)
 
-    def call(*inputs):
-        return getattr(torch.ops.accelops, operator.name)(*operator.filled(inputs), *case.options)
+    def through_torch_ops(*operands):
+        return outputs_of(getattr(torch.ops.accelops, operator.name)(*operator.filled(operands), *case.options))[0]
 
+    call = with_filters(operator, through_torch_ops, filters)
     assert torch.autograd.gradcheck(call, inputs, check_forward_ad=True, check_batched_grad=True, fast_mode=True)
     assert torch.autograd.gradgradcheck(call, inputs, check_fwd_over_rev=True, check_batched_grad=True, fast_mode=True)
 
@@ -88,7 +91,8 @@ def test_only_the_gradients_asked_for_are_computed(device, operator, monkeypatch
 
     def noting(plan, tensors):
         outputs = execute(plan, tensors)
-        computed.extend([[each is not None for each in outputs[: len(inputs)]]] * plan.backward)
+        if plan.backward:
+            computed.append([each is not None for each in filters_apart(operator, outputs)[0][: len(inputs)]])
         return outputs
 
     monkeypatch.setattr(autograd, "execute", noting)
@@ -171,7 +175,11 @@ TRANSFORMS = {
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transforms_equal_the_references(device, operator, name):
     call, _, inputs = sample(operator, device, extent=SMALL)
-    assert_close(TRANSFORMS[name](call, inputs), TRANSFORMS[name](reference(operator), inputs))
+    functions = call, reference(operator)
+    if len(inputs) == 1:  # Some transforms tell two inputs apart.
+        functions = [lambda x, y, function=function: function(x * y) for function in functions]
+        inputs.append(inputs[0].cos())
+    assert_close(*(TRANSFORMS[name](function, inputs) for function in functions))
 
 
 def test_vmap_over_nothing(operator):
@@ -204,9 +212,15 @@ def test_a_gradient_penalty_under_saved_tensor_hooks(device, operator, keep):
             assert_close(penalised(call), expected)
 
 
-def test_editing_a_saved_input_is_noticed(operator):
-    call, _, inputs = sample(operator)
-    output = call(inputs[0], *leaves(inputs[1:]))
-    inputs[0].add_(1)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        output.sum().backward()
+def test_editing_an_input_after_the_call_is_noticed_or_harmless(operator):
+    call, grad_output, inputs = sample(operator)
+    expected = results(call, grad_output, inputs)[1:]
+    variables = [each * 1 for each in leaves(inputs)]
+    output = call(*variables)
+    edited = variables[0].detach().add_(1)
+    if operator.reads((True,) * len(operator.operands), (), operator.suite.tiny.case.options)[0]:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            output.backward(grad_output)
+    else:
+        assert torch.equal(edited, inputs[0] + 1)
+        assert_close(torch.autograd.grad(output, variables, grad_output), expected)

@@ -12,6 +12,7 @@ from accelops.cli._checks import repeat_command
 from accelops.testing import check_operator
 from accelops.testing._parity import Trial
 from accelops.testing._sample import digest as digest_of
+from accelops.testing._sample import draw
 
 
 @lru_cache(maxsize=4)
@@ -68,8 +69,13 @@ def test_case_names_are_unique(operator):
 def test_the_gradient_functions_equal_autograd_of_the_definitions():
     """Higher orders are taken from them."""
     for op, case in SMALL_CASES:
-        if callable(op.gradient) and case.exact:
-            tensors = drawn(op, case, torch.float64, 0)
-            _, *expected = op.reference_results(*tensors, options=case.options, precision=torch.float64)
-            actual = op.gradient(tensors[0], *op.filled(tensors[1:]), case.options, precision=torch.float64)
-            torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+        if callable(op.gradient) and (case.exact or op.tangent) and not case.spoiled:
+            each = draw(op, case, torch.float64, 0)
+            expected = each.results(each.definition(torch.float64))
+            operands, results = each.call().tensors, each.plan().by_definition(each.call().tensors)
+            saved = [results[index] for index in op.signature.saved]
+            grads = each.backward_plan().by_definition([*each.grads.values(), *operands, *saved])
+            slack = 0 if case.exact else 1e-11
+            for slot, grad in zip(op.operands, grads, strict=True):
+                if grad is not None:
+                    torch.testing.assert_close(grad, expected[f"grad_{slot.name}"], rtol=slack, atol=slack)

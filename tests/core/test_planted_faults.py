@@ -28,7 +28,7 @@ def dropped_edge_tap(run, plan, inputs):
     first, *others = inputs
     if not plan.backward:
         first = first.clone()
-        pixel = first.movedim(1, -1) if plan.operator.operands[0].axes[1] == "C" else first
+        pixel = first.movedim(1, -1) if plan.operator.operands[0].axes[1] in ("C", "...") else first
         pixel = pixel[(-1,) * (pixel.dim() - 1)]
         pixel[pixel.abs().argmax()] = 0
     return run(plan, [first, *others])
@@ -46,6 +46,8 @@ def half_accumulation(run, plan, inputs):
     """The sum is taken in two parts, and the first is rounded to half precision on the way."""
     if plan.backward:
         return run(plan, inputs)
+    if plan.operator.tangent:  # It is not linear, so what is rounded on the way is its input with the bias.
+        return rounded_bias(run, plan, inputs)
     bias = [2] if plan.operator.gradient == "bilinear" and len(inputs) > 2 else []
     chosen = {i: torch.rand(inputs[i].shape) < 0.5 for i in [0, *bias]}  # Every operator is linear in those together.
     parts = [
@@ -53,6 +55,13 @@ def half_accumulation(run, plan, inputs):
         for keep in (True, False)
     ]
     return [parts[0].to(plan.dtype if plan.dtype.itemsize == 2 else torch.float16) + parts[1]]
+
+
+def rounded_bias(run, plan, inputs):
+    place = [slot.name for slot in plan.operator.operands].index("b")
+    low = plan.dtype if plan.dtype.itemsize == 2 else torch.float16
+    biased = (inputs[0] + inputs[place][:, None, None]).to(low).to(plan.dtype)
+    return run(plan, [biased, *inputs[1:place], torch.zeros_like(inputs[place]), *inputs[place + 1 :]])
 
 
 def unwritten_element(run, plan, inputs):
@@ -66,7 +75,8 @@ def unwritten_element(run, plan, inputs):
 def wrong_gradient(which, run, plan, inputs):
     outputs = run(plan, inputs)
     if plan.backward:
-        floating(outputs)[which].mul_(1 + 2**-6)
+        grads = floating(outputs)
+        grads[which % len(grads)].mul_(1 + 2**-6)
     return outputs
 
 
@@ -87,8 +97,8 @@ def truncation(run, plan, inputs):
     """Rounds toward zero instead of to nearest."""
     if plan.backward:
         return run(plan, inputs)
-    wide = with_inputs(run, plan, converted(inputs, torch.float32))[0]
-    return [(wide.view(torch.int32) >> 16 << 16).view(torch.float32).to(plan.dtype)]
+    wide, *signs = with_inputs(run, plan, converted(inputs, torch.float32))
+    return [(wide.view(torch.int32) >> 16 << 16).view(torch.float32).to(plan.dtype), *signs]
 
 
 FAULTS = {

@@ -30,6 +30,15 @@ def floats(operator):
     return [operand.name for operand in operator.operands if not operand.integer]
 
 
+def variables(operator):
+    return [operand.name for operand in operator.operands if operand.gradient]
+
+
+def reads_its_input(operator):
+    """In backward, in its first case."""
+    return operator.reads((True,) * len(operator.operands), (), operator.suite.cases[0].options)[0]
+
+
 @cache
 def trial(operator, case, dtype):
     return Trial(operator, case, dtype, seed=0)
@@ -69,6 +78,8 @@ def plant(monkeypatch):
 def misreadings(operator, name):
     """Ways to get an option wrong: to ignore it, or for a pair to ignore either half or to swap them."""
     default = operator.options._field_defaults[name]
+    if operator.signature.kinds[name].schema == "int[4]":
+        return {f"side {i} ignored": lambda value, i=i: (*value[:i], 0, *value[i + 1 :]) for i in range(4)}
     if operator.signature.kinds[name].schema != "int[2]":
         return {"ignored": lambda value: default}
     return {
@@ -103,8 +114,8 @@ def test_a_kernel_that_misreads_an_option_fails(plant, monkeypatch, operator, na
 
 
 def public_options(operator):
-    """`channels_last`, `history` and `shared` are no argument of a public function."""
-    return [name for name in operator.options._fields if name not in ("channels_last", "history", "shared")]
+    internal = "channels_last", "history", "shared", "derivative"  # These are no argument of a public function.
+    return [name for name in operator.options._fields if name not in internal]
 
 
 @pytest.mark.parametrize(
@@ -126,30 +137,31 @@ def test_a_public_function_that_drops_an_argument_fails(monkeypatch, operator, n
 
 @pytest.mark.parametrize(**EACH_DTYPE)
 def test_a_gradient_that_is_zero_for_one_subset_of_requires_grad_fails(plant, monkeypatch, operator, dtype):
-    for subset in itertools.product([False, True], repeat=len(floats(operator))):
-        for index in itertools.compress(itertools.count(), subset):
+    slots = [slot.name for slot in operator.operands]
+    for subset in itertools.product([False, True], repeat=len(variables(operator))):
+        names = list(itertools.compress(variables(operator), subset))
+        for name in names:
 
-            def fault(run, plan, inputs, subset=subset, index=index):
+            def fault(run, plan, inputs, names=names, name=name):
                 results = run(plan, inputs)
-                if plan.backward and tuple(spec is not None for spec in plan.outputs)[: len(subset)] == subset:
-                    results[index].zero_()
+                if plan.backward and list(itertools.compress(slots, plan.needs)) == names:
+                    results[slots.index(name)].zero_()
                 return results
 
-            def reaches(case, subset=subset):
-                names = list(itertools.compress(floats(operator), subset))
+            def reaches(case, subset=subset, names=names):
                 return all(subset) or names in trial(operator, case, dtype).subsets
 
             plant(operator, fault)
             failure = first_failure(operator, dtype, wanted=reaches)
-            assert failure, (subset, index)
-            assert f"grad_{floats(operator)[index]}[" in failure.message
+            assert failure, (subset, name)
+            assert f"grad_{name}[" in failure.message
             monkeypatch.undo()
 
 
 def test_each_geometry_meets_every_subset_in_its_dtypes_and_tiers(operator):
     twins = [case for case in operator.suite.cases if case.name.removesuffix("-exact") == "shuffled-strides"]
     subsets = {tuple(*trial(operator, case, dtype).subsets) for case in twins for dtype in DTYPES}
-    assert len(subsets) == 2 ** len(floats(operator)) - 1
+    assert len(subsets) == 2 ** len(variables(operator)) - 1
 
 
 SWALLOWED = {
@@ -167,7 +179,8 @@ def test_a_kernel_that_swallows_a_non_finite_value_of_any_tensor_fails(plant, mo
 
         def fault(run, plan, inputs, index=index):
             at = index - (not plan.backward)
-            return run(plan, [t.nan_to_num(**SWALLOWED[value]) if i == at else t for i, t in enumerate(inputs)])
+            swallowed = [t.nan_to_num(**SWALLOWED[value]) if i == at else t for i, t in enumerate(inputs)]
+            return run(plan, swallowed)
 
         plant(operator, fault)
         failure = first_failure(operator, wanted=lambda case, name=name: case.spoiled == name)
@@ -188,6 +201,7 @@ def test_a_kernel_that_makes_its_results_finite_fails(plant, operator, backward,
     assert first_failure(operator, dtype, wanted=lambda case: case.spoiled is not None).status == "mismatch"
 
 
+@pytest.mark.parametrize("operator", [op for op in OPERATORS.values() if reads_its_input(op)], ids=name_of)
 def test_a_shortcut_for_a_zero_gradient_that_forgets_a_nan_fails(plant, operator):
     def fault(run, plan, inputs):
         results = run(plan, inputs)

@@ -5,7 +5,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from samples import EACH_DTYPE, is_composite, leaves, reference, results, sample
+from samples import (
+    EACH_DTYPE,
+    all_operands,
+    filters_apart,
+    is_composite,
+    leaves,
+    reference,
+    results,
+    sample,
+    saved_results,
+)
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -28,18 +38,17 @@ def _fresh_compiler():
 def test_opcheck(device, operator):
     _, grad_output, inputs = sample(operator, device, torch.float32)
     options, ops = operator.suite.tiny.case.options, torch.ops.accelops
-    torch.library.opcheck(getattr(ops, operator.name), (*operator.filled(leaves(inputs)), *options))
-    needs = [index != 1 for index in range(len(operator.operands))]
+    operands, variables = all_operands(operator, inputs), all_operands(operator, leaves(inputs))
+    torch.library.opcheck(getattr(ops, operator.name), (*variables, *options))
+    rest = *options, *saved_results(operator, operands, options), [index != 1 for index in range(len(operands))]
     checks = "test_schema", "test_autograd_registration", "test_faketensor"  # higher orders are promised in eager mode
     backward = getattr(ops, f"{operator.name}_backward")
-    torch.library.opcheck(backward, (grad_output, *operator.filled(inputs), *options, needs))
-    torch.library.opcheck(
-        backward, (*leaves([grad_output]), *operator.filled(leaves(inputs)), *options, needs), test_utils=checks
-    )
+    torch.library.opcheck(backward, (grad_output, *operands, *rest))
+    torch.library.opcheck(backward, (*leaves([grad_output]), *variables, *rest), test_utils=checks)
 
 
 def test_one_compiled_graph_serves_every_size(device, operator):
-    public = operator.suite.tiny.call
+    public, _, _ = sample(operator, device, torch.float32)
     compiled = torch.compile(lambda *inputs: public(*inputs) * 2, fullgraph=True, dynamic=True)
     for index, extent in enumerate([(10, 5, 6, 7), (3, 4, 11, 8)]):
         call, grad_output, inputs = sample(operator, device, torch.float32, extent)
@@ -176,8 +185,10 @@ def test_an_empty_axis_gives_zeros(device, axis):
 def test_autocast_lowers_features_and_never_coordinates(device, operator, low, compiled):
     call, grad_output, inputs = sample(operator, device, torch.float32)
 
+    slots, _ = filters_apart(operator, operator.operands)
+
     def cast(*inputs):
-        return call(*(t if op.precise else t.to(low) for t, op in zip(inputs, operator.operands, strict=False)))
+        return call(*(t if slot.precise else t.to(low) for t, slot in zip(inputs, slots, strict=False)))
 
     def autocast(*inputs):
         with torch.autocast(device.type, low):

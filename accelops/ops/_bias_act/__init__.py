@@ -88,7 +88,7 @@ def output_shapes(x: Shape, b: Shape | None, fixed_signs: Shape | None, options:
     if len(x) > _MAX_RANK:
         raise ValueError(f"x has {len(x)} axes, past the limit of {_MAX_RANK}; flatten some")
     if b is not None and not -len(x) <= options.dim < len(x):
-        raise ValueError(f"dim is {options.dim}; pass the axis of x's {len(x)} along which b runs")
+        raise ValueError(f"dim is {options.dim}; pass one of x's {len(x)} axes, along which b runs")
     if b is not None and b[0] != x[options.dim]:
         raise ValueError(f"b has shape {tuple(b)}; pass ({x[options.dim]},), for axis {options.dim} of x's {tuple(x)}")
     if options.derivative and options.act not in SMOOTH:
@@ -181,6 +181,7 @@ def in_steps(x: Tensor, b: Tensor | None, fixed_signs: Tensor | None, options: O
     tolerance="pointwise",
     shape=output_shapes,
     operations=lambda x, b, fixed_signs, options: 2 * math.prod(x),
+    flops=lambda plan: 0,  # PyTorch counts no pointwise call either.
     onnx=in_steps,
     package=__name__,
 )
