@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import conv2d_gradfix, dcnv3, dcnv4
-from ..extend import Case
+from ..extend import Case, Operator
 from ..nn import DynamicconvLayer
-from ..ops import _dcnv4
+from ..ops import _bias_act, _dcnv4, _filtered_lrelu, _upfirdn2d
 from ..testing._sample import draw
 from .measure import Work
 
@@ -93,6 +93,21 @@ def _packing(row: Case, backward: bool, dtype: torch.dtype, device: torch.device
     return work(dcnv4, input, packed), work(dcnv3, input, *parts)
 
 
+def second_order(operator: Operator[object], row: Case, dtype: torch.dtype, device: torch.device) -> tuple[Work, Work]:
+    """An operator's part in a gradient penalty: forward, the gradient of `x`, and that one's gradient."""
+    sample = draw(operator, row, dtype, 0).on(device)
+    x = sample.operands["x"].requires_grad_()
+    seed = sample.grads["output"].requires_grad_()
+
+    def step(function: Callable[..., object]) -> object:
+        output = sample.arguments().apply(function)
+        assert isinstance(output, Tensor)
+        (grad,) = torch.autograd.grad(output, x, seed, create_graph=True)
+        return torch.autograd.grad(grad, seed, x.detach())
+
+    return partial(step, operator.suite.timed or operator), partial(step, operator.suite.peers[0].run)
+
+
 _LEAKY = partial(F.leaky_relu, negative_slope=0.2)
 _BLOCKS = [(32, 32, 1, 1), (32, 64, 2, 1), (64, 64, 1, 1), (64, 128, 2, 1)]  # two of StyleGAN's
 _Stack = tuple[int, list[tuple[int, int, int, int]], Callable[[Tensor], Tensor]]
@@ -119,5 +134,10 @@ def steps() -> list[Step]:
             for row in _dcnv4.op.suite.rows
             for backward in (False, True)
             if row.on_cpu
+        ),
+        *(
+            Step(op.name, f"second-order-{row.name}", op.suite.peers[0].name, partial(second_order, op, row))
+            for op in (_upfirdn2d.op, _bias_act.op, _filtered_lrelu.op)
+            for row in op.suite.rows[:1]
         ),
     ]

@@ -11,7 +11,7 @@ from samples import OPERATORS, as_users_call, drawn, named, python, results
 
 from accelops._benchmark.measure import peak_bytes
 from accelops._benchmark.rows import Bench, time_choices
-from accelops._benchmark.steps import steps
+from accelops._benchmark.steps import second_order, steps
 from accelops.extend import Extent
 from accelops.testing._sample import draw
 
@@ -77,12 +77,19 @@ def test_an_accelerators_batch_is_copies_of_the_rows(operator):
 
 
 @pytest.mark.parametrize(
-    "step", [s for s in steps() if not re.search("dense|detection", s.name)], ids=lambda step: step.name
+    "step", [s for s in steps() if not re.search("dense|detection|second-order", s.name)], ids=lambda step: step.name
 )
 def test_both_sides_of_a_step_compute_the_same(step):
     ours, peer = step.build(torch.float64, torch.device("cpu"))
     for _ in range(2):
         torch.testing.assert_close(ours(), peer())
+
+
+@pytest.mark.parametrize("name", ["upfirdn2d", "bias_act", "filtered_lrelu"])
+def test_both_sides_of_a_second_order_step_compute_the_same(name):
+    row = OPERATORS[name].suite.rows[0].replace(extent=Extent(1, 2, 14, 15))
+    ours, peer = second_order(OPERATORS[name], row, torch.float64, torch.device("cpu"))
+    torch.testing.assert_close(ours(), peer())
 
 
 def test_each_choice_is_timed_flipped_beside_the_usual_way(monkeypatch):

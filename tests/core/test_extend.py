@@ -250,6 +250,27 @@ def test_a_saved_result_reaches_the_backward_kernel_and_must_not_be_edited():
         output.sum().backward()
 
 
+@pytest.mark.parametrize("declared", [{"tangent": torch.mul}, {"unread": lambda options: ["x"]}], ids=list)
+def test_a_tangent_or_an_unread_operand_is_refused_where_higher_orders_would_be_wrong(declared):
+    def plain(x: Tensor) -> Tensor:
+        return x.exp()
+
+    def saves(x: Tensor) -> Annotated[Tensor, Result(saved=True)]:
+        return x.exp()
+
+    for definition, gradient in (plain, None), (saves, lambda grad, x, output: grad * output):
+        with pytest.raises(ValueError, match="give it a gradient function, and save only results that declare"):
+            operator("tests::shortcut", gradient=gradient, **declared)(definition)
+
+
+def test_an_optional_result_needs_a_declared_shape():
+    def bits(x: Tensor) -> tuple[Tensor, Annotated[Tensor | None, Result(auxiliary=True, optional=True)]]:
+        return x.relu(), None
+
+    with pytest.raises(ValueError, match="has an optional result; declare its `shape`"):
+        operator("tests::bits")(bits)
+
+
 def test_a_tensor_without_a_gradient_gets_none():
     x, taps = torch.randn(2, 9, requires_grad=True), torch.randn(3, requires_grad=True)
     assert not blur(x.detach(), taps).requires_grad

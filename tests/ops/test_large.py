@@ -115,3 +115,21 @@ def test_a_level_that_starts_after_2_to_the_31_elements(large):
     locations = value.new_tensor([2.0**-16, 0.5])[:, None].expand(1, 1, 1, 2, 2)
     output = accelops.ms_deform_attn(value, levels, locations, value.new_ones(1, 1, 1, 2), [1, 1])
     assert output.flatten().tolist() == [1 + 3, 1 + 4]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["upfirdn2d", "bias_act", "filtered_lrelu"])
+def test_stylegans_operators_with_more_than_2_to_the_31_elements(large, name):
+    """They are all in one plane."""
+    side = math.isqrt(2**31) + 2
+    line = ramp(side, large) - 20
+    two = torch.full((1, 1), 2.0, device=large)
+    call, expected, slopes = {
+        "upfirdn2d": (lambda x: accelops.upfirdn2d(x, two), 2 * line, 2),
+        "bias_act": (lambda x: accelops.bias_act(x, act="relu", gain=2), 2 * line.relu(), 2 * (line > 0)),
+        "filtered_lrelu": (lambda x: accelops.filtered_lrelu(x, two, gain=1, slope=0), 2 * line.relu(), 2 * (line > 0)),
+    }[name]
+    x = line[:, None].expand(1, 1, side, side)
+    output, grad = results(call, x, [x])
+    assert torch.equal(output[0, 0, :, -1], expected)
+    assert torch.equal(grad[0, 0, :, -1], line * slopes)
