@@ -68,10 +68,11 @@ def test_inference_computes_no_signs(backend, monkeypatch, name):
 
 @pytest.mark.parametrize(**EACH_DTYPE)
 def test_filtered_lrelu_equals_its_composition_at_ties_too(device, dtype):
-    x, b, grad = (torch.randint(-1, 2, shape).to(device, dtype) for shape in ((2, 3, 9, 9), (3,), (2, 3, 9, 9)))
+    x, grad = torch.randint(-1, 2, (2, 2, 3, 9, 9)).to(device, dtype)
+    b = x.new_tensor([-1, 0, 1])
     f = torch.tensor([0.5, 0.5], device=device)
     fine = accelops.upfirdn2d(x + b[:, None, None], f, up=2, padding=1, gain=4)
-    assert (fine == 0).any() and (fine == 1).any() and (fine == -2).any()  # The last two land on the clamp.
+    assert {0, 1, -2} < set(fine.flatten().tolist())  # The last two land on the clamp.
 
     def composed(x, b):
         t = accelops.upfirdn2d(x + b[:, None, None], f, up=2, padding=1, gain=4)

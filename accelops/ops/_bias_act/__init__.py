@@ -6,8 +6,8 @@ is all that tangents and second gradients need. For a smooth activation those us
 """
 
 import math
-from collections.abc import Sequence
-from typing import Annotated, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Annotated, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -61,7 +61,7 @@ def bias_act(
         alpha = DEFAULT_ALPHA
     if gain is None:
         gain = DEFAULT_GAINS.get(act, 1.0) if isinstance(act, str) else 1.0
-    return op(x, b, None, (dim, act, alpha, gain, clamp, False, is_channels_last(x)))  # type: ignore[return-value]
+    return _call(x, b, None, (dim, act, alpha, gain, clamp, False, is_channels_last(x)))
 
 
 class Options(NamedTuple):
@@ -147,14 +147,14 @@ def _tangent(
     fixed_signs: Tensor | None,
     options: Options,
     signs: Tensor | None,
-) -> object:
+) -> Tensor:
     x_change, b_change, _ = changes
     if options.act not in SMOOTH:
-        return op(x_change, b_change, signs if fixed_signs is None else fixed_signs, options)
+        return _call(x_change, b_change, signs if fixed_signs is None else fixed_signs, options)
     if options.derivative:  # This is already the third order.
-        slopes: object = smooth(biased(x, b, options), 2, options)
+        slopes = smooth(biased(x, b, options), 2, options)
     else:
-        slopes = op(x, b, None, options._replace(derivative=True))
+        slopes = _call(x, b, None, options._replace(derivative=True))
     return (biased(x_change, b_change, options) * slopes).to(x.dtype)
 
 
@@ -193,3 +193,6 @@ def op(x: Input, b: Bias, fixed_signs: FixedSigns, options: Options) -> Results:
         return _times_slopes(t, fixed_signs, options), None
     y, signs = options.leaky.of(t)
     return y, _packed(signs, options)
+
+
+_call = cast(Callable[..., Tensor], op)  # Its caller never sees the signs.

@@ -6,8 +6,8 @@ map by the derivative that they stand for, which is all that tangents and second
 """
 
 import math
-from collections.abc import Sequence
-from typing import Annotated, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Annotated, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -64,7 +64,7 @@ def filtered_lrelu(
     """
     check_tensor("x", x)
     options = up, down, padding, gain, slope, clamp, flip_filter, is_channels_last(x)
-    return op(x, _fir.beside(x, fu), _fir.beside(x, fd), b, None, options)  # type: ignore[return-value]
+    return _call(x, _fir.beside(x, fu), _fir.beside(x, fd), b, None, options)
 
 
 def _positive(name: str, value: object) -> float:
@@ -194,9 +194,9 @@ def _tangent(
     fixed_signs: Tensor | None,
     options: Options,
     signs: Tensor | None,
-) -> object:
+) -> Tensor:
     x_change, _, _, b_change, _ = changes
-    return op(x_change, fu, fd, b_change, signs if fixed_signs is None else fixed_signs, options)
+    return _call(x_change, fu, fd, b_change, signs if fixed_signs is None else fixed_signs, options)
 
 
 def _terms(
@@ -260,3 +260,6 @@ def op(x: Input, fu: Filter, fd: Filter, b: Bias, fixed_signs: FixedSigns, optio
         return stages.down(options.leaky.times_derivative(t, Signs.unpacked(fixed_signs, t.shape[3]))), None
     t, signs = options.leaky.of(t)
     return stages.down(t), signs.packed()
+
+
+_call = cast(Callable[..., Tensor], op)  # Its caller never sees the signs.
