@@ -16,12 +16,19 @@ _SITE = Path(__file__).resolve().parent.parent / "compat" / "_site"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
-        "accelops run [--cuda-as BACKEND] [--force] [--alias NAME=EXTENSION] (SCRIPT | -m MODULE) [ARGUMENT ...]"
+        "accelops run [--cuda-as BACKEND] [--shims] [--force] [--alias NAME=EXTENSION] "
+        "(SCRIPT | -m MODULE) [ARGUMENT ...]"
     )
     parser.add_argument(
         "--cuda-as",
         metavar="BACKEND",
         help="run a program that is written for CUDA on cpu, portable, cuda-emulated, rocm-emulated or npu",
+    )
+    parser.add_argument(
+        "--shims",
+        action="store_true",
+        help="accept what torch and Python no longer do: Sampler(data_source), integer betas for Adam, and strtobool "
+        "from distutils",
     )
     parser.add_argument("--force", action="store_true", help="also stand in for an original that is installed")
     parser.add_argument(
@@ -77,6 +84,8 @@ def run(args: argparse.Namespace) -> int:
     paths = filter(None, [str(_SITE), os.environ.get("PYTHONPATH")])
     settings = {"PYTHONPATH": os.pathsep.join(paths), **({"_ACCELOPS_FORCE": "1"} if args.force else {})}
     settings["_ACCELOPS_ALIASES"] = " ".join([*os.environ.get("_ACCELOPS_ALIASES", "").split(), *args.alias])
+    if args.shims:
+        settings["_ACCELOPS_SHIMS"] = "1"
     if args.cuda_as is not None:
         settings |= _cuda_as(args.cuda_as)
     os.execve(sys.executable, [sys.executable, *["-m"] * args.module, *args.program], os.environ | settings)

@@ -107,8 +107,8 @@ class _Finder(Amender):
             wanted = True
         elif not self._files_for(name):
             return super().find_spec(name, path, target)
-        elif name == "pkg_resources":  # only for InternImage's look-up: other code must still find it missing
-            wanted = _is_ours("DCNv3") and not self._installed(name, path)
+        elif name == "pkg_resources":  # only for InternImage and StyleGAN3: other code must still find it missing
+            wanted = (_is_ours("DCNv3") or _stylegan_modules.wants_pkg_resources()) and not self._installed(name, path)
         elif package != name and package in _STAND_INS and name != "DCNv4.ext":  # a clone lacks only that
             wanted = _is_ours(package)
         else:

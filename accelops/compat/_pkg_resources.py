@@ -1,13 +1,17 @@
-"""InternImage asks `pkg_resources` for its extension's version, and setuptools no longer has that module."""
+"""InternImage and StyleGAN3 ask `pkg_resources` about versions, and setuptools no longer has that module."""
 
+import sys
 import warnings
 from importlib import import_module, metadata
 from types import SimpleNamespace
 from typing import Any
 
-__all__ = ["DistributionNotFound", "get_distribution"]
+from torch.torch_version import TorchVersion
+
+__all__ = ["DistributionNotFound", "get_distribution", "parse_version"]
 
 DistributionNotFound = metadata.PackageNotFoundError
+parse_version = TorchVersion  # It compares any two versions as pip does.
 _versions: dict[str, str] = {}
 
 
@@ -23,3 +27,9 @@ def declare(name: str, version: str) -> None:
         module: Any = import_module("pkg_resources")
     if hasattr(module, "working_set"):
         module.working_set.add(module.Distribution(__file__, project_name=name, version=version), insert=False)
+
+
+def withdraw() -> None:
+    """StyleGAN3 has no more use for the stand-in, and other code may have a fallback for a missing module."""
+    if not _versions and getattr(sys.modules.get("pkg_resources"), "parse_version", None) is parse_version:
+        del sys.modules["pkg_resources"]

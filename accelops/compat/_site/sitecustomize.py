@@ -20,6 +20,7 @@ sys.modules["_accelops_compat"].__path__ = [os.path.dirname(_here)]
 _finder = import_module("_accelops_compat._finder")
 _aliases = dict(pair.split("=") for pair in os.environ.get("_ACCELOPS_ALIASES", "").split())
 _finder.install(force=os.environ.get("_ACCELOPS_FORCE") == "1", aliases=_aliases)
+import_module("_accelops_compat._shims").install(enabled=os.environ.get("_ACCELOPS_SHIMS") == "1")
 if _backend := os.environ.get("_ACCELOPS_CUDA_AS"):
     _hook = _load(spec_from_file_location("_accelops_hook", os.path.join(_here, os.pardir, "_cuda_as", "_hook.py")))
     _hook.install(_backend)

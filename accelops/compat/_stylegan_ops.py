@@ -1,0 +1,185 @@
+"""NVIDIA's `upfirdn2d`, `bias_act` and `filtered_lrelu`, which call their plugins only for CUDA tensors.
+
+Each function is replaced in its own module, where the module's other functions find it.
+"""
+
+import inspect
+import math
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
+from types import ModuleType
+from typing import Any, get_args
+
+import torch
+from torch import Tensor
+
+from .._core import torch_private
+from .._core.capture import is_captured
+from .._core.warning import report_fault
+from ..extend import IntOrPair
+from ..ops._bias_act import bias_act
+from ..ops._bias_act.activations import Name
+from ..ops._filtered_lrelu import filtered_lrelu
+from ..ops._upfirdn2d import upfirdn2d
+from ._stylegan_trial import Arguments, example, matches
+
+Theirs = Callable[..., Tensor]
+Ours = Callable[..., Tensor | None]  # It returns None for a call that is the fork's own business.
+
+_ROOT_OF_2 = math.sqrt(2)
+#: An activation that uses any other name may have the usual values and a gradient of its own.
+_PLAIN_NAMES = {"torch", "nn", "functional", "F", "leaky_relu", "silu", *get_args(Name)}
+
+
+class _Thread(threading.local):
+    in_reference = False  # The reference of `filtered_lrelu` calls the other two functions, and passes no `impl`.
+
+
+_thread = _Thread()
+
+
+def amend_upfirdn2d(module: ModuleType) -> None:
+    x = example(1, 1, 5, 6)
+    examples: list[Arguments] = [
+        {"x": x, "f": example(3, 4).float(), "up": [2, 3], "down": [3, 2], "padding": [3, -1, 2, 4], "gain": 3},
+        {"x": x, "f": example(3).float(), "padding": [1, 2], "flip_filter": True, "gain": 2},
+    ]
+    if _matches(module, "upfirdn2d", _upfirdn2d, examples):
+        _replace(module, "upfirdn2d", _upfirdn2d)
+
+
+def amend_filtered_lrelu(module: ModuleType) -> None:
+    tensors = {"x": example(1, 1, 5, 6), "fu": example(4).float(), "fd": example(2, 3).float(), "b": example(1)}
+    examples: list[Arguments] = [
+        {**tensors, "up": 2, "down": 3, "padding": [3, -1, 2, 4]},
+        {**tensors, "padding": 2, "gain": 3, "slope": 0.5, "clamp": 4, "flip_filter": True},
+    ]
+    if _matches(module, "filtered_lrelu", _filtered_lrelu, examples):
+        _replace(module, "filtered_lrelu", _filtered_lrelu)
+
+
+def amend_bias_act(module: ModuleType) -> None:
+    """The module's table stays in charge, since forks add activations, and change them and their defaults."""
+    table = module.activation_funcs
+    known = {act: table[act].func for act in get_args(Name) if _is_plain(table.get(act))}
+
+    def ours(
+        x: Tensor,
+        b: Tensor | None = None,
+        dim: int = 1,
+        act: Name = "linear",
+        alpha: float | None = None,
+        gain: float | None = None,
+        clamp: float | None = None,
+    ) -> Tensor | None:
+        entry = module.activation_funcs[act]
+        if entry.func is not known.get(act):
+            return None
+        alpha = float(entry.def_alpha if alpha is None else alpha)
+        gain = float(entry.def_gain if gain is None else gain)
+        return _bias_act(x, b, dim, act, alpha, gain, None if clamp is None else float(clamp))
+
+    for act in list(known):
+        plain: Arguments = {"x": example(3, 4), "b": example(4), "act": act}
+        if not _matches(module, "bias_act", ours, [plain, plain | {"alpha": 0.5, "gain": 3, "clamp": 2}]):
+            del known[act]
+    if known:
+        _replace(module, "bias_act", ours)
+
+
+def _is_plain(entry: object) -> bool:
+    function = getattr(entry, "func", None)
+    return inspect.isfunction(function) and _PLAIN_NAMES.issuperset(function.__code__.co_names)
+
+
+def _upfirdn2d(
+    x: Tensor,
+    f: Tensor | None,
+    up: IntOrPair = 1,
+    down: IntOrPair = 1,
+    padding: int | Sequence[int] = 0,
+    flip_filter: bool = False,
+    gain: float = 1,
+) -> Tensor:
+    """The plugin is blind to autocast. Off CUDA the original is a convolution, which autocast lowers, like ours."""
+    if not torch.is_autocast_enabled("cuda"):
+        return upfirdn2d(x, f, up, down, padding, bool(flip_filter), gain)
+    return _blind_to_autocast(upfirdn2d, x, f, up, down, padding, bool(flip_filter), gain)
+
+
+def _bias_act(
+    x: Tensor, b: Tensor | None, dim: int, act: Name, alpha: float, gain: float, clamp: float | None
+) -> Tensor:
+    if b is None and act == "linear" and gain == 1 and clamp is None:
+        return x
+    if isinstance(b, Tensor) and b.dtype != x.dtype:  # Under autocast, a matrix product is half and its bias is not.
+        dtype = torch.promote_types(x.dtype, b.dtype)
+        x, b = x.to(dtype), b.to(dtype)
+    return _blind_to_autocast(bias_act, x, b, 0 if b is None else dim, act, alpha, gain, clamp)
+
+
+def _filtered_lrelu(
+    x: Tensor,
+    fu: Tensor | None = None,
+    fd: Tensor | None = None,
+    b: Tensor | None = None,
+    up: int = 1,
+    down: int = 1,
+    padding: int | Sequence[int] = 0,
+    gain: float = _ROOT_OF_2,
+    slope: float = 0.2,
+    clamp: float | None = None,
+    flip_filter: bool = False,
+) -> Tensor:
+    options = up, down, padding, float(gain), float(slope), None if clamp is None else float(clamp), bool(flip_filter)
+    return _blind_to_autocast(filtered_lrelu, x, fu, fd, b, *options)
+
+
+def _blind_to_autocast(function: Callable[..., Tensor], x: Tensor, *arguments: object) -> Tensor:
+    device = "cpu" if x.is_cpu or x.is_meta else x.device.type
+    if not torch.is_autocast_enabled(device):
+        return function(x, *arguments)
+    with torch_private.without_autocast(device):
+        return function(x, *arguments)
+
+
+def _replace(module: ModuleType, name: str, ours: Ours) -> None:
+    theirs: Theirs = getattr(module, name)
+    parameters = inspect.signature(theirs).parameters
+    place = len(parameters) - 1  # of `impl`
+    default = parameters["impl"].default
+
+    @wraps(theirs)
+    def served(*args: Any, **kwargs: Any) -> Tensor:
+        if len(args) == place + 1 and "impl" not in kwargs:
+            args, impl = args[:place], args[place]
+        else:
+            impl = kwargs.pop("impl", default)
+        x = args[0] if args else kwargs.get("x")
+        if impl not in ("ref", "cuda") or not isinstance(x, Tensor):
+            return theirs(*args, **kwargs, impl=impl)
+        if impl == "ref" or _thread.in_reference or is_captured(x):
+            return _reference(theirs, *args, **kwargs)
+        try:
+            result = ours(*args, **kwargs)
+        except (TypeError, ValueError) as refusal:  # Their reference takes more, such as integers, or else raises too.
+            result = _reference(theirs, *args, **kwargs)
+            report_fault(f"only the original's reference takes this call of {name}: {refusal}")
+        return theirs(*args, **kwargs, impl=impl) if result is None else result
+
+    setattr(module, name, served)
+
+
+def _reference(theirs: Theirs, /, *args: object, **kwargs: object) -> Tensor:
+    outer = _thread.in_reference
+    _thread.in_reference = True
+    try:
+        return theirs(*args, **kwargs, impl="ref")
+    finally:
+        _thread.in_reference = outer
+
+
+def _matches(module: ModuleType, name: str, ours: Ours, examples: Sequence[Arguments]) -> bool:
+    theirs: Theirs = getattr(module, name)
+    return matches(module, theirs, ours, examples, reference=partial(_reference, theirs))
