@@ -57,7 +57,9 @@ class Clamp {
   // A NaN stays.
   template <class V>
   DEVICE V of(V y) const {
-    return reached_by(y) ? with_sign_of(y, limit_ - V{}) : y;
+    const V high = limit_ - V{}, low = -high;
+    const V capped = high < y ? high : y;
+    return low > capped ? low : capped;
   }
 
  private:
@@ -68,14 +70,17 @@ template <class S>
 class Leaky {
  public:
   Leaky(double slope, double gain, std::optional<double> clamp)
-      : slope_(S(slope)), gain_(S(gain)), zero_up_to_(slope ? std::numeric_limits<S>::quiet_NaN() : 0), clamp_(clamp) {}
+      : left_(S(slope * gain)),
+        right_(S(gain)),
+        floor_(slope ? -std::numeric_limits<S>::infinity() : 0),
+        clamp_(clamp) {}
 
   // A NaN stays, and sets neither bit.
   template <class V>
   DEVICE V of(V t, Signs<Mask<V>>& signs) const {
     signs.negative = t <= S(0);
-    const V live = t <= zero_up_to_ ? V{} : t;
-    const V y = (signs.negative ? live * slope_ : t) * gain_;
+    const V floor = floor_ - V{};
+    const V y = (floor > t ? floor : t) * slope_at<V>(signs.negative);
     signs.clamped = clamp_.reached_by(y);
     return clamp_.of(y);
   }
@@ -83,13 +88,18 @@ class Leaky {
   // Where the derivative is 0 so is the result, whatever `change` is.
   template <class V>
   DEVICE V times_derivative(V change, Signs<Mask<V>> signs) const {
-    const Mask<V> flat = signs.clamped | (signs.negative & (V{} <= zero_up_to_));
-    return flat ? V{} : (signs.negative ? change * slope_ : change) * gain_;
+    const Mask<V> flat = signs.clamped | (signs.negative & (V{} == floor_));
+    return flat ? V{} : change * slope_at<V>(signs.negative);
   }
 
  private:
-  S slope_, gain_;
-  S zero_up_to_;  // This is 0 for a slope of 0, which must flatten even an infinity. For any other it is NaN.
+  template <class V>
+  DEVICE V slope_at(Mask<V> negative) const {
+    return negative ? left_ - V{} : right_ - V{};
+  }
+
+  S left_, right_;  // The slopes, with the gain.
+  S floor_;         // This is 0 for a slope of 0, which must flatten even an infinity.
   Clamp<S> clamp_;
 };
 

@@ -37,7 +37,7 @@ def case(name: str, shape: Shape, bias: bool = True, fixed: bool = False, **opti
 _MAP = 2, 5, 7, 9
 CASES = [
     *both_tiers(
-        case("lrelu", _MAP, gain=2, clamp=2),
+        case("plain", _MAP, gain=2, clamp=2),
         case("relu", (2, 3, 8, 16), act="relu", gain=0.5, clamp=1),
         case("linear", _MAP, act="linear", gain=-2),
         case("linear-clamped", (2, 3, 9, 33), act="linear", clamp=1),
@@ -58,6 +58,8 @@ CASES = [
         case("channels-last-rgb", (2, 3, 33, 47), act="linear", clamp=2, layout="permuted"),
         case("channels-last-along-rows", _MAP, dim=2, clamp=2, layout="permuted"),
         case("sliced-to-channels-last", _MAP, clamp=2, layout="sliced", channels_last=True),
+        case("contiguous-to-channels-last", (2, 70, 5, 15), clamp=2, channels_last=True),
+        case("channels-last-to-contiguous", (2, 19, 7, 11), clamp=2, layout="permuted", channels_last=False),
         case("expanded", (3, 4, 5, 8), layout="expanded"),
         case("fixed-signs", (2, 5, 9, 13), fixed=True, gain=2, clamp=2),
         case("fixed-signs-channels-last", (2, 16, 5, 7), bias=False, fixed=True, layout="permuted"),
