@@ -11,6 +11,14 @@ ACCELOPS_INLINE Tile merged(Tile tile, Index pitch) {
   return {tile.origin, 1, 0, tile.rows * tile.columns, tile.column_stride};
 }
 
+// A tile may have a few rows whose elements alternate with no gap, as the channels of an RGB image do. This many of its
+// columns can then be moved in squares, with a whole vector for each column that still ends inside the tile.
+template <class T>
+Index packed_columns(const Tile& tile) {
+  if (tile.row_stride != 1 || tile.column_stride != tile.rows || tile.rows >= kLanes<T>) return 0;
+  return std::max<Index>(tile.columns + 1 - ceil_div(kLanes<T>, tile.rows), 0) / kLanes<T> * kLanes<T>;
+}
+
 template <class Format, class T>
 void read_as(const void* source, const Tile tile, T* buffer, Index pitch) {
   using Stored = typename Format::Stored;
@@ -36,8 +44,17 @@ void read_as(const void* source, const Tile tile, T* buffer, Index pitch) {
       });
     });
   } else {
+    const Index done = packed_columns<T>(tile);
+    for (Index column = 0; column < done; column += kN) {
+      Vec<T> square[kN];
+      unroll<kN>([&](int i) ACCELOPS_LAMBDA { square[i] = vector(at(0, column + i)); });
+      transpose<T>(square);
+      unroll<kN>([&](int i) ACCELOPS_LAMBDA {
+        if (i < tile.rows) store(buffer + i * pitch + column, square[i]);
+      });
+    }
     for (Index row = 0; row < tile.rows; ++row) {
-      for (Index i = 0; i < tile.columns; ++i) {
+      for (Index i = done; i < tile.columns; ++i) {
         buffer[row * pitch + i] = Format::widen(Vec<Stored, kN>{load_as<Stored>(at(row, i))})[0];
       }
     }
@@ -47,13 +64,35 @@ void read_as(const void* source, const Tile tile, T* buffer, Index pitch) {
 template <class Format, class T>
 void write_as(void* destination, const Tile tile, const T* buffer, Index pitch) {
   using Stored = typename Format::Stored;
-  for (Index row = 0; row < tile.rows; ++row) {
-    Stored* to = static_cast<Stored*>(destination) + row * tile.row_stride;
-    const T* from = buffer + row * pitch;
-    if (tile.column_stride == 1 && tile.columns >= kLanes<T>) {
-      cover<kLanes<T>>(tile.columns, [&](Index i) { store(to + i, Format::narrow(load(from + i))); });
-    } else {
-      for (Index i = 0; i < tile.columns; ++i) to[i * tile.column_stride] = Format::narrow(Vec<T>{from[i]})[0];
+  constexpr int kN = kLanes<T>;
+  const auto at = [&](Index row, Index column) {
+    return static_cast<Stored*>(destination) + row * tile.row_stride + column * tile.column_stride;
+  };
+  // Where the tile has fewer rows than a vector, each store spills into the next columns, which are written later.
+  const auto write_square = [&](Index row, Index column) ACCELOPS_LAMBDA {
+    Vec<T> square[kN];
+    unroll<kN>([&](int i)
+                   ACCELOPS_LAMBDA { square[i] = load(buffer + std::min(row + i, tile.rows - 1) * pitch + column); });
+    transpose<T>(square);
+    unroll<kN>([&](int i) ACCELOPS_LAMBDA { store(at(row, column + i), Format::narrow(square[i])); });
+  };
+
+  if (tile.column_stride == 1 && tile.columns >= kN) {
+    for (Index row = 0; row < tile.rows; ++row) {
+      Stored* const to = at(row, 0);
+      cover<kN>(tile.columns, [&](Index i) { store(to + i, Format::narrow(load(buffer + row * pitch + i))); });
+    }
+  } else if (tile.row_stride == 1 && tile.rows >= kN && tile.columns >= kN) {
+    for (Index column = 0; column < tile.columns; column += kN) {
+      for (Index row = 0; row < tile.rows; row += kN) {
+        write_square(std::min(row, tile.rows - kN), std::min(column, tile.columns - kN));
+      }
+    }
+  } else {
+    const Index done = packed_columns<T>(tile);
+    for (Index column = 0; column < done; column += kN) write_square(0, column);
+    for (Index row = 0; row < tile.rows; ++row) {
+      for (Index i = done; i < tile.columns; ++i) *at(row, i) = Format::narrow(Vec<T>{buffer[row * pitch + i]})[0];
     }
   }
 }

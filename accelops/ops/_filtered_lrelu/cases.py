@@ -49,7 +49,7 @@ RADIAL = 12, 12
 CASES = [
     *both_tiers(
         case("rectangular", (2, 3, 6, 7), (3, 4), (2, 3), down=3, padding=(2, 1, -1, 3), flip_filter=True, clamp=2),
-        case("t-up2", (2, 2, 13, 21)),
+        case("plain", (2, 2, 13, 21)),
         case("t-up2-tiles", (1, 1, 70, 150), padding=(10, 9, 8, 11), flip_filter=True),
         case("t-up4", (1, 2, 20, 45), (24,), up=4, padding=(-6, -9, -6, -9), clamp=16),
         case("t-up4-shifted", (1, 1, 38, 17), (24,), up=4, padding=(-3, 2, 8, -5), clamp=None),

@@ -32,7 +32,7 @@ def case(name: str, extent: Shape, f: Shape | None = (4, 4), **options: object) 
 CASES = [
     *both_tiers(
         case("rectangular", (2, 3, 6, 7), (3, 5), up=(3, 2), down=(2, 1), padding=(4, -1, -2, 3), gain=0.5),
-        case("blur", (2, 3, 17, 37), padding=1, gain=4),
+        case("plain", (2, 3, 17, 37), padding=1, gain=4),
         case("blur-padded", (1, 2, 70, 133), padding=2, flip_filter=True),
         case("blur-small-planes", (3, 19, 5, 5), padding=1),
         case("up", (2, 3, 9, 35), up=2, padding=(2, 1, 2, 1), gain=4),
