@@ -11,21 +11,27 @@ from .signature import Call, Tensors, parameter_names
 short_of_memory = ContextVar("accelops_short_of_memory", default=False)  # `chunks` then keeps to its usual bound.
 
 
-def run_function(
-    function: Callable[..., object], plan: Plan, inputs: Tensors, backend: Backend | None
+def with_a_second_try(
+    run: Callable[..., tuple[Tensors, str]], plan: Plan, inputs: Tensors, backend: Backend | None
 ) -> tuple[Tensors, str]:
-    """A kernel that runs out of memory gets a second try, in small chunks."""
+    """A kernel that runs out of memory is run again, in small chunks."""
     try:
-        return _run(function, plan, inputs), plan.kernel
+        return run(plan, inputs, backend)
     except RuntimeError as error:
         # MPS raises a plain RuntimeError.
-        if not (isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)):
+        if not (isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)) or short_of_memory.get():
             raise
     token = short_of_memory.set(True)  # Only now that the error is gone are the first try's temporaries free.
     try:
-        return _run(function, plan, inputs), plan.kernel
+        return run(plan, inputs, backend)
     finally:
         short_of_memory.reset(token)
+
+
+def run_function(
+    function: Callable[..., object], plan: Plan, inputs: Tensors, backend: Backend | None
+) -> tuple[Tensors, str]:
+    return _run(function, plan, inputs), plan.kernel
 
 
 def _run(function: Callable[..., object], plan: Plan, inputs: Tensors) -> Tensors:

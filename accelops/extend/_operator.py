@@ -16,7 +16,7 @@ from .._core.checks import forget_plans, plan_for
 from .._core.definition import DTYPES, Gradient
 from .._core.dispatcher import Registration
 from .._core.execution import execute
-from .._core.kernels import run_function
+from .._core.kernels import run_function, with_a_second_try
 from .._core.protocol import Declaration, Kernel, Library, Plan
 from .._core.signature import Call, Options, Tensors
 from ._cases import Case
@@ -259,7 +259,7 @@ class Operator(Declaration, Generic[R_co]):
         return add
 
     def _add(self, kernel: Kernel) -> None:
-        self.declared_kernels.insert(0, kernel)
+        self.declared_kernels.insert(0, kernel._replace(run=functools.partial(with_a_second_try, kernel.run)))
         forget_plans()  # Each has noted the kernel that serves it.
 
     def _check_names(self, names: Sequence[str]) -> None:

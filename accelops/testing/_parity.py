@@ -102,11 +102,13 @@ class Trial:
         if result.rule == "bounded":
             return self.expected.bounds
         allowed = {}
+        # Only the bounds know of the sums that cancel, and of the kinks in an operator that has a tangent function.
+        plain_sum = self.operator.suite.is_a_sum and not self.operator.tangent
         for name, value in self.expected.finite.items():
             if value.is_floating_point():
                 usual = vendor_bound(value, self.dtype, torch.device(result.device))
                 usual = backend.vendor_bound(self.operator, name, value, self.dtype, usual)
-                allowed[name] = usual if self.operator.suite.is_a_sum else usual.maximum(self.expected.bounds[name])
+                allowed[name] = usual if plain_sum else usual.maximum(self.expected.bounds[name])
         return allowed
 
     def run(self, backend: Backend, device: torch.device) -> tuple[Result, Named]:
