@@ -57,6 +57,8 @@ FLOATS = dict.fromkeys(
     ["bmm", "mm", "matmul", "gather", "index_add", "flip", "col2im", "ceil"], (torch.float16, torch.float32)
 )
 FLOATS["as_strided"] = (torch.float32,)
+# From CANN's ops-math, `IsAiCoreSupport` in `bitwiseand.cpp`: its AI core has no such kernel.
+ON_THE_AI_CPU = {"bitwise_and": {torch.uint8, torch.int8}}
 MAX_RANK = {"matmul": 6, "where": 7}
 
 
@@ -145,6 +147,8 @@ def _reasons(op: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Iterator
     arrives = any(not isinstance(each, Npu) and each.dim() for each in tensors)
     if state.in_kernel and (leaves or arrives) and (state.capturing or not _in_first_use_check()):
         yield "a kernel waits for the host"
+    if state.in_kernel and dtypes & ON_THE_AI_CPU.get(name, set()):
+        yield "this dtype runs on the AI CPU"
     if state.in_kernel:
         yield from npu_views.slow_writes(op, args, kwargs)
 

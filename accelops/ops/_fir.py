@@ -116,8 +116,27 @@ class Resampling(NamedTuple):
     def by_convolution(self, x: Tensor, f: Tensor | None) -> Tensor:
         """The same by depthwise and transposed convolutions, in the dtype of `x`."""
         for each, taps in self.passes(x.new_ones(1, 1) if f is None else f):
-            x = each._convolved(x, taps)
+            weight = (taps.flip(0, 1) if each.flips_weight else taps) * each.gain
+            x = each.convolved(x, weight.to(x.dtype).repeat(int(x.shape[1]), 1, 1, 1))
         return x
+
+    @property
+    def flips_weight(self) -> bool:
+        """Whether `convolved` takes the filter flipped. A transposed convolution flips its own."""
+        return self.flip_filter == (self.up != (1, 1))
+
+    def convolved(self, x: Tensor, weight: Tensor) -> Tensor:
+        """One pass. The weight is `(C, 1, fh, fw)`, and has the gain and the flip in it."""
+        (ux, uy), (dx, dy), (x0, x1, y0, y1) = self.up, self.down, self.padding
+        channels, _, fh, fw = map(int, weight.shape)
+        if self.up == (1, 1):
+            px, py = max(min(x0, x1), 0), max(min(y0, y1), 0)
+            x = padded(x, (x0 - px, x1 - px, y0 - py, y1 - py))
+            return F.conv2d(x, weight, stride=(dy, dx), padding=(py, px), groups=channels)
+        x0, x1, y0, y1 = x0 - fw + 1, x1 - fw + ux, y0 - fh + 1, y1 - fh + uy
+        px, py = max(-max(x0, x1), 0), max(-max(y0, y1), 0)
+        x = F.conv_transpose2d(x, weight, stride=(uy, ux), padding=(py, px), groups=channels)
+        return padded(x, (x0 + px, x1 + px, y0 + py, y1 + py))[:, :, ::dy, ::dx]
 
     def _sum_of_taps(self, x: Tensor, f: Tensor) -> Tensor:
         (ux, uy), (dx, dy) = self.up, self.down
@@ -130,22 +149,6 @@ class Resampling(NamedTuple):
             band = pixels[:, :, a : a + (rows - 1) * dy + 1 : dy]
             terms.append(sum(band[..., b : b + (columns - 1) * dx + 1 : dx] * tap for b, tap in enumerate(taps)))
         return sum(terms, x.new_zeros(())) * self.gain
-
-    def _convolved(self, x: Tensor, f: Tensor) -> Tensor:
-        (ux, uy), (dx, dy), (x0, x1, y0, y1) = self.up, self.down, self.padding
-        channels = int(x.shape[1])
-        fh, fw = int(f.shape[0]), int(f.shape[1])
-        spreads = self.up != (1, 1)
-        taps = f.flip(0, 1) if self.flip_filter == spreads else f  # A transposed convolution flips its own.
-        weight = (taps * self.gain).to(x.dtype).repeat(channels, 1, 1, 1)
-        if not spreads:
-            px, py = max(min(x0, x1), 0), max(min(y0, y1), 0)
-            x = padded(x, (x0 - px, x1 - px, y0 - py, y1 - py))
-            return F.conv2d(x, weight, stride=(dy, dx), padding=(py, px), groups=channels)
-        x0, x1, y0, y1 = x0 - fw + 1, x1 - fw + ux, y0 - fh + 1, y1 - fh + uy
-        px, py = max(-max(x0, x1), 0), max(-max(y0, y1), 0)
-        x = F.conv_transpose2d(x, weight, stride=(uy, ux), padding=(py, px), groups=channels)
-        return padded(x, (x0 + px, x1 + px, y0 + py, y1 + py))[:, :, ::dy, ::dx]
 
 
 def padded(x: Tensor, sides: Sequence[int]) -> Tensor:

@@ -11,12 +11,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from faults import plant
-from samples import OPERATORS, ROOT, is_composite, named, python, results, sample
+from samples import OPERATORS, ROOT, drawn, is_composite, named, python, results, sample
 
 import accelops
 from accelops._benchmark.measure import peak_bytes
 from accelops._core import backends
 from accelops._core.audit import audit as audited
+from accelops._core.signature import Call
 from accelops.testing._parity import Trial
 
 PRINT_THE_REASON = "import accelops; print(accelops.backend().name, accelops._core.backends.UNAVAILABLE['npu'])"
@@ -174,7 +175,25 @@ def test_however_float32_is_multiplied_it_is_declared_and_passes(
     assert backend.describe(backend.device)["driver"].endswith(f"{factors} in matmul")
     result, _ = Trial(operator, operator.suite.cases[0], torch.float32, 0).run(backend, backend.device)
     assert result.status == "pass", result.message
-    assert operator.vendor or is_composite(operator) or (result.rule == "vendor") == (factors != "float32")
+    convolves = operator.vendor or is_composite(operator) or operator.name in ("upfirdn2d", "filtered_lrelu")
+    assert (result.rule == "vendor") == bool(convolves or factors != "float32")
+
+
+@on_an_npu
+@pytest.mark.parametrize("rounded", ["convolutions", "matmuls too"])
+def test_no_rounded_factor_decides_a_sign(mock_npu, device, monkeypatch, rounded):
+    """If one did, about one bit in 3000 would differ, and the gradients around it would be far off."""
+    if rounded == "convolutions":
+        monkeypatch.setattr(mock_npu, "_multiplies_in_half", lambda op: "convolution" in op.name())
+    else:
+        monkeypatch.setattr(mock_npu.state, "soc", mock_npu.ASCEND_910A)
+    operator = OPERATORS["filtered_lrelu"]
+    case = named(operator, "t-up2-tiles")
+    operands = operator.filled(drawn(operator, case, torch.float32, 0)[1:])
+    y, signs = operator.run([None if each is None else each.to(device) for each in operands], case.options)
+    expected_y, expected_signs = operator.results(Call(operands, case.options), torch.float32)
+    assert torch.equal(signs.cpu(), expected_signs)
+    assert not torch.allclose(y.cpu(), expected_y, rtol=1e-5, atol=1e-4)  # The downsampling has rounded.
 
 
 @on_an_npu
@@ -227,6 +246,7 @@ PLANTED = {
     "the rank is too high": lambda x: x.view(4, 4, *[1] * 7) * 2,
     "it does not take a memory format": lambda x: x.view(1, 4, 2, 2).clone(memory_format=torch.channels_last),
     "on the AI CPU": lambda x: x.new_empty(3, 5, 7)[:, 1:, 1:].add_(1),
+    "this dtype runs on the AI CPU": lambda x: x.to(torch.uint8) & 1,
     "a kernel waits for the host": lambda x: x.sum().item(),
     "_embedding_bag": lambda x: F.embedding_bag(torch.arange(4, device=x.device).view(2, 2), x, mode="sum"),
 }

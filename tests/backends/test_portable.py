@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
-from samples import OPERATORS, ROOT, SMALL_CASES, assert_agrees, named, results, sample
+from samples import OPERATORS, ROOT, SMALL_CASES, all_operands, assert_agrees, named, results, sample, saved_results
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -68,10 +68,12 @@ def test_any_chunking_gives_the_exact_result(backend, name, monkeypatch, bound):
 @pytest.mark.parametrize("name", WITH_KERNELS)
 def test_temporaries_do_not_grow_with_the_batch_beyond_the_bound(backend, name, monkeypatch):
     def temporaries(batch):
-        call, grad_output, inputs = sample(OPERATORS[name], dtype=torch.bfloat16, extent=(batch, 16, 32, 32))
+        call, grad_output, inputs = sample(operator, dtype=torch.bfloat16, extent=(batch, 16, 32, 32))
         peak = peak_bytes(lambda: results(call, grad_output, inputs), backend.device)
-        return peak - sum(tensor.nbytes for tensor in (grad_output, *inputs))
+        saved = saved_results(operator, all_operands(operator, inputs), operator.suite.tiny.case.options)
+        return peak - sum(tensor.nbytes for tensor in (grad_output, *inputs, *saved))
 
+    operator = OPERATORS[name]
     bound_chunks(monkeypatch, 2**20)
     assert temporaries(batch=32) <= max(1.25 * temporaries(batch=8), 2**20)
 
@@ -114,7 +116,10 @@ def one_sample(operator, row):
 
 def repeated(operator, row, dtype, device, copies=1):
     """The row's batch as copies of one sample, since drawing all of it would take longer than the calls."""
-    one = one_sample(operator, row).map(lambda tensor: tensor.to(device, dtype))
+    one = one_sample(operator, row).map(lambda tensor: tensor.to(device))
+    kept = {slot.name: one.operands.get(slot.name) for slot in one.slots if row.mixed and slot.precise}
+    one = one.map(lambda tensor: tensor.to(dtype))
+    one.operands.update({name: tensor for name, tensor in kept.items() if tensor is not None})
     with mock.patch("accelops._benchmark.rows.draw", return_value=one):
         return Bench(operator, row, dtype, torch.device(device), seed=0).sample(row, copies=row.extent.batch * copies)
 
@@ -122,7 +127,8 @@ def repeated(operator, row, dtype, device, copies=1):
 def passes(drawn):
     """Forward and backward, each without the dispatcher, which would only infer the shapes of meta tensors."""
     operands = drawn.call().tensors
-    with_grads = drawn.operator.signature.joined([*drawn.grads.values()], operands)
+    saved = execute(drawn.plan(), operands)[len(drawn.grads) :] if drawn.operator.signature.saved else []
+    with_grads = drawn.operator.signature.joined([*drawn.grads.values(), *saved], operands)
     return {
         "forward": partial(execute, drawn.plan(), operands),
         "backward": partial(execute, drawn.backward_plan(), with_grads),
