@@ -16,7 +16,8 @@ def ordinary(operator):
     for case in operator.suite.cases:
         result, _ = Trial(operator, case, torch.float32, 0).run(Altered("sound"), torch.device("cpu"))
         if result.rule != "vendor" and "sound:empty" not in result.kernels:
-            return case
+            # A clamp would hide some of the faults below, and a power of 2 as the gain would hide a rounding.
+            return case.replace(options=case.options._replace(clamp=None, gain=1.5)) if operator.tangent else case
 
 
 def with_inputs(run, plan, inputs):
@@ -89,7 +90,7 @@ def overrun(run, plan, inputs):
 def changed_input(run, plan, inputs):
     outputs = run(plan, inputs)
     if plan.backward:
-        inputs[1].data.view(-1)[5] += 1
+        inputs[1 if plan.reads[1] else 0].data.view(-1)[5] += 1
     return outputs
 
 

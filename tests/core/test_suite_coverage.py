@@ -97,6 +97,8 @@ def test_with_no_fault_planted_nothing_fails(plant, operator):
 @pytest.mark.parametrize(**EACH_PASS)
 @pytest.mark.parametrize(("operator", "name"), OPTIONS, ids=name_of)
 def test_a_kernel_that_misreads_an_option_fails(plant, monkeypatch, operator, name, backward):
+    if (operator.name, name, backward) == ("filtered_lrelu", "clamp", True):
+        pytest.skip("the signs tell backward all that it needs of the clamp")
     for how, misread in misreadings(operator, name).items():
 
         def fault(run, plan, inputs, misread=misread):
@@ -175,6 +177,8 @@ SWALLOWED = {
 def test_a_kernel_that_swallows_a_non_finite_value_of_any_tensor_fails(plant, monkeypatch, operator, value):
     for index, name in enumerate(["grad_output", *floats(operator)]):
         if name in ("offset", "sampling_locations"):  # a tap at no position does not count, by definition
+            continue
+        if name in ("fu", "fd") and value != "nan":  # The NaN among their taps spoils every result.
             continue
 
         def fault(run, plan, inputs, index=index):

@@ -88,7 +88,7 @@ def test_a_filter_never_gets_a_gradient_of_zero_in_silence():
     x, f = torch.ones(1, 1, 4, 4), torch.ones(2, 2)
     learned = f.clone().requires_grad_()
     routes = [
-        lambda: torch.ops.accelops.upfirdn2d(x, learned),
+        lambda: torch.ops.accelops.upfirdn2d(x, learned, *OPERATORS["upfirdn2d"].parse()),
         lambda: torch.func.grad(lambda f: accelops.upfirdn2d(x, f).sum())(f),
         lambda: torch.func.grad(lambda f: torch.vmap(accelops.upfirdn2d, (None, 0))(x, f[None]).sum())(f),
         lambda: torch.func.jvp(lambda f: accelops.upfirdn2d(x, f), (f,), (f,)),
