@@ -26,6 +26,7 @@ jobs:
         leg:
           - lint
           - cpu
+          - sanitizers
           - cuda-compile
           - rocm-compile
           - cost

@@ -1,6 +1,7 @@
 """What is particular to the CPU's kernels: instruction sets, threads and memory."""
 
 import re
+from functools import cache, partial
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from samples import (
     SMALL_CASES,
     assert_agrees,
     drawn,
+    floating,
     is_composite,
     named,
     placed,
@@ -18,6 +20,7 @@ from samples import (
     results,
     results_on,
     sample,
+    saved_results,
 )
 
 import accelops
@@ -25,6 +28,7 @@ from accelops._benchmark.measure import peak_bytes
 from accelops._core import backends
 from accelops._core.definition import DTYPES
 from accelops.extend import Extent
+from accelops.testing._parity import Trial
 from accelops_backends.cpu import Cpu
 
 CPU = Cpu()
@@ -60,13 +64,21 @@ def operator(request):
     return OPERATORS[request.param]
 
 
+@pytest.fixture(scope="module")
+def trial():
+    """The instruction sets share each case's expected values."""
+    return cache(partial(Trial, seed=0))
+
+
 @pytest.mark.parametrize("isa", INSTRUCTION_SETS)
-def test_each_instruction_set_passes_the_exact_tier_and_reaches_every_variant(isa, monkeypatch):
+def test_each_instruction_set_passes_the_exact_tier_and_reaches_every_variant(isa, trial, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    kernels = set()
+    backend, kernels = Split(5, isa=isa), set()
     for operator, case in SMALL_CASES:
         for dtype in DTYPES if case.exact and not is_composite(operator) else []:
-            kernels.update(assert_agrees(Split(5, isa=isa), operator, case, dtype).kernels)
+            result, _ = trial(operator, case, dtype).run(backend, backend.device)
+            assert result.status == "pass", f"{operator.name} {case} {dtype}: {result.message}"
+            kernels.update(result.kernels)
     sources = "".join(path.read_text() for path in ROOT.glob("csrc_cpu/ops/*/*.cpp"))
     variants = set(re.findall(f'"((?:{"|".join(OPERATORS)})_\\w+)"', sources))
     names = {f"cpu:{name}" for name in variants if "wrong" not in name}  # Other tests have the wrong shapes.
@@ -128,11 +140,15 @@ def test_workspace_is_at_most_the_operands_in_float32(operator, dtype):
             continue
         tensors = placed(operator, case, drawn(operator, case, dtype, 0), CPU.device)
         for backward in False, True:
-            inputs = [*tensors[:backward], *operator.filled(tensors[1:])]
+            inputs = operator.filled(tensors[1:])
+            if backward:
+                inputs = [tensors[0], *inputs, *saved_results(operator, inputs, case.options)]
             plan = plan_of(operator, inputs, case.options, [True] * len(operator.operands) if backward else None)
             if not plan.empty:
                 call = CPU.library.launch(plan, [*inputs, *plan.allocate()], 4)
-                assert call.workspace_bytes <= sum(t.numel() for t in tensors[1:]) * plan.precision.itemsize, case.name
+                assert (
+                    call.workspace_bytes <= sum(t.numel() for t in floating(tensors[1:])) * plan.precision.itemsize
+                ), case.name
 
 
 def test_memory_is_linear_in_the_batch_and_the_area(operator):

@@ -54,7 +54,8 @@ def assert_clean(target, folder):
     assert int(process.stdout.split()[0]) > 40
 
 
-@pytest.mark.parametrize("vector_bytes", [32, pytest.param(64, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("vector_bytes", [32, 64])
 def test_no_cpu_kernel_strays_or_overflows(vector_bytes):
     instructions = _build.AVX2 if "avx2" in Cpu().runnable else ()
     flags = f"-DACCELOPS_VECTOR_BYTES={vector_bytes}", *instructions, *SANITIZE

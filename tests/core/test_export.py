@@ -71,7 +71,9 @@ def test_the_exported_program_keeps_our_operators_through_save_and_load(model):
     assert_close(program.module()(x), model(x))
 
 
-@pytest.mark.parametrize("route", ["a module", "an exported program", "TorchScript"])
+@pytest.mark.parametrize(
+    "route", ["a module", pytest.param("an exported program", marks=pytest.mark.slow), "TorchScript"]
+)
 def test_onnx_has_standard_operators_any_batch_size_and_the_same_values(model, route, tmp_path):
     if route != "TorchScript" and torch.__version__ < "2.8":
         pytest.skip("this torch's newer exporter does not say that it is running")

@@ -26,6 +26,10 @@ from accelops._core import torch_private
 pytestmark = pytest.mark.usefixtures("deterministic")
 
 
+# Compilers see an operator's schema and its outputs' layout, which the frame settles for kernels in Python.
+not_on_portable = pytest.mark.accel_skip("portable", reason="a graph is the same as with the device's own backend")
+
+
 def assert_same(actual, expected):
     assert_close(actual, expected, rtol=0, atol=0)
 
@@ -35,6 +39,7 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
+@not_on_portable
 def test_opcheck(device, operator):
     _, grad_output, inputs = sample(operator, device, torch.float32)
     options, ops = operator.suite.tiny.case.options, torch.ops.accelops
@@ -47,6 +52,7 @@ def test_opcheck(device, operator):
     torch.library.opcheck(backward, (*leaves([grad_output]), *variables, *rest), test_utils=checks)
 
 
+@not_on_portable
 def test_one_compiled_graph_serves_every_size(device, operator):
     public, _, _ = sample(operator, device, torch.float32)
     compiled = torch.compile(lambda *inputs: public(*inputs) * 2, fullgraph=True, dynamic=True)
@@ -75,6 +81,7 @@ def test_compiled_jvp_is_not_zero(operator, compiler):
     assert_close(compiled(call, *inputs), tangent(reference(operator), *inputs))
 
 
+@not_on_portable
 @pytest.mark.parametrize("strict", [False, True])
 def test_export_with_dynamic_sizes_survives_save_and_load(device, operator, strict):
     class Model(torch.nn.Module):
