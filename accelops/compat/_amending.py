@@ -6,6 +6,7 @@ Like the finder, this file imports neither torch nor accelops.
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -29,8 +30,8 @@ def lazily(file: str, function: str) -> Change:
 
 
 def ends_in(name: str, suffix: str) -> bool:
-    """Only whole parts of the name count."""
-    return f".{name}".endswith(f".{suffix}")
+    """Only whole parts of the name count. A `*` stands for any text."""
+    return fnmatchcase(f".{name}", f"*.{suffix}") if "*" in suffix else f".{name}".endswith(f".{suffix}")
 
 
 class Amender:

@@ -11,12 +11,11 @@ from collections.abc import Mapping, Sequence
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
 
-from . import _stylegan_modules
-from ._amending import Amender, ends_in
+from . import _loading, _stand_in, _stylegan_modules
+from ._amending import Amender, Amendment, ends_in, lazily
+from ._stand_in import ORIGIN as ORIGIN
 
-ORIGIN = "a stand-in of accelops"
 #: For each name, the files here whose `__all__` it gets.
 _STAND_INS = {
     "spatial_correlation_sampler": "_spatial_correlation_sampler",
@@ -33,16 +32,39 @@ _STAND_INS = {
     "lightconv_cuda": "_lightconv_cuda",
     "depthwise_conv2d_implicit_gemm": "_implicit_gemm",
     "_depthwise_conv2d_implicit_gemm_C": "_implicit_gemm_c",
+    "fused_act.fused_act_ext": "_fused_act_ext",
+    "upfirdn2d.upfirdn2d_ext": "_upfirdn2d_ext",
     "mmcv._ext": "_mmcv_ext",
     "pkg_resources": "_pkg_resources",
 }
 #: For each end of a name, the module that takes its place, even if the original is there.
 _REPLACED = {**_stylegan_modules.REPLACED, "mmcv.ops.conv2d_gradfix": "accelops.conv2d_gradfix"}
-_AMENDED = [*_stylegan_modules.AMENDED]
+_AMENDED = [
+    Amendment("torch.utils.cpp_extension", ("load",), _loading.amend),
+    Amendment("*upfirdn*", ("upfirdn2d", "UpFirDn2d"), lazily("_rosinality", "amend_upfirdn2d")),
+    Amendment(
+        "*fused_*act*", ("fused_leaky_relu", "FusedLeakyReLUFunction"), lazily("_rosinality", "amend_activation")
+    ),
+    Amendment(
+        "conv2d_gradfix",
+        ("conv2d", "conv_transpose2d", "no_weight_gradients", "enabled", "weight_gradients_disabled", "could_use_op"),
+        lazily("_rosinality", "amend_gradfix"),
+    ),
+    Amendment(
+        "mmcv.ops.fused_bias_leakyrelu",
+        ("fused_bias_leakyrelu", "FusedBiasLeakyReLUFunction"),
+        lazily("_rosinality", "amend_mmcv_activation"),
+    ),
+    *[
+        Amendment(f"mmcv.ops.{name}", (name, "ext_module"), lazily("_mmcv_ops", "amend"))
+        for name in ("upfirdn2d", "bias_act", "filtered_lrelu")
+    ],
+    *_stylegan_modules.AMENDED,
+]
 
 
 def install(force: bool = False, aliases: Mapping[str, str] | None = None) -> None:
-    """Make the original extensions' names importable, and put our `conv2d_gradfix` in place of StyleGAN's and mmcv's.
+    """Make the original extensions' names importable, and serve the copies of StyleGAN's operators in a program.
 
     Call it before the code that imports them. An original that is installed wins, unless `force` is true. `aliases`
     serves an extension that was built under another name, as in `{"my_package._C": "MultiScaleDeformableAttention"}`.
@@ -50,7 +72,7 @@ def install(force: bool = False, aliases: Mapping[str, str] | None = None) -> No
     >>> install()
     >>> from spatial_correlation_sampler import SpatialCorrelationSampler
     """
-    earlier: list[Any] = [finder for finder in sys.meta_path if getattr(finder, "origin", None) == ORIGIN]
+    earlier = _stand_in.finders()
     files = dict(_STAND_INS)
     for each in earlier:
         files |= each.files
@@ -85,7 +107,7 @@ def _replacement(name: str) -> str | None:
 
 
 def _is_ours(name: str) -> bool:
-    return getattr(getattr(sys.modules.get(name), "__spec__", None), "origin", None) == ORIGIN
+    return _stand_in.is_ours(sys.modules.get(name))
 
 
 class _Finder(Amender):
@@ -98,7 +120,7 @@ class _Finder(Amender):
 
     def _files_for(self, name: str) -> list[str]:
         """A package that is copied into another one keeps the end of its name, as `third_party.groundingdino._C`."""
-        end = ".".join(name.split(".")[-2:]) if name.endswith("._C") else name
+        end = ".".join(name.split(".")[-2:]) if name.endswith(("._C", ".fused_act_ext", ".upfirdn2d_ext")) else name
         return self.files.get(name, self.files.get(end, "")).split()
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
@@ -129,8 +151,7 @@ class _Finder(Amender):
             sys.modules[name] = import_module(replacement)
             return
         for file in self._files_for(name):
-            source = import_module(f"accelops.compat.{file}")
-            vars(module).update({key: getattr(source, key) for key in source.__all__})
+            source = _stand_in.fill(module, file)
         for child in _STAND_INS:
             if child.rpartition(".")[0] == name:
                 import_module(child)

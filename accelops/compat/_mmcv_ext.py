@@ -7,15 +7,23 @@ from torch import Tensor
 
 from .._core.options import IntOrPair
 from ..ops._correlation import correlation
-from . import _ms_deform_attn, _native
+from . import _ms_deform_attn, _native, _upfirdn2d_ext, _upfirdn2d_plugin
+from ._bias_act_plugin import bias_act
+from ._filtered_lrelu_plugin import filtered_lrelu, filtered_lrelu_act_
+from ._fused_act_ext import fused_bias_act as fused_bias_leakyrelu
 from ._ms_deform_attn import ms_deform_attn_forward
 
 __all__ = [
     "__getattr__",
+    "bias_act",
     "correlation_backward",
     "correlation_forward",
+    "filtered_lrelu",
+    "filtered_lrelu_act_",
+    "fused_bias_leakyrelu",
     "ms_deform_attn_backward",
     "ms_deform_attn_forward",
+    "upfirdn2d",
 ]
 
 
@@ -58,6 +66,13 @@ def ms_deform_attn_backward(*tensors: Tensor, im2col_step: int = 0) -> None:
     """Deformable DETR's arguments up to grad_output, and then the three gradients to fill."""
     given: Any = tensors[:6]
     _native.fill(tensors[6:9], _ms_deform_attn.ms_deform_attn_backward(*given))
+
+
+def upfirdn2d(*args: Any, **named: Any) -> Tensor:
+    """mmcv 1 has rosinality's entry of ten arguments under this name, and mmcv 2 has NVIDIA's of twelve."""
+    if len(args) + len(named) == 10:
+        return _upfirdn2d_ext.upfirdn2d(*args, **named)
+    return _upfirdn2d_plugin.upfirdn2d(*args, **named)
 
 
 class CorrelationFunction:

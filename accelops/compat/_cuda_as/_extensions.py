@@ -17,6 +17,7 @@ from types import ModuleType
 from typing import Any
 
 from ... import extend
+from .. import _loading
 from . import _device, _toolkit
 from ._patch import Function, around, caller, is_program, refuse, replace, show
 
@@ -41,7 +42,8 @@ sys.modules[__name__] = imported(**{record})
 def install() -> None:
     module = import_module("torch.utils.cpp_extension")
     show(module, "CUDA_HOME", lambda: os.environ.get("CUDA_HOME"))
-    _route(module, "load", _load)
+    _route(module, "load", lambda given: _loading.stand_in(given, can_build=True) or _load(given))
+    setattr(module.load, _loading.ASKS, True)
     _route(module, "load_inline", _load_inline)
     replace(module, "CUDAExtension", _cuda_extension)
     around(module.BuildExtension, "run", _run)
