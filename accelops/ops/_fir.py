@@ -136,7 +136,8 @@ class Resampling(NamedTuple):
         x0, x1, y0, y1 = x0 - fw + 1, x1 - fw + ux, y0 - fh + 1, y1 - fh + uy
         px, py = max(-max(x0, x1), 0), max(-max(y0, y1), 0)
         x = F.conv_transpose2d(x, weight, stride=(uy, ux), padding=(py, px), groups=channels)
-        return padded(x, (x0 + px, x1 + px, y0 + py, y1 + py))[:, :, ::dy, ::dx]
+        x = padded(x, (x0 + px, x1 + px, y0 + py, y1 + py))
+        return x if self.down == (1, 1) else x[:, :, ::dy, ::dx]
 
     def _sum_of_taps(self, x: Tensor, f: Tensor) -> Tensor:
         (ux, uy), (dx, dy) = self.up, self.down
@@ -155,8 +156,10 @@ def padded(x: Tensor, sides: Sequence[int]) -> Tensor:
     """A negative side crops. Unlike in `F.pad`, it may crop the other side's padding too."""
     if any(side > 0 for side in sides):
         x = F.pad(x, [max(side, 0) for side in sides])
-    left, right, top, bottom = (min(side, 0) for side in sides)
-    return x[:, :, -top : bottom or None, -left : right or None]
+    if any(side < 0 for side in sides):
+        left, right, top, bottom = (min(side, 0) for side in sides)
+        x = x[:, :, -top : bottom or None, -left : right or None]
+    return x
 
 
 def drawn_filter(shape: Shape | None, case: Case, random: Random) -> Array | None:

@@ -10,7 +10,7 @@ from .._fir import Resampling, shape_of, taps_of
 from .._resampler import LANES, Resampler, convolving, some_planes, store
 from . import op
 
-_PIECES = 6  # These are the most that keep a separable filter within 40 launches.
+_PIECES, _PIECES_SEPARABLE = 12, 6  # These are the most chunks that keep a half type within 40 launches.
 
 
 @op.runner("portable")
@@ -28,7 +28,9 @@ def _run(plan: Plan, inputs: Tensors, backend: Backend | None) -> Tensors:
     folds = source.shape[1] < 2 * LANES and source.is_contiguous() and not plan.options.channels_last
     if folds:
         source = source.flatten(0, 1)[None]
-    pieces = 1 if plan.dtype == plan.precision else _PIECES  # Chunks cost a copy, which a half type needs anyway.
+    pieces = _PIECES_SEPARABLE if f is not None and f.dim() == 1 else _PIECES
+    if plan.dtype == plan.precision:  # Chunks cost a copy of the result, which only a half type needs anyway.
+        pieces = 1
     boxes = some_planes(source, _cost(resampling, source, f), pieces)
     if len(boxes) == 1:
         return plan.settled([resampled(source).view(shape)], inputs)
