@@ -57,9 +57,13 @@ class Clamp {
   // A NaN stays.
   template <class V>
   DEVICE V of(V y) const {
-    const V high = limit_ - V{}, low = -high;
-    const V capped = high < y ? high : y;
-    return low > capped ? low : capped;
+    if constexpr (std::is_floating_point_v<V>) {
+      return reached_by(y) ? with_sign_of(y, limit_) : y;
+    } else {  // These become a minimum and a maximum.
+      const V high = limit_ - V{}, low = -high;
+      const V capped = high < y ? high : y;
+      return low > capped ? low : capped;
+    }
   }
 
  private:
@@ -79,17 +83,29 @@ class Leaky {
   template <class V>
   DEVICE V of(V t, Signs<Mask<V>>& signs) const {
     signs.negative = t <= S(0);
-    const V floor = floor_ - V{};
-    const V y = (floor > t ? floor : t) * slope_at<V>(signs.negative);
+    V y;
+    if constexpr (std::is_floating_point_v<V>) {  // A GPU multiplies twice as fast as it selects.
+      const V below = std::fmax(t, floor_) * left_, above = t * right_;
+      y = signs.negative ? below : above;
+    } else {
+      const V floor = floor_ - V{};
+      y = (floor > t ? floor : t) * slope_at<V>(signs.negative);
+    }
     signs.clamped = clamp_.reached_by(y);
     return clamp_.of(y);
   }
 
   // Where the derivative is 0 so is the result, whatever `change` is.
-  template <class V>
-  DEVICE V times_derivative(V change, Signs<Mask<V>> signs) const {
-    const Mask<V> flat = signs.clamped | (signs.negative & (V{} == floor_));
-    return flat ? V{} : change * slope_at<V>(signs.negative);
+  template <class V, class M>
+  DEVICE V times_derivative(V change, Signs<M> signs) const {
+    if constexpr (std::is_floating_point_v<V>) {
+      const V below = change * left_, above = change * right_;
+      const V scaled = signs.negative ? below : above;
+      return signs.clamped | (floor_ == 0 ? signs.negative : 0) ? 0 : scaled;
+    } else {
+      const Mask<V> flat = signs.clamped | (signs.negative & (V{} == floor_));
+      return flat ? V{} : change * slope_at<V>(signs.negative);
+    }
   }
 
  private:

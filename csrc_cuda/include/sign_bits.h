@@ -10,7 +10,8 @@ namespace accelops {
 struct SignBits {
   unsigned word;
 
-  DEVICE Signs<bool> operator[](int i) const { return {bool(word & 1u << i), bool(word & 1u << (kSignGroup + i))}; }
+  // Each is zero or not. nvcc would take three instructions to make a bit into a bool.
+  DEVICE Signs<unsigned> operator[](int i) const { return {word & 1u << i, word & 1u << (kSignGroup + i)}; }
 
   DEVICE void add(int i, Signs<bool> signs) {
     if (signs.negative) word |= 1u << i;
