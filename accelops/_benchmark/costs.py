@@ -1,9 +1,11 @@
 """Counting one row of an operator on an emulator, against the bytes that any kernel must move."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from itertools import compress
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
@@ -17,6 +19,8 @@ from .rows import ACCELERATOR_BATCH, Bench, Choosing, Passes
 SECTOR_BYTES, PASS_BYTES = 32, 128
 _H100_MULTIPROCESSORS = 132
 _ENOUGH_ELEMENTS = 2**19  # of a row's first operand. Further samples of the batch only repeat the same counts.
+_ENOUGH_PLANES = 4
+_BY_PLANES = "upfirdn2d", "filtered_lrelu"  # In NCHW their channels repeat the same counts too.
 
 
 class _Launch(Protocol):
@@ -41,12 +45,19 @@ def counted_part(bench: Bench) -> tuple[Case, int]:
     """The row with fewer samples, and as many multiprocessors as an H100 has for those when it times the row."""
     row = part = bench.row
     share = 1.0
-    if row.draw and row.extent.batch > 1:
+    if row.draw:
         first, *_ = bench.sample(row.replace(extent=row.extent._replace(batch=1))).operands.values()
         batch = min(row.extent.batch, max(_ENOUGH_ELEMENTS // max(first.numel(), 1), 1))
-        part = row.replace(extent=row.extent._replace(batch=batch))
-        share = batch / row.extent.batch
+        channels = row.extent.channels
+        if first.numel() > 2 * _ENOUGH_ELEMENTS and _has_separate_planes(bench):
+            channels = min(channels, _ENOUGH_PLANES)
+        part = row.replace(extent=row.extent._replace(batch=batch, channels=channels))
+        share = batch * channels / (row.extent.batch * row.extent.channels)
     return part, max(round(_H100_MULTIPROCESSORS * share / ACCELERATOR_BATCH), 1)
+
+
+def _has_separate_planes(bench: Bench) -> bool:
+    return bench.operator.name in _BY_PLANES and bench.row.layout == "contiguous"
 
 
 def count(bench: Bench, backend: Counting, choices: bool = False) -> list[Record]:
@@ -79,11 +90,12 @@ def _count_passes(bench: Bench, control: _Control) -> list[Record]:
         facts = {"pass": name, "batch": part.extent.batch or None, "kernels": ran.kernels, "copies": copies}
         records.append(bench.key | facts | against(launches, read=read, written=written))
 
-    operands = _bytes(sample.operands.values())
-    with counted("forward", read=operands, written=_bytes(sample.plan().allocate())):
+    with counted("forward", read=_bytes(sample.operands.values()), written=_bytes(sample.plan().allocate())):
         returned = passes.forward()
     if passes.leaves:
-        with counted("backward", read=operands + _bytes(sample.grads.values()), written=_bytes(passes.leaves)):
+        plan = sample.backward_plan()
+        read = sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in compress(plan.inputs, plan.reads) if spec)
+        with counted("backward", read=read, written=_bytes(passes.leaves)):
             passes.backward(returned)
     return records
 
