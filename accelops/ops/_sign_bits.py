@@ -93,31 +93,28 @@ class SignReader:
     """It multiplies the chunks of one call by the derivative that their bits stand for."""
 
     def __init__(self, leaky: Leaky, like: Tensor) -> None:
-        self._leaky = leaky
+        self._slope = leaky.slope
         places = _place_values(like)
-        bits = torch.arange(2**GROUP, dtype=torch.int32, device=like.device)[:, None] & places.int()
-        self._is_clear = torch.eq(bits, 0, out=places.new_empty(bits.shape))
+        is_clear = (torch.arange(2**GROUP, dtype=torch.int32, device=like.device)[:, None] & places.int()) == 0
+        self._ones_where_clear = is_clear.to(places.dtype)
+        self._slopes = places.new_full(is_clear.shape, leaky.slope * leaky.gain).masked_fill_(is_clear, leaky.gain)
 
     def times_derivative(self, change: Tensor, signs: Tensor, out: Tensor) -> Tensor:
         """`signs` is for the rows of `change`, which may be `out` itself."""
-        slope, gain, _ = self._leaky
-        indices = signs.movedim(-1, 0).to(torch.int32, memory_format=torch.contiguous_format)
-        if slope == 0:
-            _keep_where(self._mask(indices[_NEGATIVE], change), change, out)
-        else:
-            torch.ops.aten.leaky_relu_backward.grad_input(
-                change, self._mask(indices[_NEGATIVE], change), slope, False, grad_input=out
-            )
-        if not out.is_cpu or indices[_CLAMPED].max().tolist():
-            _keep_where(self._mask(indices[_CLAMPED], change), out, out)
-        return out if gain == 1 else out.mul_(gain)
+        negative, clamped = signs.movedim(-1, 0).to(torch.int32, memory_format=torch.contiguous_format)
+        torch.mul(change, _looked_up(self._slopes, negative, out), out=out)
+        if self._slope == 0:
+            self._zero_where_set(negative, out)
+        if not out.is_cpu or clamped.max().tolist():
+            self._zero_where_set(clamped, out)
+        return out
 
-    def _mask(self, indices: Tensor, like: Tensor) -> Tensor:
-        """It has ones where the bit is clear."""
-        rows = self._is_clear.index_select(0, indices.flatten()).view(*like.shape[:-1], -1)
-        return rows[..., : like.shape[-1]]
+    def _zero_where_set(self, groups: Tensor, t: Tensor) -> None:
+        """Unlike a product, this gives zero for a NaN too. Unlike `where`, it is vectorised on the CPU."""
+        kept = _looked_up(self._ones_where_clear, groups, t)
+        torch.ops.aten.hardtanh_backward.grad_input(t, kept, 0.5, 1.5, grad_input=t)
 
 
-def _keep_where(mask: Tensor, change: Tensor, out: Tensor) -> None:
-    """Unlike a product, this gives zero for a NaN too. Unlike `where`, it is vectorised on the CPU."""
-    torch.ops.aten.hardtanh_backward.grad_input(change, mask, 0.5, 1.5, grad_input=out)
+def _looked_up(table: Tensor, groups: Tensor, like: Tensor) -> Tensor:
+    """The table's rows for these bytes, in the shape of `like`."""
+    return table.index_select(0, groups.flatten()).view(*like.shape[:-1], -1)[..., : like.shape[-1]]
