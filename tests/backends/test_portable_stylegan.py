@@ -6,12 +6,13 @@ from unittest import mock
 
 import pytest
 import torch
-from samples import OPERATORS, SMALL_CASES, drawn, results
+from samples import OPERATORS, SMALL_CASES, drawn, named, results
 
 import accelops
 from accelops._benchmark.measure import aten_calls, peak_bytes
 from accelops._core.audit import audit as audited
 from accelops._core.signature import Call
+from accelops.extend import Extent
 from accelops.ops._filtered_lrelu import Options, in_steps, kernels
 from accelops.ops._fir import Resampling
 
@@ -62,6 +63,15 @@ def test_a_clamp_that_is_reached_keeps_within_the_calls(backend, name, dtype):
     grad = torch.ones_like(y)
     assert 30 < aten_calls(call) <= 40
     assert 30 < aten_calls(lambda: torch.autograd.grad(y, (x, b), grad, retain_graph=True)) <= 60
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_the_pass_of_a_second_gradient_keeps_within_the_calls(backend, name):
+    operator = OPERATORS[name]
+    case = named(operator, "fixed-signs")
+    case = case.replace(extent=Extent(6, 16, 64, 64), exact=True)
+    operands = drawn(operator, case, torch.bfloat16, 0)[1:]
+    assert 30 < aten_calls(lambda: operator.run(operands, case.options)) <= 40
 
 
 def test_the_fine_map_is_never_whole(backend):
