@@ -3,125 +3,20 @@
 namespace accelops::fir {
 namespace {
 
-constexpr int kRows = 8;             // of sums: enough to hide an FMA's latency, with registers left for six taps
-constexpr Index kPieceColumns = 64;  // of one phase; a piece of a 12 by 12 downsampling then takes half of L1
-
-// A grid of vectors.
+// Deals the columns of a row out to `stride` hands, of which only the first `used` are filled.
 template <class T>
-struct Grid {
-  T* first;
-  Index down, across;
-};
-
-template <class T>
-struct Sweep {
-  typename Pass<T>::Strands strands;
-  Grid<T> source, target;
-  Index rows, columns;
-};
-
-template <class T, int Length, int Rows>
-ACCELOPS_INLINE void add_strand(Vec<T> (&sums)[Rows], const T* source, Index down, const T* strand) {
-  Vec<T> taps[Length];
-  unroll<Length>([&](int k) ACCELOPS_LAMBDA { taps[k] = strand[k] - Vec<T>{}; });
-  unroll<Rows + Length - 1>([&](auto row) ACCELOPS_LAMBDA {
-    const Vec<T> pixels = Length > 1 ? opaque(load(source)) : load(source);
-    source = opaque(source + down);
-    unroll<Length>([&](auto k) ACCELOPS_LAMBDA {
-      constexpr int kOutput = decltype(row)::value - decltype(k)::value;
-      if constexpr (kOutput >= 0 && kOutput < Rows) sums[kOutput] += taps[k] * pixels;
-    });
-  });
-}
-
-// The rows from `row` on, `Rows` at a time and then fewer.
-template <class T, int Length, int Rows = kRows>
-ACCELOPS_INLINE void sweep_from(const Sweep<T>& sweep, Index row, Traffic& traffic) {
-  const auto [offsets, taps, count] = sweep.strands;
-  const Grid<T> source = sweep.source, target = sweep.target;
-  for (; row + Rows <= sweep.rows; row += Rows) {
-    const T* from = source.first + row * source.down;
-    T* to = target.first + row * target.down;
-    for (Index left = sweep.columns; left > 0; --left) {
-      traffic.step(Rows * Length * count);
-      Vec<T> sums[Rows] = {};
-      for (Index i = 0; i < count; ++i) add_strand<T, Length>(sums, from + offsets[i], source.down, taps + i * Length);
-      T* place = to;
-      unroll<Rows>([&](int i) ACCELOPS_LAMBDA {
-        store(place, sums[i]);
-        place = opaque(place + target.down);
-      });
-      from += source.across;
-      to += target.across;
+void deal(const T* row, Index columns, Index stride, Index used, T* hands, Index apart) {
+  if (stride == 2) {
+    for (Index i = 0; 2 * i < columns; i += kLanes<T>) {
+      const auto [even, odd] = unzip(load(row + 2 * i), load(row + 2 * i + kLanes<T>));
+      store(hands + i, even);
+      store(hands + apart + i, odd);
     }
+    return;
   }
-  if constexpr (Rows > 1) sweep_from<T, Length, Rows / 2>(sweep, row, traffic);
-}
-
-template <class T>
-ACCELOPS_NOINLINE void run_sweep(int length, const Sweep<T>& sweep, Traffic& traffic) {
-  if (length == 6) return sweep_from<T, 6>(sweep, 0, traffic);
-  if (length == 4) return sweep_from<T, 4>(sweep, 0, traffic);
-  if (length == 2) return sweep_from<T, 2>(sweep, 0, traffic);
-  sweep_from<T, 1>(sweep, 0, traffic);
-}
-
-constexpr bool has_shuffles(Index factor) { return factor == 2 || factor == 4; }
-
-// Deals the columns of each row out to `stride` hands, which are `hands.across` apart. Other strides than 2 and 4 fill
-// only as many hands as there are taps.
-template <class T>
-void deal(const T* source, Index pitch, Size size, Index stride, Index taps, Grid<T> hands) {
-  constexpr int kN = kLanes<T>;
-  for (Index row = 0; row < size.rows; ++row) {
-    const T *from = source + row * pitch, *const end = from + size.columns;
-    T* to = hands.first + row * hands.down;
-    if (stride == 2) {
-      for (; from < end; from += 2 * kN, to += kN) {
-        const auto [even, odd] = unzip(load(from), load(from + kN));
-        store(to, even);
-        store(to + hands.across, odd);
-      }
-    } else if (stride == 4) {
-      for (; from < end; from += 4 * kN, to += kN) {
-        const auto low = unzip(load(from), load(from + kN)), high = unzip(load(from + 2 * kN), load(from + 3 * kN));
-        unroll<2>([&](int i) ACCELOPS_LAMBDA {
-          const auto [even, odd] = unzip(low[i], high[i]);
-          store(to + i * hands.across, even);
-          store(to + (i + 2) * hands.across, odd);
-        });
-      }
-    } else {
-      for (Index hand = 0; hand < std::min(stride, taps); ++hand) {
-        T* place = to + hand * hands.across;
-        for (Index column = hand; column < size.columns; column += stride) *place++ = from[column];
-      }
-    }
-  }
-}
-
-// The inverse of dealing.
-template <class T>
-void merge(Grid<T> hands, Index period, Size size, T* target, Index pitch) {
-  constexpr int kN = kLanes<T>;
-  for (Index row = 0; row < size.rows; ++row) {
-    const T* from = hands.first + row * hands.down;
-    T *to = target + row * pitch, *const end = to + size.columns;
-    const auto hand = [&](int i) ACCELOPS_LAMBDA { return load(from + i * hands.across); };
-    if (period == 2) {
-      for (; to < end; to += 2 * kN, from += kN) store_zipped(to, hand(0), hand(1));
-    } else if (period == 4) {
-      for (; to < end; to += 4 * kN, from += kN) {
-        const Vec<T> a = hand(0), b = hand(1), c = hand(2), d = hand(3);
-        store_zipped(to, shuffle<Zip<0>>(a, c), shuffle<Zip<0>>(b, d));
-        store_zipped(to + 2 * kN, shuffle<Zip<1>>(a, c), shuffle<Zip<1>>(b, d));
-      }
-    } else {
-      for (Index i = 0; i < std::min(period, size.columns); ++i) {
-        const T* place = from + i * hands.across;
-        for (Index column = i; column < size.columns; column += period) to[column] = *place++;
-      }
-    }
+  for (Index hand = 0; hand < used; ++hand) {
+    T* place = hands + hand * apart;
+    for (Index column = hand; column < columns; column += stride) *place++ = row[column];
   }
 }
 
@@ -139,121 +34,159 @@ std::vector<T> taps_of(const Resampling& resampling) {
   return taps;
 }
 
-// The longest strands that use up the taps of every phase.
-int strand_length(const Axis& y) {
+// A form's strands must use up the taps of every phase.
+template <class T>
+int form_for(const Axis& y, const Axis& x, Lanes lanes, Index stream_pitch) {
+  const Index apart = y.up * y.stride();
   Index common = 0;
-  for (Index tap = 0; tap < std::min(y.taps, y.up * y.stride()); ++tap) {
-    common = std::gcd(common, ceil_div(y.taps - tap, y.up * y.stride()));
-  }
-  return common % 6 == 0 ? 6 : common % 4 == 0 ? 4 : common % 2 == 0 ? 2 : 1;
+  for (Index tap = 0; tap < std::min(y.taps, apart); ++tap) common = std::gcd(common, ceil_div(y.taps - tap, apart));
+  // Streaming to two rows in one set of L1 has been measured at a third of the speed.
+  const bool rows_collide = y.period() * stream_pitch * sizeof(T) % 2048 == 0;
+  const auto suits = [&](const Form& form) {
+    if (common % form.length) return false;
+    if (form.is_column()) return true;
+    if (lanes == Lanes::channels || x.up != form.up || x.down != form.down || y.taps < y.up) return false;
+    if (stream_pitch ? form.rows > 1 && rows_collide : form.up * form.down == 1) return false;
+    if (form.rows == 1 && form.up * form.down == 1 && x.taps > 1) return false;  // its loads would outweigh the gain
+    return x.taps % (form.width * form.up * form.down) == 0;
+  };
+  int form = kFormCount<T> - 1;
+  while (!suits(kForms[form])) --form;
+  return form;
+}
+
+// Most steps here are powers of two, and a division would slow small tiles down.
+Index steps_in(Index count, Index step) {
+  return step & (step - 1) ? ceil_div(count, step) : (count + step - 1) >> __builtin_ctzll(step);
 }
 
 }  // namespace
 
 template <class T>
-Pass<T>::Pass(const Resampling& resampling, Lanes lanes, Size most, Index source_pitch)
+Pass<T>::Pass(const Resampling& resampling, Lanes lanes, Size most, Index source_pitch, Index stream_pitch)
     : y_(resampling.y),
       x_(resampling.x),
       depth_(depth_of<T>(lanes)),
       period_{y_.period(), x_.period()},
       stride_{y_.stride(), x_.stride()},
       phases_{std::min(y_.up, y_.taps), std::min(x_.up, x_.taps)},
-      deals_(lanes == Lanes::pixels && stride_.columns > 1),
-      merges_(lanes == Lanes::pixels && period_.columns > 1),
-      piece_{std::min<Index>(ceil_div(most.rows, period_.rows), kRows),
-             even_size(ceil_div(most.columns, period_.columns * kLanes<T>), kPieceColumns / kLanes<T>) * kLanes<T>},
-      hand_pitch_(round_up(std::min(piece_.columns, most.columns) + x_.taps_from(0) / stride_.columns,
-                           has_shuffles(stride_.columns) ? kLanes<T> : 1)),
-      dealt_pitch_(pitch_for<T>(stride_.columns * hand_pitch_)),
-      dealt_(deals_ ? ((piece_.rows - 1) * stride_.rows + y_.taps_from(0)) * dealt_pitch_ + kLanes<T> : 0),
-      unmerged_(merges_ ? period_.columns * piece_.pixels() : 0),
-      length_(strand_length(y_)) {
-  list_strands(taps_of<T>(resampling), deals_ ? dealt_pitch_ : source_pitch);
+      form_(form_for<T>(y_, x_, lanes, stream_pitch)),
+      streams_(stream_pitch && !kForms[form_].is_column()),
+      deals_(lanes == Lanes::pixels && kForms[form_].is_column() && stride_.columns > 1),
+      scatters_(lanes == Lanes::pixels && kForms[form_].is_column() && period_.columns > 1),
+      hand_pitch_(round_up(ceil_div(most.columns, period_.columns) + x_.taps_from(0) / stride_.columns,
+                           stride_.columns == 2 ? kLanes<T> : 1)),
+      dealt_(y_.most_reach(most.rows), std::min(stride_.columns, x_.taps_from(0) + 1) * hand_pitch_, deals_),
+      unscattered_(ceil_div(most.rows, period_.rows), ceil_div(most.columns, period_.columns), scatters_),
+      taps_(y_.taps * x_.taps * kLanes<T>, {}) {
+  list_strands(taps_of<T>(resampling), deals_ ? dealt_.pitch : source_pitch);
 }
 
 template <class T>
 void Pass<T>::list_strands(const std::vector<T>& filter, Index pitch) {
-  const Index apart = stride_.rows;
-  const auto add_column = [&](Index row_tap, Index column_tap, Index offset) {
-    for (Index row = 0; row < y_.taps_from(row_tap); ++row) {
-      if (row / apart % length_) continue;  // an earlier strand has it
-      offsets_.push_back(offset + row * pitch);
-      for (Index k = 0; k < length_; ++k) {
-        taps_.push_back(filter[(row_tap + (row + k * apart) * y_.up) * x_.taps + column_tap]);
-      }
+  const Form form = kForms[form_];
+  T* place = taps_;
+  const auto add_strand = [&](const T* corner) {
+    for (Index i = 0; i < form.width * form.length; ++i) {
+      const T* taps = corner + i % form.length * stride_.rows * y_.up * x_.taps + i / form.length * form.down * x_.up;
+      for (Index lane = 0; lane < kLanes<T>; ++lane) *place++ = taps[lane & (form.down - 1)];
     }
   };
   for (Index phase = 0; phase < phases_.pixels(); ++phase) {
     const Index row_tap = phase / phases_.columns, column_tap = phase % phases_.columns;
     firsts_.push_back(offsets_.size());
-    for (Index column = 0; column < x_.taps_from(column_tap); ++column) {
+    for (Index column = 0; column < x_.taps_from(column_tap); column += form.width * form.down) {
       const Index dealt = column % stride_.columns * hand_pitch_ + column / stride_.columns;
-      add_column(row_tap, column_tap + column * x_.up, deals_ ? dealt : column * depth_);
+      for (Index row = 0; row < y_.taps_from(row_tap); ++row) {
+        if (row / stride_.rows % form.length) continue;  // an earlier strand has it
+        offsets_.push_back(row * pitch + (deals_ ? dealt : column * depth_));
+        add_strand(&filter[(row_tap + row * y_.up) * x_.taps + column_tap + column * x_.up]);
+      }
     }
   }
   firsts_.push_back(offsets_.size());
 }
 
 template <class T>
-typename Pass<T>::Strands Pass<T>::strands_from(Index row_tap, Index column_tap) const {
-  if (row_tap >= phases_.rows || column_tap >= phases_.columns) return {};
-  const Index* first = &firsts_[row_tap * phases_.columns + column_tap];
-  return {&offsets_[*first], &taps_[*first * length_], first[1] - *first};
+ACCELOPS_INLINE void Pass<T>::aim(Sweep<T>& sweep, int phase, const Sheet<T>& source, Axis::Start row,
+                                  Axis::Start column) const {
+  const Form form = kForms[form_];
+  const Index* first = &firsts_[row.tap * phases_.columns + column.tap];
+  sweep.phases[phase] = {source.at(row.pixel, column.pixel, depth_),
+                         taps_ + *first * form.length * form.width * kLanes<T>};
+  sweep.offsets = &offsets_[*first];
+  sweep.strands = first[1] - *first;
 }
 
 template <class T>
 void Pass<T>::run(const Sheet<T>& source, const Sheet<T>& target, Range ys, Range xs, Traffic& traffic) {
-  for (Index i = 0; i < std::min(period_.rows, ys.size()); ++i) {
-    const Axis::Start row = y_.start(ys.begin + i);
-    const Index rows = ceil_div(ys.size() - i, period_.rows), down = period_.rows * target.pitch;
-    T* const first = target.at(ys.begin + i, xs.begin, depth_);
-    if (deals_ || merges_) {
-      run_in_pieces(source, row, first, down, rows, xs, traffic);
-      continue;
+  if (!kForms[form_].is_column()) return run_joined(source, target, ys, xs, traffic);
+  for (Index x = xs.begin; x < std::min(xs.begin + period_.columns, xs.end); ++x) {
+    run_phase(source, target, ys, {x, xs.end}, traffic);
+  }
+}
+
+// All the phases along a row at once.
+template <class T>
+void Pass<T>::run_joined(const Sheet<T>& source, const Sheet<T>& target, Range ys, Range xs, Traffic& traffic) const {
+  const Form form = kForms[form_];
+  Sweep<T> sweep;
+  sweep.source_down = stride_.rows * source.pitch;
+  sweep.source_across = steps_in(form.unit(), form.up) * form.down * kLanes<T>;
+  sweep.target_down = period_.rows * target.pitch;
+  sweep.target_across = form.unit() * kLanes<T>;
+  sweep.units = steps_in(xs.size(), sweep.target_across);
+  sweep.streams = streams_;
+  for (Index y = ys.begin; y < std::min(ys.begin + period_.rows, ys.end); ++y) {
+    for (int i = 0; i < form.up; ++i) aim(sweep, i, source, y_.start(y), x_.start(xs.begin + i));
+    sweep.target = target.at(y, xs.begin);
+    sweep.rows = steps_in(ys.end - y, period_.rows);
+    const bool lags = form.shares_phases() && sweep.phases[1].source != sweep.phases[0].source;
+    sweep.run(lags ? form_ - 1 : form_, traffic);
+  }
+}
+
+// The phase that has the first of `xs`.
+template <class T>
+void Pass<T>::run_phase(Sheet<T> source, const Sheet<T>& target, Range ys, Range xs, Traffic& traffic) {
+  const Axis::Start column = x_.start(xs.begin);
+  const Index columns = steps_in(xs.size(), period_.columns);
+  if (const Index taps = x_.taps_from(column.tap); deals_ && taps > 0) {
+    const Range rows = y_.reach(ys);
+    const Sheet<T> dealt{dealt_.sheet(0), dealt_.pitch, rows.begin, column.pixel};
+    for (Index y = rows.begin; y < rows.end; ++y) {
+      deal(source.at(y, column.pixel), (columns - 1) * stride_.columns + taps, stride_.columns,
+           std::min(stride_.columns, taps), dealt.at(y, column.pixel), hand_pitch_);
     }
-    for (Index j = 0; j < std::min(period_.columns, xs.size()); ++j) {
-      const Axis::Start column = x_.start(xs.begin + j);
-      const Grid<T> from{source.at(row.pixel, column.pixel, depth_), stride_.rows * source.pitch,
-                         stride_.columns * kLanes<T>};
-      const Grid<T> to{first + j * depth_, down, period_.columns * kLanes<T>};
-      const Index columns = ceil_div((xs.size() - j) * depth_, to.across);
-      run_sweep<T>(length_, {strands_from(row.tap, column.tap), from, to, rows, columns}, traffic);
+    source = dealt;
+  }
+  Sweep<T> sweep;
+  sweep.source_down = stride_.rows * source.pitch;
+  sweep.source_across = (deals_ ? 1 : stride_.columns) * kLanes<T>;
+  sweep.target_down = scatters_ ? unscattered_.pitch : period_.rows * target.pitch;
+  sweep.target_across = (scatters_ ? 1 : period_.columns) * kLanes<T>;
+  sweep.units = ceil_div(columns * depth_, kLanes<T>);
+  sweep.streams = false;
+  for (Index y = ys.begin; y < std::min(ys.begin + period_.rows, ys.end); ++y) {
+    sweep.target = scatters_ ? unscattered_.sheet(0) : target.at(y, xs.begin, depth_);
+    sweep.rows = steps_in(ys.end - y, period_.rows);
+    if (const Axis::Start row = y_.start(y); row.tap < y_.taps && column.tap < x_.taps) {
+      aim(sweep, 0, source, row, column);
+      sweep.run(form_, traffic);
+    } else {  // no tap meets a pixel
+      for (Index i = 0; i < sweep.rows * sweep.units; ++i) {
+        store(sweep.target + i / sweep.units * sweep.target_down + i % sweep.units * sweep.target_across, Vec<T>{});
+      }
+    }
+    for (Index i = 0; scatters_ && i < sweep.rows; ++i) {
+      T* const row = target.at(y + i * period_.rows, xs.begin);
+      for (Index j = 0; j < columns; ++j) row[j * period_.columns] = sweep.target[i * sweep.target_down + j];
     }
   }
 }
 
-// The rows of one phase, of which the first has this start.
 template <class T>
-void Pass<T>::run_in_pieces(const Sheet<T>& source, Axis::Start row, T* target, Index target_step, Index rows, Range xs,
-                            Traffic& traffic) {
-  const Grid<T> dealt{dealt_, dealt_pitch_, hand_pitch_}, unmerged{unmerged_, piece_.columns, piece_.pixels()};
-  each_piece({0, rows}, piece_.rows, [&](Range band) {
-    each_piece(xs, piece_.columns * period_.columns, [&](Range piece) {
-      T* const corner = target + band.begin * target_step + piece.begin - xs.begin;
-      for (Index j = 0; j < std::min(period_.columns, piece.size()); ++j) {
-        const Axis::Start column = x_.start(piece.begin + j);
-        const Strands strands = strands_from(row.tap, column.tap);
-        const Index columns = merges_ ? ceil_div(piece.size() - j, period_.columns) : piece.size();
-        Grid<T> from{source.at(row.pixel + band.begin * stride_.rows, column.pixel), stride_.rows * source.pitch,
-                     kLanes<T>};
-        if (deals_ && strands.count) {
-          const Index taps = x_.taps_from(column.tap);
-          const Size read{(band.size() - 1) * stride_.rows + y_.taps_from(row.tap),
-                          (columns - 1) * stride_.columns + taps};
-          deal(from.first, source.pitch, read, stride_.columns, taps, dealt);
-          from = {dealt.first, stride_.rows * dealt.down, kLanes<T>};
-        }
-        const Grid<T> to = merges_ ? Grid<T>{unmerged.first + j * unmerged.across, unmerged.down, kLanes<T>}
-                                   : Grid<T>{corner, target_step, kLanes<T>};
-        run_sweep<T>(length_, {strands, from, to, band.size(), ceil_div(columns, kLanes<T>)}, traffic);
-      }
-      if (merges_) merge(unmerged, period_.columns, {band.size(), piece.size()}, corner, target_step);
-    });
-  });
-}
-
-template <class T>
-Resampler<T>::Resampler(const Resampling& resampling, Lanes lanes, Size most, Index source_pitch)
+Resampler<T>::Resampler(const Resampling& resampling, Lanes lanes, Size most, Index source_pitch, Index stream_pitch)
     : y_(resampling.y),
       x_(resampling.x),
       rows_first_(y_.up >= y_.down),
@@ -264,9 +197,10 @@ Resampler<T>::Resampler(const Resampling& resampling, Lanes lanes, Size most, In
       first_(!resampling.separable() ? resampling
              : rows_first_           ? resampling.horizontal()
                                      : resampling.vertical(),
-             lanes, between_size_, source_pitch) {
+             lanes, between_size_, source_pitch, resampling.separable() ? 0 : stream_pitch) {
   if (!resampling.separable()) return;
-  second_.emplace(rows_first_ ? resampling.vertical() : resampling.horizontal(), lanes, most, between_.pitch);
+  second_.emplace(rows_first_ ? resampling.vertical() : resampling.horizontal(), lanes, most, between_.pitch,
+                  stream_pitch);
 }
 
 template <class T>

@@ -31,8 +31,13 @@ void read_as(const void* source, const Tile tile, T* buffer, Index pitch) {
 
   if (tile.column_stride == 1 && tile.columns >= kN) {
     for (Index row = 0; row < tile.rows; ++row) {
-      cover<kN>(tile.columns,
-                [&](Index i) { store(buffer + row * pitch + i, vector(at(row, 0) + i * sizeof(Stored))); });
+      T* const to = buffer + row * pitch;
+      const char* const from = at(row, 0);
+      // A misaligned store costs more than a misaligned load.
+      const Index skip = std::min<Index>(-reinterpret_cast<uintptr_t>(to) / sizeof(T) % kN, tile.columns - kN);
+      if (skip) store(to, vector(from));
+      cover<kN>(tile.columns - skip,
+                [&](Index i) { store(to + skip + i, vector(from + (skip + i) * sizeof(Stored))); });
     }
   } else if (tile.row_stride == 1 && tile.rows >= kN && tile.columns >= kN) {
     cover<kN>(tile.columns, [&](Index column) {

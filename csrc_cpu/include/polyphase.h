@@ -1,17 +1,14 @@
-// Resampling a thread's tile by a FIR filter, one phase at a time, so that no inserted zero is ever multiplied.
+// Resampling a thread's tile by a FIR filter, one phase at a time, so that no inserted zero is ever multiplied. No
+// filter is padded either, so a NaN reaches only the outputs that read it.
 //
-// The taps of a phase are cut into strands. A strand is a few taps of one of the filter's columns, which meet rows as
-// far apart as the phase's outputs do. One inner loop then serves every geometry: the sums of a column of vectors stay
-// in registers, and each row that is loaded serves all the taps of a strand. No filter is padded, so a NaN reaches only
-// the outputs that read it.
-//
-// With channels in the lanes, the phases of a row are only strides. With pixels in the lanes, they are dealt out before
-// a downsampling and merged after an upsampling, in pieces that stay in L1.
+// The phases down a column are only strides, and with channels in the lanes so are those along a row. With pixels in
+// the lanes, a factor of 2 or 4 along a row takes a few shuffles in the sweep. For any other, the source's columns are
+// dealt out to the phases before it, and its outputs are scattered afterwards.
 #pragma once
 
 #include "planes.h"
 #include "resampling.h"
-#include "traffic.h"
+#include "sweep.h"
 
 namespace accelops::fir {
 
@@ -22,7 +19,7 @@ constexpr Index depth_of(Lanes lanes) {
   return lanes == Lanes::pixels ? 1 : kLanes<T>;
 }
 
-// A part of a map in a thread's memory, which starts with pixel (y, x).
+// A part of a map, which starts with pixel (y, x).
 template <class T>
 struct Sheet {
   T* data;
@@ -36,41 +33,40 @@ template <class T>
 class Pass {
  public:
   // For up to `most` outputs at a time, from sheets of this pitch.
-  Pass(const Resampling& resampling, Lanes lanes, Size most, Index source_pitch);
+  // With pixels in the lanes it reads and writes rows in whole units, so the sheets need the room that `Planes` leave.
+  // A `stream_pitch` is that of a target in a tensor's memory, whose rows are whole units and whole cache lines.
+  Pass(const Resampling& resampling, Lanes lanes, Size most, Index source_pitch, Index stream_pitch = 0);
 
-  // With pixels in the lanes, rows are read and written in whole vectors, so both sheets need the room of `Planes`.
+  // Whether it has a form for such a target, which it then writes past the caches.
+  bool streams() const { return streams_; }
+
   void run(const Sheet<T>& source, const Sheet<T>& target, Range ys, Range xs, Traffic& traffic);
-
-  struct Strands {
-    const Index* offsets;  // of the first element that each reads
-    const T* taps;
-    Index count;
-  };
 
  private:
   void list_strands(const std::vector<T>& filter, Index pitch);
-  Strands strands_from(Index row_tap, Index column_tap) const;
-  void run_in_pieces(const Sheet<T>& source, Axis::Start row, T* target, Index target_step, Index rows, Range xs,
-                     Traffic& traffic);
+  void aim(Sweep<T>& sweep, int phase, const Sheet<T>& source, Axis::Start row, Axis::Start column) const;
+  void run_joined(const Sheet<T>& source, const Sheet<T>& target, Range ys, Range xs, Traffic& traffic) const;
+  void run_phase(Sheet<T> source, const Sheet<T>& target, Range ys, Range xs, Traffic& traffic);
 
   const Axis y_, x_;
   const Index depth_;
   const Size period_, stride_;
   const Size phases_;  // that have any taps
-  const bool deals_, merges_;
-  const Size piece_;  // of one phase
-  const Index hand_pitch_, dealt_pitch_;
-  Buffer<T> dealt_, unmerged_;
-  int length_ = 1;  // of every strand
-  std::vector<Index> firsts_, offsets_;
-  std::vector<T> taps_;
+  const int form_;
+  const bool streams_, deals_, scatters_;
+  const Index hand_pitch_;
+  Planes<T> dealt_, unscattered_;
+  std::vector<Index> firsts_;  // of each phase's strands
+  std::vector<Index> offsets_;
+  Buffer<T> taps_;
 };
 
 // Both passes of a separable filter, or the one of any other.
 template <class T>
 class Resampler {
  public:
-  Resampler(const Resampling& resampling, Lanes lanes, Size most, Index source_pitch);
+  Resampler(const Resampling& resampling, Lanes lanes, Size most, Index source_pitch, Index stream_pitch = 0);
+  bool streams() const { return (second_ ? *second_ : first_).streams(); }
   void run(const Sheet<T>& source, const Sheet<T>& target, Range ys, Range xs, Traffic& traffic);
 
  private:

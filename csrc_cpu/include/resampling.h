@@ -86,6 +86,9 @@ inline Size most_reach(const Resampling& resampling, Size outputs) {
   return {resampling.y.most_reach(outputs.rows), resampling.x.most_reach(outputs.columns)};
 }
 
+// Whether the channels of a pixel are side by side.
+inline bool is_interleaved(const Tensor& map) { return map.shape[1] > 1 && map.strides[1] == 1; }
+
 // Each task owns one tile of an (N, C, H, W) map. Neighbouring tasks follow the order of its memory.
 class Tiling {
  public:
@@ -96,7 +99,7 @@ class Tiling {
   // held(size) is the number of pixels that a thread then holds for each channel.
   template <class Held>
   Tiling(const Launch& launch, const Tensor& map, Index wanted_channels, Size wanted, Held held)
-      : channels(even_size(map.shape[1], wanted_channels)), map_(map), interleaved_(map.strides[1] == 1) {
+      : channels(even_size(map.shape[1], wanted_channels)), map_(map), interleaved_(is_interleaved(map)) {
     channels = std::min(round_up(channels, std::min(wanted_channels, kRun)), map.shape[1]);
     size = {fitted(map.shape[2], wanted.rows), fitted(map.shape[3], wanted.columns)};
     const Index most = std::max(kMostHeld / channels, 4 * held(Size{1, 1}));

@@ -1,11 +1,40 @@
-// A thread's traffic with memory, spread evenly over its arithmetic so that neither waits for the other.
+// A thread's traffic with memory, for kernels that do only a few FMAs for each element.
+//
+// `Lookahead` steps a row at a time, which is too coarse for those. Here a few cache lines are prefetched after each
+// equal share of a tile's arithmetic, however many passes that has, so that neither waits for the other.
 #pragma once
 
 #include "canvas.h"
 
+#ifdef __SSE2__
+#include <immintrin.h>
+#endif
+
 namespace accelops {
 
-// The cache lines of a patch, in the order of its tensor's memory.
+// A store past the caches, to an aligned address. Memory then need not read each line before it is overwritten.
+template <class V>
+ACCELOPS_INLINE void stream(void* destination, V value) {
+#ifdef __AVX512F__
+  if constexpr (sizeof value == 64) return _mm512_stream_si512(static_cast<__m512i*>(destination), __m512i(value));
+#endif
+#ifdef __AVX__
+  if constexpr (sizeof value == 32) return _mm256_stream_si256(static_cast<__m256i*>(destination), __m256i(value));
+#endif
+#ifdef __SSE2__
+  if constexpr (sizeof value == 16) return _mm_stream_si128(static_cast<__m128i*>(destination), __m128i(value));
+#endif
+  store(destination, value);
+}
+
+// Only after this may another thread read what was streamed.
+inline void finish_streaming() {
+#ifdef __SSE2__
+  _mm_sfence();
+#endif
+}
+
+// The cache lines of a patch, in the order of its tensor's memory. A tensor that is absent or has odd strides has none.
 class Lines {
  public:
   Lines() = default;
@@ -14,8 +43,8 @@ class Lines {
     const Index size = tensor.element_bytes();
     const Level channels{patch.channels, tensor.strides[1] * size}, rows{ys.size(), tensor.strides[2] * size};
     const Level columns{xs.size(), tensor.strides[3] * size};
-    const bool planar = columns.stride == size;
-    if (patch.n >= tensor.shape[0] || !rows.count || !columns.count || (!planar && channels.stride != size)) return;
+    const bool planar = columns.stride == size, inside = patch.n < tensor.shape[0] && rows.count && columns.count;
+    if (!tensor || !inside || (!planar && channels.stride != size)) return;
     bytes_ = (planar ? columns : channels).count * size;
     inner_ = planar ? rows : columns;
     outer_ = planar ? channels : rows;
@@ -23,73 +52,101 @@ class Lines {
       bytes_ *= inner_.count;
       inner_ = std::exchange(outer_, {1, 0});
     }
-    run_ = reinterpret_cast<uintptr_t>(tensor.address(tensor.at(patch.n, patch.channel, ys.begin, xs.begin)));
     left_ = inner_.count;
-    next = run_ & -kCacheLine;
-    end = run_ + bytes_;
+    begin_run(reinterpret_cast<uintptr_t>(tensor.address(tensor.at(patch.n, patch.channel, ys.begin, xs.begin))));
   }
 
+  // About how many it had at first.
   Index count() const { return outer_.count * inner_.count * ceil_div(run_ % kCacheLine + bytes_, kCacheLine); }
 
-  bool next_run() {
-    if (!outer_.count) return false;
-    run_ += inner_.stride;
-    if (!--left_) {
-      if (!--outer_.count) return false;
-      left_ = inner_.count;
-      run_ += outer_.stride - inner_.count * inner_.stride;
-    }
-    next = run_ & -kCacheLine;
-    end = run_ + bytes_;
-    return true;
-  }
+  // Where they begin and end, if they are all adjacent.
+  std::array<uintptr_t, 2> only_run() const { return {next_, outer_.count * inner_.count == 1 ? end_ : next_}; }
 
-  uintptr_t next = 0, end = 0;
+  ACCELOPS_INLINE void prefetch_next(Index count) {
+    while (count > 0 && (next_ < end_ || next_run())) {
+      uintptr_t line = next_;
+      const uintptr_t stop = std::min<uintptr_t>(end_, line + count * kCacheLine);
+      for (; line < stop; line += kCacheLine) prefetch(line);
+      count -= (line - next_) / kCacheLine;
+      next_ = line;
+    }
+  }
 
  private:
   struct Level {
     Index count, stride;
   };
-  Level outer_{}, inner_{};
+
+  void begin_run(uintptr_t first) {
+    run_ = first;
+    next_ = first & -kCacheLine;
+    end_ = first + bytes_;
+  }
+
+  bool next_run() {
+    if (left_ > 1) {
+      --left_;
+      begin_run(run_ + inner_.stride);
+    } else if (outer_.count > 1) {
+      --outer_.count;
+      left_ = inner_.count;
+      begin_run(run_ + outer_.stride - (inner_.count - 1) * inner_.stride);
+    }
+    return next_ < end_;
+  }
+
+  Level outer_{}, inner_{};  // of the runs of adjacent bytes
   Index bytes_ = 0, left_ = 0;
-  uintptr_t run_ = 0;
+  uintptr_t run_ = 0, next_ = 0, end_ = 0;
 };
 
 class Traffic {
  public:
-  void start(const Lines& first, const Lines& second) {
-    most_ = std::max(most_, done_ + interval_ - due_);
-    lines_[0] = first;
-    lines_[1] = second;
-    const Index steps = std::max<Index>(ceil_div(first.count() + second.count(), kLines), 1);
-    for (int i = 0; i < 2; ++i) per_step_[i] = ceil_div(lines_[i].count(), steps);
-    due_ = interval_ = most_ ? std::max<Index>(most_ / steps, 16) : Index{1} << 40;
+  // A tile is taken to have as much work as the largest one so far, so the first prefetches nothing.
+  void start_tile(const Lines& next_source, const Lines& target, bool streams = false) {
+    most_ = std::max(most_, done_ + share_ - due_);
+    const Index fetched = streams ? 0 : target.count();
+    const Index shares = std::max<Index>(ceil_div(next_source.count() + fetched, kBurst), 1);
+    sides_[0].restart(next_source, ceil_div(next_source.count(), shares));
+    sides_[1].restart(target, ceil_div(fetched, shares));
+    due_ = share_ = most_ ? ceil_div(most_, shares) : Index{1} << 62;
     done_ = 0;
   }
 
+  // The work is counted in vectors that are multiplied.
   ACCELOPS_INLINE void step(Index work) {
-    if (__builtin_expect((due_ -= work) <= 0, 0)) move();
+    if (__builtin_expect((due_ -= work) <= 0, false)) catch_up();
   }
 
  private:
-  static constexpr Index kLines = 8;
+  static constexpr Index kBurst = 16;  // lines; a core has room for about so many misses
 
-  ACCELOPS_NOINLINE void move() {
-    for (; due_ <= 0; due_ += interval_) {
-      done_ += interval_;
-      for (int i = 0; i < 2; ++i) {
-        Lines& lines = lines_[i];
-        for (Index left = per_step_[i]; left > 0 && (lines.next < lines.end || lines.next_run()); --left) {
-          prefetch(lines.next);
-          lines.next += kCacheLine;
-        }
-      }
-    }
+  ACCELOPS_NOINLINE void catch_up() {
+    const Index shares = due_ + share_ > 0 ? 1 : 1 - due_ / share_;
+    due_ += shares * share_;
+    done_ += shares * share_;
+    for (Side& side : sides_) side.lines.prefetch_next(shares * side.per_share);
   }
 
-  Lines lines_[2];
-  Index per_step_[2] = {};
-  Index due_ = 0, interval_ = 0, done_ = 0, most_ = 0;
+  struct Side {
+    static constexpr uintptr_t kPage = 4096, kAhead = 8 * kPage;
+    Lines lines;
+    Index per_share = 0;
+    uintptr_t touched = 0;
+
+    // A miss of the TLB stalls the core, but several that start together take no longer than one. So the pages where
+    // later tiles should lie are touched in batches.
+    void restart(const Lines& next, Index lines_per_share) {
+      lines = next;
+      per_share = lines_per_share;
+      const auto [begin, end] = lines.only_run();
+      const uintptr_t needed = end + (end - begin);
+      if (begin == end || touched - needed <= kAhead + kPage) return;
+      if (touched - end > needed - end) touched = end;
+      for (; touched < needed + kAhead; touched += kPage) prefetch(touched);
+    }
+  } sides_[2];
+  Index due_ = 0, share_ = 0, done_ = 0, most_ = 0;
 };
 
 }  // namespace accelops

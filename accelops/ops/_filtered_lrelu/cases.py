@@ -51,11 +51,13 @@ CASES = [
         case("rectangular", (2, 3, 6, 7), (3, 4), (2, 3), down=3, padding=(2, 1, -1, 3), flip_filter=True, clamp=2),
         case("plain", (2, 2, 13, 21)),
         case("t-up2-tiles", (1, 1, 70, 150), padding=(10, 9, 8, 11), flip_filter=True),
+        case("t-up2-relu", (1, 1, 9, 12), slope=0),
         case("t-up4", (1, 2, 20, 45), (24,), up=4, padding=(-6, -9, -6, -9), clamp=16),
         case("t-up4-shifted", (1, 1, 38, 17), (24,), up=4, padding=(-3, 2, 8, -5), clamp=None),
         case("r-up2", (1, 2, 37, 70), fd=RADIAL, padding=(11, 10, 11, 10)),
         case("r-up4", (1, 1, 14, 23), (24,), RADIAL, up=4, padding=(-2, -5, -3, -4), flip_filter=True, clamp=16),
         case("to-rgb", (2, 3, 9, 37), None, None, up=1, down=1, padding=0, gain=1, slope=1, clamp=2),
+        case("to-rgb-vectors", (3, 5, 20, 40), (1, 1), (1,), up=1, down=1, padding=0, clamp=1),
         case("only-up", (1, 2, 7, 19), (8,), None, down=1, padding=(4, 3, 4, 3)),
         case("only-down", (1, 2, 17, 39), None, (6,), up=1, padding=(3, -1), clamp=1),
         case("radial-up", (1, 2, 9, 12), (6, 6), (8,), padding=(5, 6), bias=False),
@@ -78,5 +80,7 @@ CASES = [
     ),
     case("half-filters", (1, 2, 9, 11), gain=math.sqrt(2), slope=0.2, clamp=5.5).replace(mixed=False),
     case("t-up2-spoiled", (1, 2, 30, 33), clamp=None).replace(spoiled="x"),
+    case("unclamped-spoiled-b", (1, 6, 5, 6), (2,), None, padding=0, clamp=None).replace(spoiled="b"),
+    case("unclamped-spoiled-x", (1, 2, 5, 6), None, None, up=1, down=1, padding=0, clamp=None).replace(spoiled="x"),
 ]
 op.cases(CASES, through=_as_users_call)

@@ -14,11 +14,7 @@ template <class T>
 class Activation {
  public:
   Activation(const Inputs& inputs, Index most_rows)
-      : leak_(T(inputs.slope * inputs.gain) - Vec<T>{}),
-        gain_(T(inputs.gain) - Vec<T>{}),
-        limit_((inputs.clamp ? std::fabs(T(*inputs.clamp)) : std::numeric_limits<T>::quiet_NaN()) - Vec<T>{}),
-        flat_(inputs.slope == 0),
-        edge_(most_rows * kRunBytes) {}
+      : leaky_(inputs.slope, inputs.gain, inputs.clamp), edge_(most_rows * kRunBytes) {}
 
   // `xs` starts on a group of signs, here and below.
   void apply(const fir::Sheet<T>& fine, Range ys, Range xs) const {
@@ -70,50 +66,43 @@ class Activation {
   }
 
  private:
-  using Bits = Mask<Vec<T>>;
   static constexpr Index kRun = kSignRun<T>, kRunBytes = 2 * kRun / kSignGroup;
 
   static uint8_t* address(const Tensor& signs, const Patch& plane, Index y, Index group) {
     return static_cast<uint8_t*>(signs.data) + signs.at(plane.n, plane.channel, y, group);
   }
 
-  // These give what `Leaky` does, in half the work for the units that the filters' FMAs also need: the slope and the
-  // gain are one factor, which logic picks.
   template <bool Notes>
   ACCELOPS_NOINLINE void activate(T* pixels, Index pitch, Index rows, uint8_t* groups = nullptr, Index step = 0) const {
-    const Bits gain = Bits(gain_), change = gain ^ Bits(leak_);
-    const Vec<T> high = limit_, low = -limit_;
-    const bool flat = flat_;
-    for (; rows > 0; --rows, pixels += pitch, groups += step) {
-      const auto vector = [&](int i) ACCELOPS_LAMBDA {
-        Vec<T> t = load(pixels + i);
-        const Bits negative = opaque(t <= 0);
-        if (__builtin_expect(flat, false)) t = opaque(keep(~negative, t));
-        const Vec<T> y = t * Vec<T>(gain ^ (negative & change));
-        store(pixels + i, greater(low, lesser(high, y)));
-        return SignMasks<T>{negative, magnitude(y) >= high};
-      };
+    const Leaky<T> leaky = leaky_;
+    const auto vector = [&](int i) ACCELOPS_LAMBDA {
+      SignMasks<T> signs;
+      store(pixels + i, leaky.of(load(pixels + i), signs));
+      return signs;
+    };
+#pragma GCC unroll 4
+    for (Index row = 0; row < rows; ++row) {
       if constexpr (Notes) {
-        write_signs<T>(groups, vector);
+        write_signs<T>(groups + row * step, vector);
       } else {
-        unroll<kRun / kLanes<T>>([&](int k) ACCELOPS_LAMBDA { vector(k * kLanes<T>); });
+        for (int i = 0; i < kRun; i += kLanes<T>) vector(i);
       }
+      pixels += pitch;
     }
   }
 
   ACCELOPS_NOINLINE void scale(T* pixels, Index pitch, Index rows, const uint8_t* groups, Index step) const {
-    const Bits gain = Bits(gain_), change = gain ^ Bits(leak_), flat = Bits{} - flat_;
-    for (; rows > 0; --rows, pixels += pitch, groups += step) {
-      read_signs<T>(groups, [&](int i, SignMasks<T> signs) ACCELOPS_LAMBDA {
-        const Vec<T> y = load(pixels + i) * Vec<T>(gain ^ (signs.negative & change));
-        store(pixels + i, keep(~(signs.clamped | (signs.negative & flat)), y));
+    const Leaky<T> leaky = leaky_;
+#pragma GCC unroll 4
+    for (Index row = 0; row < rows; ++row) {
+      read_signs<T>(groups + row * step, [&](int i, SignMasks<T> signs) ACCELOPS_LAMBDA {
+        store(pixels + i, leaky.times_derivative(load(pixels + i), signs));
       });
+      pixels += pitch;
     }
   }
 
-  const Vec<T> leak_, gain_;
-  const Vec<T> limit_;  // NaN without a clamp, since not even an infinity reaches that
-  const bool flat_;     // a slope of 0 flattens even an infinity
+  const Leaky<T> leaky_;
   Buffer<uint8_t> edge_;
 };
 

@@ -12,6 +12,12 @@ namespace accelops::filtered_lrelu {
 
 using namespace fir;
 
+// Neighbouring tiles repeat a few percent of each other's work at this size, and what a thread holds stays in L2.
+constexpr Index kFineRows = 160, kMostColumns = 320;
+// A channels-last tile has a cache line of each pixel, and so must have fewer pixels.
+constexpr Index kInterleavedChannels = 16;
+constexpr Size kInterleavedTile{48, 64};
+
 // Any of the tensors but the source may be absent.
 struct Problem {
   Tensor source, target, bias;
@@ -52,10 +58,9 @@ class Worker {
   void operator()(Index task) {
     const Tensor &bias = problem_.bias, &target = problem_.target;
     const Patch tile = tiling_.tile(task), fine = fine_of(tile), reach = problem_.up.reach(fine);
-    source_.read(problem_.source, reach);
     if (bias) bias.read({bias.at(tile.channel), 1, 0, tile.channels, bias.strides[0]}, &bias_[0], 0);
-    traffic_.start({problem_.source, problem_.up.reach(fine_of(tiling_.tile(task + 1)))},
-                   target ? Lines(target, tile) : Lines());
+    traffic_.start_tile({problem_.source, problem_.up.reach(fine_of(tiling_.tile(task + 1)))}, {target, tile});
+    source_.read(problem_.source, reach);
     for (Index c = 0; c < tile.channels; ++c) {
       if (bias) source_.add(c, bias_[c]);
       Patch plane = tile;
@@ -67,8 +72,8 @@ class Worker {
   }
 
  private:
-  // An upsampling by 4 then fills a vector with each phase.
-  static constexpr Index kPanelColumns = 4 * kSignRun<T>;
+  // A row of a panel is then one block of the upsampling's sums.
+  static constexpr Index kPanelColumns = kSums * kSignRun<T>;
 
   static Planes<T> planes(Size size, Index channels) { return Planes<T>(size.rows, size.columns, channels); }
   static Index group_start(Index x) { return x & -kSignGroup; }
@@ -148,9 +153,9 @@ Tiling tiling_for(Launch& launch, const Problem& problem) {
     const Size fine = fine_size(problem.down, size);
     return fine.pixels() + most_reach(problem.up, fine).pixels();
   };
-  const bool interleaved = target.shape[1] > 1 && (source.strides[1] == 1 || target.strides[1] == 1);
-  const Size wanted = interleaved ? Size{48, 64} : Size{std::max<Index>(160 / down, 8), 320};
-  return Tiling(launch, target, interleaved ? 16 : 1, wanted, held);
+  if (is_interleaved(source) || is_interleaved(target))
+    return Tiling(launch, target, kInterleavedChannels, kInterleavedTile, held);
+  return Tiling(launch, target, 1, {std::max<Index>(kFineRows / down, kSums), kMostColumns}, held);
 }
 
 Resampling upsampling(const Inputs& inputs) {

@@ -1,13 +1,21 @@
 // A task owns one tile of the output. It copies what that reads into its own memory, with zeros for the padding,
-// resamples it there, and copies the result out. Backward is the same with the transposed geometry.
+// resamples it there, and copies the result out. A large output whose rows are whole cache lines is instead written
+// straight from the registers, past the caches. Backward is the same with the transposed geometry.
 //
-// Channels are in the lanes where that fills them better, and where a channels-last tensor has them side by side.
+// Channels are in the lanes for a channels-last tensor and for narrow maps, if they fill a vector. Otherwise pixels
+// are.
 #include "ops/upfirdn2d/arguments.h"
 #include "polyphase.h"
 
 namespace accelops::upfirdn2d {
 
 using namespace fir;
+
+constexpr Index kCachedBytes = 32 << 20;    // A call that moves fewer leaves its output in the last cache.
+constexpr Index kTilePixels = 8192;         // A tile then takes far longer than starting it, and stays in L2.
+constexpr Index kMostColumns = 1100;        // Whole rows, up to StyleGAN's largest, are one run of memory.
+constexpr Index kNarrow = 40;               // Rows up to this width waste more lanes than a transposition costs.
+constexpr Index kInterleavedChannels = 64;  // Fewer cache lines of each pixel would be fetched too slowly.
 
 struct Problem {
   Tensor source, target;
@@ -20,32 +28,48 @@ class Worker {
   Worker(const Problem& problem, const Tiling& tiling)
       : problem_(problem),
         tiling_(tiling),
-        source_(store_for(most_reach(problem.resampling, tiling.size))),
-        target_(store_for(tiling.size)),
-        resampler_(problem.resampling, L, tiling.size, source_.pitch) {}
+        source_(memory_for(most_reach(problem.resampling, tiling.size))),
+        resampler_(problem.resampling, L, tiling.size, source_.pitch, stream_pitch()),
+        target_(memory_for(resampler_.streams() ? Size{} : tiling.size)) {}
+  ~Worker() { finish_streaming(); }
 
   void operator()(Index task) {
-    const Patch tile = tiling_.tile(task), reach = problem_.resampling.reach(tile);
-    source_.read(problem_.source, reach);
-    traffic_.start({problem_.source, problem_.resampling.reach(tiling_.tile(task + 1))}, {problem_.target, tile});
+    const auto& [source, target, resampling] = problem_;
+    const Patch tile = tiling_.tile(task), reach = resampling.reach(tile);
+    source_.read(source, reach);
+    traffic_.start_tile({source, resampling.reach(tiling_.tile(task + 1))}, {target, tile}, resampler_.streams());
     for (Index i = 0; i < sheets(tile.channels); ++i) {
-      const Sheet<T> source{source_.sheet(i), source_.pitch, reach.ys.begin, reach.xs.begin};
-      const Sheet<T> target{target_.sheet(i), target_.pitch, tile.ys.begin, tile.xs.begin};
-      resampler_.run(source, target, tile.ys, tile.xs, traffic_);
+      const Sheet<T> from{source_.sheet(i), source_.pitch, reach.ys.begin, reach.xs.begin};
+      resampler_.run(from, target_sheet(tile, i), tile.ys, tile.xs, traffic_);
     }
-    target_.write(problem_.target, tile);
+    if (!resampler_.streams()) target_.write(target, tile);
   }
 
  private:
-  using Store = std::conditional_t<L == Lanes::pixels, Planes<T>, Canvas<T>>;
+  using Memory = std::conditional_t<L == Lanes::pixels, Planes<T>, Canvas<T>>;
 
   static Index sheets(Index channels) { return ceil_div(channels, depth_of<T>(L)); }
-  Store store_for(Size size) const { return Store(size.rows, size.columns, sheets(tiling_.channels)); }
+  Memory memory_for(Size size) const { return Memory(size.rows, size.columns, sheets(tiling_.channels)); }
+
+  Index stream_pitch() const {
+    const Tensor& target = problem_.target;
+    const bool large = problem_.source.bytes() + target.bytes() >= kCachedBytes;
+    const bool aligned = reinterpret_cast<uintptr_t>(target.data) % kCacheLine == 0 && target.strides[3] == 1 &&
+                         target.shape[3] % Planes<T>::kSpill == 0 && tiling_.size.columns % Planes<T>::kSpill == 0;
+    return L == Lanes::pixels && target.holds<T>() && large && aligned ? target.strides[2] : 0;
+  }
+
+  Sheet<T> target_sheet(const Patch& tile, Index i) const {
+    const Tensor& target = problem_.target;
+    if (!resampler_.streams()) return {target_.sheet(i), target_.pitch, tile.ys.begin, tile.xs.begin};
+    return {static_cast<T*>(target.data) + target.at(tile.n, tile.channel + i), target.strides[2], 0, 0};
+  }
 
   const Problem& problem_;
   const Tiling& tiling_;
-  Store source_, target_;
+  Memory source_;
   Resampler<T> resampler_;
+  Memory target_;
   Traffic traffic_;
 };
 
@@ -61,38 +85,42 @@ void run_tiles(Launch& launch, const Problem& problem, Index channels, Size want
 
 template <class T>
 Lanes resample(Launch& launch, const Problem& problem) {
-  const Tensor &source = problem.source, &target = problem.target;
-  const Resampling& resampling = problem.resampling;
+  const auto& [source, target, resampling] = problem;
   launch.expect_work(target.elements() * std::max(resampling.multiply_adds(), 4.0));
-  const Index channels = target.shape[1], width = std::min(source.shape[3], target.shape[3]);
-  const bool interleaved = channels > 1 && (source.strides[1] == 1 || target.strides[1] == 1);
-  const Index rows = (resampling.separable() ? 32 : 8) * resampling.y.period();
-  if (channels >= kLanes<T> && (interleaved || width < 2 * kLanes<T>)) {
-    run_tiles<T, Lanes::channels>(launch, problem, 64, {rows, 32});
+  const Size map{std::max(source.shape[2], target.shape[2]), std::max(source.shape[3], target.shape[3])};
+  const Index channels = target.shape[1];
+  const bool interleaved = is_interleaved(source) || is_interleaved(target);
+  // A block of sums for each phase; and more for a separable filter, whose first pass repeats the rows that tiles
+  // share.
+  const Index rows = (resampling.separable() ? 4 : 1) * kSums * resampling.y.period();
+  if (channels >= kLanes<T> && interleaved) {
+    run_tiles<T, Lanes::channels>(launch, problem, kInterleavedChannels, {rows, 2 * kSums * resampling.x.period()});
     return Lanes::channels;
   }
-  const Index pixels = target.shape[2] * target.shape[3];
-  run_tiles<T, Lanes::pixels>(launch, problem, interleaved ? channels : std::max<Index>(4096 / pixels, 1),
-                              {std::max(rows, 4096 / target.shape[3]), 1100});
+  if (channels >= kLanes<T> && map.columns <= kNarrow) {
+    run_tiles<T, Lanes::channels>(launch, problem, 2 * kLanes<T>, {kNarrow, kNarrow});
+    return Lanes::channels;
+  }
+  const Index planes = interleaved ? channels : std::max<Index>(kTilePixels / map.pixels(), 1);
+  run_tiles<T, Lanes::pixels>(launch, problem, planes, {std::max(rows, kTilePixels / source.shape[3]), kMostColumns});
   return Lanes::pixels;
 }
 
 Resampling resampling_of(const Inputs& inputs) {
-  return Resampling::of(inputs.f, inputs.up, inputs.down, {inputs.padding[0], inputs.padding[2]}, inputs.flip_filter,
-                        inputs.gain);
+  const auto [left, right, top, bottom] = inputs.padding;
+  return Resampling::of(inputs.f, inputs.up, inputs.down, {left, top}, inputs.flip_filter, inputs.gain);
 }
 
 template <class T>
 const char* forward(Launch& launch, const ForwardArguments& arguments) {
-  const Lanes lanes = resample<T>(launch, {arguments.x, arguments.output, resampling_of(arguments)});
-  return lanes == Lanes::pixels ? "upfirdn2d_pixels" : "upfirdn2d_channels";
+  const Problem problem{arguments.x, arguments.output, resampling_of(arguments)};
+  return resample<T>(launch, problem) == Lanes::pixels ? "upfirdn2d_pixels" : "upfirdn2d_channels";
 }
 
 template <class T>
 const char* backward(Launch& launch, const BackwardArguments& arguments) {
-  const Lanes lanes =
-      resample<T>(launch, {arguments.grad_output, arguments.grad_x, resampling_of(arguments).transposed()});
-  return lanes == Lanes::pixels ? "upfirdn2d_backward_pixels" : "upfirdn2d_backward_channels";
+  const Problem problem{arguments.grad_output, arguments.grad_x, resampling_of(arguments).transposed()};
+  return resample<T>(launch, problem) == Lanes::pixels ? "upfirdn2d_backward_pixels" : "upfirdn2d_backward_channels";
 }
 
 }  // namespace accelops::upfirdn2d
