@@ -65,7 +65,7 @@ def bias_act(
         raise ValueError(f"xref is empty; for {name} pass the activation's input, of shape {tuple(input.shape)}")
     y = yref.to(torch.promote_types(yref.dtype, torch.float32))
     result = change * _DERIVATIVES[name](y / (gain or 1))[grad - 1] * gain
-    return (result if limit is None else result.masked_fill(y.abs() >= limit, 0)).to(input.dtype)
+    return (result if limit is None else torch.where(y.abs() >= limit, 0, result)).to(input.dtype)
 
 
 def activated(x: Tensor, b: Tensor, dim: int, act: Name, alpha: float, gain: float, clamp: float | None) -> Tensor:

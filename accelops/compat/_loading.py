@@ -7,7 +7,7 @@ import functools
 import os
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from . import _stand_in
+from ._amending import ends_in
 
 #: A `load` with this attribute already asks `stand_in`.
 ASKS = "_asks_accelops"
@@ -27,17 +28,33 @@ def amend(cpp_extension: Any) -> None:
 
     @functools.wraps(original)
     def load(*args: object, **kwargs: object) -> object:
-        caller = sys._getframe(1).f_globals.get("__package__") or ""
-        if caller.partition(".")[0] in ("accelops", "accelops_backends"):  # `load_extension` is asked for a build.
-            return original(*args, **kwargs)
+        caller = sys._getframe(1).f_globals
+        build = functools.partial(original, *args, **kwargs)
+        if (caller.get("__package__") or "").partition(".")[0] in ("accelops", "accelops_backends"):
+            return build()  # `load_extension` has been asked for just that.
         try:
             given = import_module("inspect").signature(original).bind(*args, **kwargs).arguments
         except TypeError:
-            return original(*args, **kwargs)
-        return stand_in(given, can_build=_has_toolkit(cpp_extension)) or original(*args, **kwargs)
+            return build()
+        can_build = _has_toolkit(cpp_extension)
+        if not can_build and "BASICSR_JIT" in caller and ends_in(caller["__name__"], "ops.dcn.deform_conv"):
+            return _Postponed(build)
+        return stand_in(given, can_build) or build()
 
     setattr(load, ASKS, True)
     cpp_extension.load = load
+
+
+class _Postponed:
+    """Under `BASICSR_JIT`, importing BasicSR builds its deformable convolution too, which StyleGAN never calls."""
+
+    def __init__(self, build: Callable[[], object]) -> None:
+        self._build = functools.cache(build)
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._build(), name)
 
 
 def _has_toolkit(cpp_extension: Any) -> bool:
