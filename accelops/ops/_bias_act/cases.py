@@ -72,6 +72,8 @@ CASES = [
     case("float32-bias", _MAP, alpha=0.2, gain=math.sqrt(2), clamp=1.5).replace(mixed=True),
     *(case(act, _MAP, act=act, gain=1.3, clamp=1.1) for act in SMOOTH),
     *(case(f"{act}-unclamped", (2, 16, 3, 5), act=act, layout="permuted") for act in SMOOTH),
+    case("many-planes", (3, 47, 19, 27)),
+    case("swish-odd-planes", (1, 3, 17, 19), act="swish"),
     case("tanh-odd-planes", (2, 4, 17, 19), act="tanh"),
     *(case(f"{act}-derivative", _MAP, act=act, gain=1.3, clamp=1.1, derivative=True) for act in SMOOTH),
     *(case(f"{act}-spoiled", _MAP, act=act).replace(spoiled="x") for act in ("relu", *SMOOTH)),
