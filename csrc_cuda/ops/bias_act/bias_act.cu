@@ -51,7 +51,10 @@ struct Channels {
   S* partials;
 
   // Adding -0 changes nothing, not even a zero's sign.
-  DEVICE S bias(Index channel) const { return b.data ? b[channel] : -S(0); }
+  DEVICE S bias(Index channel) const {
+    const S value = b.at_if(channel, b.data);
+    return b.data ? value : -S(0);
+  }
 };
 
 // A plane owns the groups of signs that begin in it. So its last group may end in the next plane.
@@ -141,6 +144,8 @@ struct InColumns {
     Index lap = strip + thread;
     const Index in_plane = size.peel(lap);
     const Index channel = channels.count.peel(lap);
+    const bool has_column = thread < strip_width && strip + thread < lesser(width, elements);
+    const Index partial = has_column ? slice * width + (lap * size + in_plane) * channels.count + channel : -1;
     S* const biases = shared<S>() + kThreads * kWidth;
     if (thread < strip_width) biases[thread] = channels.bias(channel);
     __syncthreads();
@@ -159,12 +164,10 @@ struct InColumns {
     if (!Step::kSums || !channels.partials) return;
     store_tile(shared<S>() + thread * kWidth, sums);
     __syncthreads();
-    if (thread >= strip_width || strip + thread >= width) return;
+    if (partial < 0) return;
     S sum = 0;
     for (int other = 0; other < down; ++other) sum += shared<S>()[other * strip_width + thread];
-    if (strip + thread < elements) {
-      channels.partials[slice * width + (lap * size + in_plane) * channels.count + channel] = sum;
-    }
+    channels.partials[partial] = sum;
   }
 
   static DEVICE Values read_values(const S* tile) {
