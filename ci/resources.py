@@ -35,6 +35,11 @@ _REQUIRED = {
     r"(TileFilter|TilePartials)<float": "load8",
     r"Tiled(Volume|Gather)<float": "load16 store16",
     r"Tiled(Volume|Gather)<B?Float16": "load8 store8",
+    r"TiledResampling<": "load16 load8",
+    r"TiledResampling<.*, 1>": "store16 store8 tile16",
+    r"ChannelsLastResampling<|Pointwise<Vectors<": "load16 store16",
+    r"FusedTiles<": "tile16",
+    r"In(Planes|Columns)<.*Vectors<": "load16 store16",
     r"Matrix(Volume|Gather)<": "",  # They are empty where there are no matrix units.
 }
 _TUNED_FOR = "gfx942"
@@ -58,7 +63,7 @@ def faults(kernel: reports.Kernel) -> Iterator[str]:
 
 
 def absent(kernels: Sequence[reports.Kernel]) -> Iterator[str]:
-    for operator in "TiledVolume", "Sample<.*Tuned", "Band<Vectors", "StripFilter":
+    for operator in "TiledVolume", "Sample<.*Tuned", "Band<Vectors", "StripFilter", "TiledResampling", "FusedTiles":
         if not any(re.search(operator, kernel.name) for kernel in kernels):
             yield f"the compiler's report has no {operator}"
 

@@ -19,8 +19,8 @@ from .rows import ACCELERATOR_BATCH, Bench, Choosing, Passes
 SECTOR_BYTES, PASS_BYTES = 32, 128
 _H100_MULTIPROCESSORS = 132
 _ENOUGH_ELEMENTS = 2**19  # of a row's first operand. Further samples of the batch only repeat the same counts.
-_ENOUGH_PLANES = 4
-_BY_PLANES = "upfirdn2d", "filtered_lrelu"  # In NCHW their channels repeat the same counts too.
+# These take each channel of NCHW alone, so further channels repeat the same counts too.
+_BY_PLANES, _ENOUGH_PLANES = ("upfirdn2d", "filtered_lrelu"), 4
 
 
 class _Launch(Protocol):
@@ -42,22 +42,18 @@ class Counting(Choosing, Protocol):
 
 
 def counted_part(bench: Bench) -> tuple[Case, int]:
-    """The row with fewer samples, and as many multiprocessors as an H100 has for those when it times the row."""
+    """Some of the row's samples and channels, and the multiprocessors that an H100 has for those when it times it."""
     row = part = bench.row
     share = 1.0
     if row.draw:
         first, *_ = bench.sample(row.replace(extent=row.extent._replace(batch=1))).operands.values()
         batch = min(row.extent.batch, max(_ENOUGH_ELEMENTS // max(first.numel(), 1), 1))
         channels = row.extent.channels
-        if first.numel() > 2 * _ENOUGH_ELEMENTS and _has_separate_planes(bench):
+        if bench.operator.name in _BY_PLANES and row.layout == "contiguous":
             channels = min(channels, _ENOUGH_PLANES)
         part = row.replace(extent=row.extent._replace(batch=batch, channels=channels))
         share = batch * channels / (row.extent.batch * row.extent.channels)
     return part, max(round(_H100_MULTIPROCESSORS * share / ACCELERATOR_BATCH), 1)
-
-
-def _has_separate_planes(bench: Bench) -> bool:
-    return bench.operator.name in _BY_PLANES and bench.row.layout == "contiguous"
 
 
 def count(bench: Bench, backend: Counting, choices: bool = False) -> list[Record]:

@@ -11,13 +11,17 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 ACCELOPS = sys.executable, "-m", "accelops"
-_WITH_KERNELS = "dcnv4", "correlation", "ms_deform_attn", "dcnv3", "depthwise_conv2d", "dynamic_conv1d"
+_WITH_KERNELS = (
+    *("dcnv4", "correlation", "ms_deform_attn", "dcnv3", "depthwise_conv2d", "dynamic_conv1d"),
+    *("filtered_lrelu", "upfirdn2d", "bias_act"),
+)
 _TESTS = (
     "backends/test_gpu",
     "backends/test_choices",
     "core/test_gradients",
     "ops/test_large",
     "ops/test_golden",
+    "ops/test_fir_kernels",
     "ops/test_ms_deform_attn",
 )
 

@@ -36,10 +36,15 @@ def test_every_row_with_a_kernel_of_ours_has_a_budget():
 
 
 def test_no_update_has_raised_a_budget_past_its_target():
-    for (op, row, *_), budget in BUDGETS.items():
-        assert budget["copies"] == 0, (op, row)
+    for (op, row, dtype, layout, _), budget in BUDGETS.items():
+        # A permuted row has its filter transposed too, and the three channels of "augment" go by way of NCHW.
+        copies = 1 + (row == "augment") if (op, layout) == ("upfirdn2d", "permuted") else 0
+        assert budget["copies"] == copies, (op, row)
         if op in ("dcnv3", "dcnv4"):
             assert budget["atomics"] <= 2, (op, row)
+        if op in ("upfirdn2d", "bias_act") and (row, dtype) != ("augment", "float16"):  # Models have float32.
+            assert budget["passes"] <= 10 / 0.8, (op, row)  # An H100 then has the time for 80% of its bandwidth.
+            assert budget["instructions"] <= 40 / 0.8, (op, row)
         if op == "correlation":
             assert budget["stores"] <= 1.25, row
             assert budget["passes"] <= 10 or row == "flownetc", row  # docs/counts.md says why that one cannot.

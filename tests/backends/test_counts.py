@@ -126,6 +126,17 @@ def test_bench_gives_counts_and_no_time_on_an_emulator(backend, tmp_path, capsys
 
 
 @one_emulator
+def test_backward_must_read_the_signs_and_not_the_input(backend):
+    operator = OPERATORS["filtered_lrelu"]
+    bench = Bench(operator, operator.suite.tiny.case, torch.float32, backend.device, 0)
+    forward, backward = costs.count(bench, backend)
+    x, filters, b, output, signs = 4 * 4 * 8 * 8, 4 * (4 + 3), 4 * 4, 4 * 4 * 8 * 8, 4 * 17 * 3 * 2
+    assert forward["compulsory"] == {"read": x + filters + b, "written": output + signs}
+    assert backward["compulsory"] == {"read": output + filters + signs, "written": x + b}
+    assert forward["total"]["bytes_written"] == output + signs
+
+
+@one_emulator
 def test_a_hidden_copy_is_counted(backend):
     operator = OPERATORS["dynamic_conv1d"]
     copies = []

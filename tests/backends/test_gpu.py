@@ -104,6 +104,7 @@ def test_a_channels_last_call_makes_no_copy(device, dtype, shape):
     weight = features.new_ones(shape[1], 1, 9, 9)
     assert copies(accelops.correlation, [features, features]) == 0
     assert copies(partial(accelops.depthwise_conv2d, padding=4), [features, weight]) == 0
+    assert copies(partial(accelops.upfirdn2d, f=features.new_ones(4, 4), padding=2), [features]) == 0
 
 
 def test_a_misaligned_channels_last_input_is_copied_and_read_rightly(device):

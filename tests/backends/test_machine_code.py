@@ -173,7 +173,10 @@ def build():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
     "case",
-    ["correlation pwc", "dcnv3 edges", "ms_deform_attn edges", "depthwise_conv2d plain", "dynamic_conv1d causal"],
+    [
+        *("correlation pwc", "dcnv3 edges", "ms_deform_attn edges", "depthwise_conv2d plain", "dynamic_conv1d causal"),
+        *("upfirdn2d plain", "filtered_lrelu plain"),
+    ],
 )
 def test_nvccs_code_stores_what_the_emulator_does(build, case, dtype, monkeypatch):
     name, case = case.split()

@@ -23,8 +23,6 @@ struct BiasSums {
   Count channels;
   Index of_a_plane;  // blocks
 
-  Index count(Index planes) const { return planes * of_a_plane; }
-
   // Every thread of the block calls this, last of all.
   DEVICE void add(Index plane, Index task, S total) const {
     if (!partials) return;

@@ -22,7 +22,7 @@ constexpr int kUpRun = 32;      // rows that a lane makes at a time in the first
 using Step = Array<float, kStep>;
 
 // The activation of a step, whose signs are two groups in a word. Few steps have a pixel near the clamp, and the others
-// take half the instructions.
+// need not test for it one by one.
 class StepActivation {
  public:
   // With given signs, the caller applies the gain.

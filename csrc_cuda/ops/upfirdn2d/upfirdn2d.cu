@@ -145,16 +145,21 @@ Way resample(Launch& launch, const Pass<S>& pass) {
   return kGeneral;
 }
 
-// The maps of one call have one layout, which is that of its result.
-Layout layout_of(const Inputs& arguments) {
-  return arguments.channels_last ? Layout::kChannelsLast : Layout::kContiguous;
+// The maps of one call have one layout. A channels-last call that has no kernel of its own is quicker by way of NCHW.
+void ask_for_one_layout(const Inputs& arguments, std::initializer_list<TensorArgument> maps) {
+  const TensorArgument &x = arguments.x, &f = arguments.f;
+  const bool in_vectors = x.dtype != ACCELOPS_FLOAT64 && x.shape[1] * x.element_bytes() % 16 == 0;
+  const bool stays = arguments.channels_last && in_vectors && f.rank == 2 && f.shape[0] == kChannelsLastTaps &&
+                     f.shape[1] == kChannelsLastTaps;
+  for (const TensorArgument& map : maps) ask_for(map, stays ? Layout::kChannelsLast : Layout::kContiguous);
 }
 
-void choose_layouts(const ForwardArguments& arguments) { ask_for(arguments.x, layout_of(arguments)); }
+void choose_layouts(const ForwardArguments& arguments) {
+  ask_for_one_layout(arguments, {arguments.x, arguments.output});
+}
 
 void choose_layouts(const BackwardArguments& arguments) {
-  ask_for(arguments.grad_output, layout_of(arguments));
-  ask_for(arguments.grad_x, layout_of(arguments));
+  ask_for_one_layout(arguments, {arguments.grad_output, arguments.grad_x});
 }
 
 template <class S>
@@ -163,7 +168,7 @@ Pass<S> forward_pass(const Inputs& arguments, const TensorArgument& x, const Ten
   const TensorArgument& f = arguments.f;
   const FirAxis along{x.shape[2], output.shape[2], arguments.padding[2], up[1], down[1], Filter<S>::height(f)};
   const FirAxis across{x.shape[3], output.shape[3], arguments.padding[0], up[0], down[0], Filter<S>::width(f)};
-  const Index channels = arguments.channels_last ? x.shape[1] : 1;
+  const Index channels = is_contiguous(x) && is_contiguous(output) ? 1 : x.shape[1];
   return {.resampling = {along, across, {f, !arguments.flip_filter}, S(arguments.gain)},
           .source = scalars<S>(x),
           .target = scalars<S>(output),
