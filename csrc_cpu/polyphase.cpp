@@ -40,14 +40,15 @@ int form_for(const Axis& y, const Axis& x, Lanes lanes, Index stream_pitch) {
   const Index apart = y.up * y.stride();
   Index common = 0;
   for (Index tap = 0; tap < std::min(y.taps, apart); ++tap) common = std::gcd(common, ceil_div(y.taps - tap, apart));
-  // Streaming to two rows in one set of L1 has been measured at a third of the speed.
+  // A block that streams two of its rows through one set of L1 runs at a third of the speed.
   const bool rows_collide = y.period() * stream_pitch * sizeof(T) % 2048 == 0;
   const auto suits = [&](const Form& form) {
     if (common % form.length) return false;
     if (form.is_column()) return true;
     if (lanes == Lanes::channels || x.up != form.up || x.down != form.down || y.taps < y.up) return false;
-    if (stream_pitch ? form.rows > 1 && rows_collide : form.up * form.down == 1) return false;
-    if (form.rows == 1 && form.up * form.down == 1 && x.taps > 1) return false;  // its loads would outweigh the gain
+    if (stream_pitch && form.rows > 1 && rows_collide) return false;
+    // Without a factor a column is quicker, unless this form streams and has few loads that straddle cache lines.
+    if (form.up * form.down == 1 && (!stream_pitch || (form.rows == 1 && x.taps > 1))) return false;
     return x.taps % (form.width * form.up * form.down) == 0;
   };
   int form = kFormCount<T> - 1;
@@ -187,29 +188,26 @@ void Pass<T>::run_phase(Sheet<T> source, const Sheet<T>& target, Range ys, Range
 
 template <class T>
 Resampler<T>::Resampler(const Resampling& resampling, Lanes lanes, Size most, Index source_pitch, Index stream_pitch)
-    : y_(resampling.y),
-      x_(resampling.x),
-      rows_first_(y_.up >= y_.down),
-      between_size_(!resampling.separable() ? most
-                    : rows_first_           ? Size{y_.most_reach(most.rows), most.columns}
-                                            : Size{most.rows, x_.most_reach(most.columns)}),
-      between_(between_size_.rows, between_size_.columns * depth_of<T>(lanes), resampling.separable() ? 1 : 0),
-      first_(!resampling.separable() ? resampling
-             : rows_first_           ? resampling.horizontal()
-                                     : resampling.vertical(),
-             lanes, between_size_, source_pitch, resampling.separable() ? 0 : stream_pitch) {
-  if (!resampling.separable()) return;
-  second_.emplace(rows_first_ ? resampling.vertical() : resampling.horizontal(), lanes, most, between_.pitch,
-                  stream_pitch);
+    : y_(resampling.y), x_(resampling.x), rows_first_(y_.up >= y_.down) {
+  if (!resampling.separable) {
+    last_.emplace(resampling, lanes, most, source_pitch, stream_pitch);
+    return;
+  }
+  const Resampling vertical = resampling.vertical(), horizontal = resampling.horizontal();
+  const Resampling &first = rows_first_ ? horizontal : vertical, &last = rows_first_ ? vertical : horizontal;
+  const Size size = most_reach(last, most);
+  between_.emplace(size.rows, size.columns * depth_of<T>(lanes), 1);
+  first_.emplace(first, lanes, size, source_pitch);
+  last_.emplace(last, lanes, most, between_->pitch, stream_pitch);
 }
 
 template <class T>
 void Resampler<T>::run(const Sheet<T>& source, const Sheet<T>& target, Range ys, Range xs, Traffic& traffic) {
-  if (!second_) return first_.run(source, target, ys, xs, traffic);
+  if (!first_) return last_->run(source, target, ys, xs, traffic);
   const Range rows = rows_first_ ? y_.reach(ys) : ys, columns = rows_first_ ? xs : x_.reach(xs);
-  const Sheet<T> between{between_.sheet(0), between_.pitch, rows.begin, columns.begin};
-  first_.run(source, between, rows, columns, traffic);
-  second_->run(between, target, ys, xs, traffic);
+  const Sheet<T> between{between_->sheet(0), between_->pitch, rows.begin, columns.begin};
+  first_->run(source, between, rows, columns, traffic);
+  last_->run(between, target, ys, xs, traffic);
 }
 
 template class Pass<float>;

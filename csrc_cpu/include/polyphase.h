@@ -33,6 +33,7 @@ template <class T>
 class Pass {
  public:
   // For up to `most` outputs at a time, from sheets of this pitch.
+  //
   // With pixels in the lanes it reads and writes rows in whole units, so the sheets need the room that `Planes` leave.
   // A `stream_pitch` is that of a target in a tensor's memory, whose rows are whole units and whole cache lines.
   Pass(const Resampling& resampling, Lanes lanes, Size most, Index source_pitch, Index stream_pitch = 0);
@@ -66,16 +67,14 @@ template <class T>
 class Resampler {
  public:
   Resampler(const Resampling& resampling, Lanes lanes, Size most, Index source_pitch, Index stream_pitch = 0);
-  bool streams() const { return (second_ ? *second_ : first_).streams(); }
+  bool streams() const { return last_->streams(); }
   void run(const Sheet<T>& source, const Sheet<T>& target, Range ys, Range xs, Traffic& traffic);
 
  private:
   const Axis y_, x_;
   const bool rows_first_;  // the horizontal pass costs more, so it takes the side that has fewer rows
-  const Size between_size_;
-  Planes<T> between_;
-  Pass<T> first_;
-  std::optional<Pass<T>> second_;
+  std::optional<Planes<T>> between_;
+  std::optional<Pass<T>> first_, last_;
 };
 
 }  // namespace accelops::fir

@@ -48,20 +48,19 @@ struct Resampling {
   Axis y, x;
   bool flip_filter;
   double gain;
+  bool separable;  // whether it takes a vertical and a horizontal pass, in either order
 
   static Resampling of(const Tensor& filter, Pair up, Pair down, Pair padding, bool flip_filter, double gain) {
     const Axis y{up[1], down[1], padding[1], filter ? filter.shape[0] : 1};
     const Axis x{up[0], down[0], padding[0], filter ? filter.shape[filter.rank - 1] : 1};
-    return {filter, y, x, flip_filter, gain};
+    return {filter, y, x, flip_filter, gain, filter.rank == 1};
   }
 
   // The one that takes the output's gradient to the source's.
-  Resampling transposed() const { return {filter, y.transposed(), x.transposed(), !flip_filter, gain}; }
+  Resampling transposed() const { return {filter, y.transposed(), x.transposed(), !flip_filter, gain, separable}; }
 
-  // A separable filter takes these two passes, in either order.
-  bool separable() const { return filter.rank == 1; }
-  Resampling vertical() const { return {filter, y, {}, flip_filter, gain}; }
-  Resampling horizontal() const { return {filter, {}, x, flip_filter, 1}; }
+  Resampling vertical() const { return {filter, y, {}, flip_filter, gain, false}; }
+  Resampling horizontal() const { return {filter, {}, x, flip_filter, 1, false}; }
 
   Patch reach(Patch patch) const {
     patch.ys = y.reach(patch.ys);
@@ -72,7 +71,7 @@ struct Resampling {
   // About how many each output takes.
   double multiply_adds() const {
     const double along = y.taps_from(0), across = x.taps_from(0);
-    return separable() ? along + across * y.down / y.up : along * across;
+    return separable ? along + across * y.down / y.up : along * across;
   }
 };
 

@@ -62,7 +62,7 @@ ACCELOPS_INLINE void write_signs(uint8_t* groups, F signs_at) {
 template <class T, class F>
 ACCELOPS_INLINE void read_signs(const uint8_t* groups, F body) {
   using Word = std::conditional_t<kSignRun<T> == kSignGroup, uint16_t, uint32_t>;
-  const Mask<Vec<T>> words = Mask<Vec<T>>{} + Int<T>(load_as<Word>(groups));
+  const auto words = Mask<Vec<T>>(Vec<Word>{} + load_as<Word>(groups));
   unroll<kSignRun<T> / kLanes<T>>([&](int k) ACCELOPS_LAMBDA {
     const Mask<Vec<T>> negative = sign_places<T>() << k * kLanes<T>, clamped = negative << kSignGroup;
     body(k * kLanes<T>, SignMasks<T>{(words & negative) == negative, (words & clamped) == clamped});

@@ -29,7 +29,8 @@ struct Form {
   constexpr int unit() const { return rows == 1 ? up : kSums / (rows * down); }
 };
 
-// Each form is compiled on its own, and a filter takes the last that suits it.
+// Each form is compiled on its own, and a filter takes the last that suits it. One with a lag must come just before its
+// twin without, which it replaces for tiles that start on the other phase. Doubles have only the first form.
 // clang-format off
 constexpr Form kForms[] = {
     {8, 1, 1},                                              // anything at all

@@ -1,8 +1,8 @@
 // A task owns one tile of the output, and the signs of the fine pixels where that tile's windows start. Pixels are in
 // the lanes.
 //
-// The fine map is made a narrow panel at a time. While a panel is in L1 it is activated, and a separable filter goes
-// down its columns. The horizontal pass, or a filter that is not separable, then takes the whole tile.
+// The fine map is made a narrow panel at a time. While a panel is in the cache it is activated, and a separable filter
+// goes down its columns. The horizontal pass, or a filter that is not separable, then takes the whole tile.
 //
 // Backward is the same pass with both resamplings transposed and exchanged, and the activation's derivative between
 // them. Each tile notes its sums for the bias's gradient, and these are then added in order.
@@ -18,12 +18,12 @@ constexpr Index kFineRows = 160, kMostColumns = 320;
 constexpr Index kInterleavedChannels = 16;
 constexpr Size kInterleavedTile{48, 64};
 
-// Any of the tensors but the source may be absent.
+// Any of the tensors but the source may be absent. The target then still has its shape.
 struct Problem {
-  Tensor source, target, bias;
-  Tensor given_signs, new_signs;
-  Resampling up, down;
   const Inputs& inputs;
+  Tensor source, target;
+  Resampling up, down;
+  Tensor given_signs = inputs.fixed_signs, new_signs = TensorArgument{}, bias = TensorArgument{};
 };
 
 // The most fine pixels that a tile needs or owns. Its columns start on a group of signs.
@@ -41,7 +41,7 @@ class Worker {
       : problem_(problem),
         tiling_(tiling),
         totals_(totals),
-        separable_(problem.down.separable()),
+        separable_(problem.down.separable),
         fine_size_(fine_size(problem.down, tiling.size)),
         panel_size_{fine_size_.rows, kPanelColumns},
         source_(planes(most_reach(problem.up, fine_size_), tiling.channels)),
@@ -153,8 +153,8 @@ Tiling tiling_for(Launch& launch, const Problem& problem) {
     const Size fine = fine_size(problem.down, size);
     return fine.pixels() + most_reach(problem.up, fine).pixels();
   };
-  if (is_interleaved(source) || is_interleaved(target))
-    return Tiling(launch, target, kInterleavedChannels, kInterleavedTile, held);
+  const bool interleaved = is_interleaved(source) || is_interleaved(target);
+  if (interleaved) return Tiling(launch, target, kInterleavedChannels, kInterleavedTile, held);
   return Tiling(launch, target, 1, {std::max<Index>(kFineRows / down, kSums), kMostColumns}, held);
 }
 
@@ -170,9 +170,9 @@ Resampling downsampling(const Inputs& inputs) {
 
 template <class T>
 const char* forward(Launch& launch, const ForwardArguments& arguments) {
-  const Problem problem{
-      arguments.x,           arguments.output,        arguments.b, arguments.fixed_signs, arguments.signs,
-      upsampling(arguments), downsampling(arguments), arguments};
+  Problem problem{arguments, arguments.x, arguments.output, upsampling(arguments), downsampling(arguments)};
+  problem.bias = arguments.b;
+  problem.new_signs = arguments.signs;
   const Tiling tiling = tiling_for(launch, problem);
   launch.parallel(tiling.tasks(), [&] { return Worker<T>(problem, tiling, nullptr); });
   return "filtered_lrelu_fused";
@@ -180,16 +180,10 @@ const char* forward(Launch& launch, const ForwardArguments& arguments) {
 
 template <class T>
 const char* backward(Launch& launch, const BackwardArguments& arguments) {
-  const TensorArgument absent{}, &signs = arguments.fixed_signs ? arguments.fixed_signs : arguments.signs;
   const TensorArgument target = arguments.grad_x ? arguments.grad_x : TensorArgument{arguments.x, nullptr};
-  const Problem problem{arguments.grad_output,
-                        target,
-                        absent,
-                        signs,
-                        absent,
-                        downsampling(arguments).transposed(),
-                        upsampling(arguments).transposed(),
-                        arguments};
+  const Resampling up = downsampling(arguments).transposed(), down = upsampling(arguments).transposed();
+  Problem problem{arguments, arguments.grad_output, target, up, down};
+  if (!problem.given_signs) problem.given_signs = arguments.signs;
   const Tiling tiling = tiling_for(launch, problem);
   const Index channels = target.shape[1], tiles = target.shape[0] * tiling.per_plane();
   T* const totals = arguments.grad_b ? launch.workspace<T>(tiles * channels) : nullptr;

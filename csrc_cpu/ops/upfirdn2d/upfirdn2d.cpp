@@ -92,7 +92,7 @@ Lanes resample(Launch& launch, const Problem& problem) {
   const bool interleaved = is_interleaved(source) || is_interleaved(target);
   // A block of sums for each phase; and more for a separable filter, whose first pass repeats the rows that tiles
   // share.
-  const Index rows = (resampling.separable() ? 4 : 1) * kSums * resampling.y.period();
+  const Index rows = (resampling.separable ? 4 : 1) * kSums * resampling.y.period();
   if (channels >= kLanes<T> && interleaved) {
     run_tiles<T, Lanes::channels>(launch, problem, kInterleavedChannels, {rows, 2 * kSums * resampling.x.period()});
     return Lanes::channels;
