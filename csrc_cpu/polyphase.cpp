@@ -20,20 +20,6 @@ void deal(const T* row, Index columns, Index stride, Index used, T* hands, Index
   }
 }
 
-// Row by row, as a correlation takes them, and times the gain.
-template <class T>
-std::vector<T> taps_of(const Resampling& resampling) {
-  const Tensor& filter = resampling.filter;
-  std::vector<T> taps(resampling.y.taps * resampling.x.taps, 1);
-  if (filter) {
-    const Index columns = filter.rank == 2 ? filter.shape[1] : 1;
-    filter.read({0, filter.shape[0], filter.strides[0], columns, filter.strides[1]}, taps.data(), columns);
-  }
-  if (!resampling.flip_filter) std::reverse(taps.begin(), taps.end());
-  for (T& tap : taps) tap = T(tap * resampling.gain);
-  return taps;
-}
-
 // A form's strands must use up the taps of every phase.
 template <class T>
 int form_for(const Axis& y, const Axis& x, Lanes lanes, Index stream_pitch) {

@@ -118,17 +118,21 @@ def test_a_nan_reaches_only_the_outputs_that_read_it(tuned, search, data, which)
         ((12,), 1, 2, (5, 5), 384),
     ],
 )
-def test_an_output_that_is_written_past_the_caches_equals_that_of_each_plane(backend, f, up, down, padding, width):
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_an_output_that_is_written_past_the_caches_equals_that_of_each_plane(
+    backend, f, up, down, padding, width, layout
+):
     generator = torch.Generator().manual_seed(0)
     f = torch.randint(-3, 4, f, generator=generator).float()
     plane = torch.randint(-3, 4, (1, 1, 70, width), generator=generator).float()
     grad = torch.randint(-3, 4, (1, 1, 70 * up // down, width * up // down), generator=generator).float()
-    planes = 2**25 // (plane.nbytes + grad.nbytes) + 1
+    planes = 2**21 // (plane.nbytes + grad.nbytes) * 16 + 16
 
     def call(x):
         return accelops.upfirdn2d(x, f, up=up, down=down, padding=padding * 2)
 
     with backends.using(backend):
-        actual = results(call, grad.expand(1, planes, -1, -1), [plane.expand(1, planes, -1, -1)])
+        grads, x = (each.expand(1, planes, -1, -1).contiguous(memory_format=layout) for each in (grad, plane))
+        actual = results(call, grads, [x])
         expected = results(call, grad, [plane])
     assert all(torch.equal(many, one.expand_as(many)) for many, one in zip(actual, expected, strict=True))

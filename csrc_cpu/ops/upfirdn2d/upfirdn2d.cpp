@@ -1,26 +1,22 @@
+// upfirdn2d's entry points, and the kernel for all that `upfirdn2d_direct.h` does not serve.
+//
 // A task owns one tile of the output. It copies what that reads into its own memory, with zeros for the padding,
 // resamples it there, and copies the result out. A large output whose rows are whole cache lines is instead written
-// straight from the registers, past the caches. Backward is the same with the transposed geometry.
+// straight from the registers, past the caches.
 //
 // Channels are in the lanes for a channels-last tensor and for narrow maps, if they fill a vector. Otherwise pixels
 // are.
 #include "ops/upfirdn2d/arguments.h"
-#include "polyphase.h"
+#include "upfirdn2d_direct.h"
 
 namespace accelops::upfirdn2d {
 
 using namespace fir;
 
-constexpr Index kCachedBytes = 32 << 20;    // A call that moves fewer leaves its output in the last cache.
 constexpr Index kTilePixels = 8192;         // A tile then takes far longer than starting it, and stays in L2.
 constexpr Index kMostColumns = 1100;        // Whole rows, up to StyleGAN's largest, are one run of memory.
 constexpr Index kNarrow = 40;               // Rows up to this width waste more lanes than a transposition costs.
 constexpr Index kInterleavedChannels = 64;  // Fewer cache lines of each pixel would be fetched too slowly.
-
-struct Problem {
-  Tensor source, target;
-  Resampling resampling;
-};
 
 template <class T, Lanes L>
 class Worker {
@@ -53,10 +49,9 @@ class Worker {
 
   Index stream_pitch() const {
     const Tensor& target = problem_.target;
-    const bool large = problem_.source.bytes() + target.bytes() >= kCachedBytes;
-    const bool aligned = reinterpret_cast<uintptr_t>(target.data) % kCacheLine == 0 && target.strides[3] == 1 &&
-                         target.shape[3] % Planes<T>::kSpill == 0 && tiling_.size.columns % Planes<T>::kSpill == 0;
-    return L == Lanes::pixels && target.holds<T>() && large && aligned ? target.strides[2] : 0;
+    const bool whole = target.shape[3] % Planes<T>::kSpill == 0 && tiling_.size.columns % Planes<T>::kSpill == 0;
+    const bool planar = L == Lanes::pixels && target.holds<T>() && target.strides[3] == 1;
+    return planar && whole && problem_.may_stream() ? target.strides[2] : 0;
   }
 
   Sheet<T> target_sheet(const Patch& tile, Index i) const {
@@ -83,10 +78,16 @@ void run_tiles(Launch& launch, const Problem& problem, Index channels, Size want
   launch.parallel(tiling.tasks(), [&] { return Worker<T, L>(problem, tiling); });
 }
 
+enum Variant { kDirect, kChannels, kPixels };
+
 template <class T>
-Lanes resample(Launch& launch, const Problem& problem) {
+Variant resample(Launch& launch, const Problem& problem) {
   const auto& [source, target, resampling] = problem;
   launch.expect_work(target.elements() * std::max(resampling.multiply_adds(), 4.0));
+  if (Direct<T>::serves(problem)) {
+    Direct<T>::run(launch, problem);
+    return kDirect;
+  }
   const Size map{std::max(source.shape[2], target.shape[2]), std::max(source.shape[3], target.shape[3])};
   const Index channels = target.shape[1];
   const bool interleaved = is_interleaved(source) || is_interleaved(target);
@@ -95,15 +96,15 @@ Lanes resample(Launch& launch, const Problem& problem) {
   const Index rows = (resampling.separable ? 4 : 1) * kSums * resampling.y.period();
   if (channels >= kLanes<T> && interleaved) {
     run_tiles<T, Lanes::channels>(launch, problem, kInterleavedChannels, {rows, 2 * kSums * resampling.x.period()});
-    return Lanes::channels;
+    return kChannels;
   }
   if (channels >= kLanes<T> && map.columns <= kNarrow) {
     run_tiles<T, Lanes::channels>(launch, problem, 2 * kLanes<T>, {kNarrow, kNarrow});
-    return Lanes::channels;
+    return kChannels;
   }
   const Index planes = interleaved ? channels : std::max<Index>(kTilePixels / map.pixels(), 1);
   run_tiles<T, Lanes::pixels>(launch, problem, planes, {std::max(rows, kTilePixels / source.shape[3]), kMostColumns});
-  return Lanes::pixels;
+  return kPixels;
 }
 
 Resampling resampling_of(const Inputs& inputs) {
@@ -114,13 +115,16 @@ Resampling resampling_of(const Inputs& inputs) {
 template <class T>
 const char* forward(Launch& launch, const ForwardArguments& arguments) {
   const Problem problem{arguments.x, arguments.output, resampling_of(arguments)};
-  return resample<T>(launch, problem) == Lanes::pixels ? "upfirdn2d_pixels" : "upfirdn2d_channels";
+  constexpr const char* kNames[] = {"upfirdn2d_direct", "upfirdn2d_channels", "upfirdn2d_pixels"};
+  return kNames[resample<T>(launch, problem)];
 }
 
 template <class T>
 const char* backward(Launch& launch, const BackwardArguments& arguments) {
   const Problem problem{arguments.grad_output, arguments.grad_x, resampling_of(arguments).transposed()};
-  return resample<T>(launch, problem) == Lanes::pixels ? "upfirdn2d_backward_pixels" : "upfirdn2d_backward_channels";
+  constexpr const char* kNames[] = {"upfirdn2d_backward_direct", "upfirdn2d_backward_channels",
+                                    "upfirdn2d_backward_pixels"};
+  return kNames[resample<T>(launch, problem)];
 }
 
 }  // namespace accelops::upfirdn2d
