@@ -145,11 +145,11 @@ class Resampling(NamedTuple):
         _, _, rows, columns = self.output_shape(x.shape, f.shape)
         spread = F.pad(x[:, :, :, None, :, None], (0, ux - 1, 0, 0, 0, uy - 1))
         pixels = padded(spread.reshape(batch, channels, height * uy, width * ux), self.padding)
-        terms = []
+        total = x.new_zeros(())
         for a, taps in enumerate(f if self.flip_filter else f.flip(0, 1)):
             band = pixels[:, :, a : a + (rows - 1) * dy + 1 : dy]
-            terms.append(sum(band[..., b : b + (columns - 1) * dx + 1 : dx] * tap for b, tap in enumerate(taps)))
-        return sum(terms, x.new_zeros(())) * self.gain
+            total = total + sum(band[..., b : b + (columns - 1) * dx + 1 : dx] * tap for b, tap in enumerate(taps))
+        return total * self.gain
 
 
 def padded(x: Tensor, sides: Sequence[int]) -> Tensor:

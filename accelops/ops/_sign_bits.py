@@ -27,7 +27,7 @@ def _place_values(like: Tensor) -> Tensor:
 
 def _stays_within(t: Tensor, limit: float) -> bool:
     """Only the CPU can tell without waiting. The limit is yet to be rounded to the dtype, so this keeps a margin."""
-    return t.is_cpu and all(abs(end.tolist()) < 0.999 * limit for end in t.aminmax())
+    return t.is_cpu and all(abs(end.tolist()) < 0.999 * limit for end in t.aminmax())  # type: ignore[arg-type]
 
 
 def activate(t: Tensor, leaky: Leaky, inplace: bool = True) -> Tensor:

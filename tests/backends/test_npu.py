@@ -269,9 +269,10 @@ def test_a_planted_call_that_an_npu_cannot_run_is_refused(mock_npu, device, reas
 
 
 REAL = """
-import functools, re, sys, torch, torch_npu
+import functools, itertools, re, sys, torch, torch_npu
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_map
 if sys.argv[1] == "transferred":
     torch_npu.npu.is_available = lambda: True
     from torch_npu.contrib import transfer_to_npu
@@ -283,7 +284,7 @@ if sys.argv[1] == "transferred":
 assert torch_npu.npu.device_count() == 0
 torch_npu.npu.device_count = lambda: 1
 import accelops
-from samples import sample
+from samples import drawn, saved_results
 assert accelops.backend().name == "npu"
 assert callable(torch_npu.npu._backends.get_soc_version)
 torch_npu.npu._backends.get_soc_version = lambda: 220
@@ -297,13 +298,21 @@ for operator in accelops.extend._operator.OPERATORS.values():
     name = f"accelops::{operator.name}"
     assert torch._C._dispatch_has_computed_kernel_for_dispatch_key(name, "PrivateUse1")
     assert torch._C._dispatch_has_kernel_for_dispatch_key(name, "AutocastPrivateUse1")
-    call, grad_output, inputs = sample(operator, dtype=torch.float32)
+    case, call = operator.suite.tiny
+    grad_output, *inputs = drawn(operator, case, torch.float32, 0)
+    saved = saved_results(operator, operator.filled(inputs), case.options)
+    needs = [not slot.refuses_gradient for slot in operator.operands]
     backward = getattr(torch.ops.accelops, f"{operator.name}_backward")
+
+    def step(grad, inputs, saved):
+        grads = backward(grad, *operator.filled(inputs), *case.options, *saved, needs)
+        return call(*inputs), *itertools.compress(grads[: len(inputs)], needs)
+
     with FakeTensorMode():
-        fakes = [torch.empty(each.shape, device="npu:0") for each in (grad_output, *inputs)]
-        rest = *operator.suite.tiny.case.options, [True] * len(operator.operands)
-        graph = make_fx(lambda g, *x: (call(*x), *backward(g, *operator.filled(x), *rest)[: len(x)]))(*fakes)
-        assert [(each.shape, each.device) for each in graph(*fakes)] == [(each.shape, each.device) for each in fakes]
+        fakes = tree_map(lambda t: torch.empty(t.shape, dtype=t.dtype, device="npu:0"), (grad_output, inputs, saved))
+        graph = make_fx(step)(*fakes)
+        due = fakes[0], *itertools.compress(fakes[1], needs)
+        assert [(each.shape, each.device) for each in graph(*fakes)] == [(each.shape, each.device) for each in due]
     assert f"accelops.{operator.name}.default" in graph.code and f"{operator.name}_backward" in graph.code
 
 for path in sys.argv[2:]:

@@ -61,8 +61,8 @@ def test_a_clamp_that_is_reached_keeps_within_the_calls(backend, name, dtype):
 
     y = call()
     grad = torch.ones_like(y)
-    assert 30 < aten_calls(call) <= 40
-    assert 30 < aten_calls(lambda: torch.autograd.grad(y, (x, b), grad, retain_graph=True)) <= 60
+    assert 20 < aten_calls(call) <= 40
+    assert 20 < aten_calls(lambda: torch.autograd.grad(y, (x, b), grad, retain_graph=True)) <= 60
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
@@ -71,7 +71,7 @@ def test_the_pass_of_a_second_gradient_keeps_within_the_calls(backend, name):
     case = named(operator, "fixed-signs")
     case = case.replace(extent=Extent(6, 16, 64, 64), exact=True)
     operands = drawn(operator, case, torch.bfloat16, 0)[1:]
-    assert 30 < aten_calls(lambda: operator.run(operands, case.options)) <= 40
+    assert 20 < aten_calls(lambda: operator.run(operands, case.options)) <= 40
 
 
 def test_the_fine_map_is_never_whole(backend):

@@ -20,7 +20,8 @@ from . import Options, in_steps, op, smooth
 from .activations import SMOOTH
 
 # These are the most chunks that keep a call within 40 launches forward and 60 backward.
-_PIECES_INFERENCE, _PIECES_WITH_SIGNS, _PIECES_BACKWARD, _PIECES_SMOOTH = 7, 3, 4, 2
+_PIECES_INFERENCE, _PIECES_WITH_SIGNS, _PIECES_HALF_WITH_SIGNS = 6, 3, 2
+_PIECES_BACKWARD, _PIECES_SMOOTH = 4, 2
 _TEMPORARIES = 3  # for each element of a chunk
 
 
@@ -70,7 +71,18 @@ def _room(like: Tensor, target: Tensor | None) -> Tensor:
 
 def _biased(x: Tensor, bias: Tensor | None, rows: slice, target: Tensor | None) -> Tensor:
     t = _room(x[rows], target)
-    return t.copy_(x[rows]) if bias is None else torch.add(x[rows], bias[rows], out=t)
+    if bias is None:
+        return t.copy_(x[rows])
+    # Given two dtypes, `add` would convert into a temporary of its own.
+    return torch.add(x[rows] if x.dtype == t.dtype else t.copy_(x[rows]), bias[rows], out=t)
+
+
+def _forward_pieces(x: Tensor, has_signs: bool, options: Options) -> int:
+    if options.act in SMOOTH:
+        return _PIECES_SMOOTH
+    if has_signs:
+        return _PIECES_WITH_SIGNS if x.dtype == precision(x) else _PIECES_HALF_WITH_SIGNS
+    return _PIECES_INFERENCE
 
 
 @op.kernel("portable")
@@ -81,8 +93,7 @@ def forward(x: Tensor, b: Tensor | None, fixed_signs: Tensor | None, options: Op
     x, y, bias = matrix.of(x), matrix.of(y), matrix.bias(b)
     writer = None if signs is None else SignWriter(options.leaky, x)
     reader = None if fixed_signs is None else SignReader(options.leaky, x)
-    pieces = _PIECES_SMOOTH if options.act in SMOOTH else _PIECES_WITH_SIGNS if writer or reader else _PIECES_INFERENCE
-    for rows, groups in matrix.chunks(x, pieces):
+    for rows, groups in matrix.chunks(x, _forward_pieces(x, bool(writer or reader), options)):
         target = y[rows].view(-1)
         t = _biased(x, bias, rows, y[rows]).view(-1)
         if options.act in SMOOTH:
