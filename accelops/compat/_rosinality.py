@@ -8,7 +8,7 @@ import logging
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -90,7 +90,8 @@ def _amend_activation(module: ModuleType, name: str, node: str) -> None:
         and _node_gives(module, getattr(module, node), ours, (*tensors.values(), 0.5, 3), variables=2)
     ):
         return
-    with _trying():
+    has_fixed_slope = False
+    with _trying(), suppress(Exception):  # A fork may refuse other slopes, and then fails the trial below.
         has_fixed_slope = theirs(**sloped).equal(theirs(**tensors, scale=3))
     if has_fixed_slope:
         _wrappers.replace(module, name, _warning_of_slopes(ours, f"{module.__name__}.{name}"))
@@ -138,7 +139,7 @@ def amend_gradfix(module: ModuleType) -> None:
     """Its own flag `enabled` stays in charge. The original falls back to plain PyTorch after torch 1.8."""
     tensors = {"input": example(1, 1, 4, 5), "weight": example(1, 1, 2, 3), "bias": example(1)}
     examples: list[Arguments] = [tensors, tensors | {"stride": 2, "padding": 1, "dilation": 2}]
-    pairs = {"conv2d": conv2d_gradfix.conv2d, "conv_transpose2d": conv2d_gradfix.conv_transpose2d}
+    pairs: dict[str, Theirs] = {"conv2d": conv2d_gradfix.conv2d, "conv_transpose2d": conv2d_gradfix.conv_transpose2d}
     for name, ours in pairs.items():
         is_plain = _is_plain(module, [name], ours, trusted=["could_use_op", "conv2d_gradfix"])
         if not (is_plain and _gives(module, getattr(module, name), ours, examples)):

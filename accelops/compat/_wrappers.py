@@ -65,7 +65,11 @@ def unknown_parts(module: ModuleType, names: Collection[str], trusted: Collectio
     """
     found: list[object] = []
     for function in _functions(module, names):
-        if not inspect.isfunction(function) or hasattr(function, "__wrapped__"):
+        if (
+            not inspect.isfunction(function)
+            or function.__globals__ is not vars(module)
+            or hasattr(function, "__wrapped__")
+        ):
             return [function]
         for step in _steps(function.__code__):
             if step.opname == "LOAD_GLOBAL" and step.argval in vars(module):

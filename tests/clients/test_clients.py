@@ -63,6 +63,21 @@ with audited() as audit:
     outputs = [layer(*inputs) for layer in layers]
     torch.testing.assert_close(*([y, *torch.autograd.grad(y.sin().sum(), inputs)] for y in outputs))
 assert len(audit.kernels) == 2
+
+x, b, taps = inputs[0], torch.randn(5, dtype=torch.float64), torch.rand(4)
+for name, arguments in {
+    "upfirdn2d": (taps, 2, 1, [2, 1, 3, 0]),
+    "bias_act": (b, 1, "lrelu"),
+    "filtered_lrelu": (taps, taps, b, 2, 2, 3),
+}.items():
+    found = []
+    for use_custom_op in False, True:
+        with audited() as audit:
+            y = getattr(mmcv.ops, name)(x, *arguments, use_custom_op=use_custom_op)
+        (first,) = torch.autograd.grad(y.sin().sum(), x, create_graph=True)
+        found.append([y, first, *torch.autograd.grad(first.square().sum(), x)])
+        assert any(kernel.startswith(f"cpu:{name}") for kernel in audit.kernels) == use_custom_op, audit.kernels
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)  # The reference rounds its filter to float32.
 """
 
 

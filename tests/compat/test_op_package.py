@@ -254,6 +254,7 @@ def test_a_filter_that_is_trained_keeps_its_gradient(program, monkeypatch):
         ("fused_act", "0.2) * scale", "0.2).clamp(max=4**4) * scale"),
         ("fused_act", "bias, negative_slope, scale)", "bias, 0.2, scale)"),
         ("fused_act", "bias, negative_slope, scale)", "bias, negative_slope, scale).tanh()"),
+        ("fused_act", "    return torch.nn", "    assert negative_slope == 0.2\n    return torch.nn"),
         ("fused_act", "3, 0, slope", "1, 0, slope"),
         ("fused_act", "return grad, grad", "return 2 * grad, grad"),
         ("fused_act", "scale=2**0.5", "scale=1"),
@@ -379,3 +380,18 @@ def test_run_serves_the_package_with_the_dtypes_of_the_device_that_the_program_s
     write(tmp_path, PACKAGE | {"train.py": PROGRAM})
     process = python("-m", "accelops", "run", "--force", *options, tmp_path / "train.py", "cuda" if options else "cpu")
     assert process.stdout == f"torch.{dtype} 1\n", process.stderr
+
+
+FORK = """
+import accelops
+accelops.compat.install()  # This puts the finder before the hook of --cuda-as.
+accelops.extend.load_extension = lambda name, sources, backend, **options: backend
+LOAD
+print(native)
+"""
+
+
+def test_under_cuda_as_an_edited_kernel_still_goes_to_the_emulator(tmp_path):
+    write(tmp_path, sources(FUSED, "a") | {"train.py": FORK.replace("LOAD", LOAD.replace("ENTRY", "a"))})
+    process = python("-m", "accelops", "run", "--cuda-as", "cpu", tmp_path / "train.py")
+    assert process.stdout == "cuda-emulated\n", process.stderr
