@@ -20,8 +20,7 @@ from . import Options, in_steps, op, smooth
 from .activations import SMOOTH
 
 # These are the most chunks that keep a call within 40 launches forward and 60 backward.
-_PIECES_INFERENCE, _PIECES_WITH_SIGNS, _PIECES_HALF_WITH_SIGNS = 6, 3, 2
-_PIECES_BACKWARD, _PIECES_SMOOTH = 4, 2
+_PIECES_INFERENCE, _PIECES_WITH_SIGNS, _PIECES_BACKWARD, _PIECES_SMOOTH = 6, 3, 4, 2
 _TEMPORARIES = 3  # for each element of a chunk
 
 
@@ -69,20 +68,12 @@ def _room(like: Tensor, target: Tensor | None) -> Tensor:
     return like.new_empty(like.shape, dtype=precision(like))
 
 
-def _biased(x: Tensor, bias: Tensor | None, rows: slice, target: Tensor | None) -> Tensor:
+def _biased(x: Tensor, bias: Tensor | None, rows: slice, target: Tensor | None, in_one_call: bool = False) -> Tensor:
+    """One call is slower for a half type, which `add` converts into a temporary of its own."""
     t = _room(x[rows], target)
     if bias is None:
         return t.copy_(x[rows])
-    # Given two dtypes, `add` would convert into a temporary of its own.
-    return torch.add(x[rows] if x.dtype == t.dtype else t.copy_(x[rows]), bias[rows], out=t)
-
-
-def _forward_pieces(x: Tensor, has_signs: bool, options: Options) -> int:
-    if options.act in SMOOTH:
-        return _PIECES_SMOOTH
-    if has_signs:
-        return _PIECES_WITH_SIGNS if x.dtype == precision(x) else _PIECES_HALF_WITH_SIGNS
-    return _PIECES_INFERENCE
+    return torch.add(x[rows] if in_one_call or x.dtype == t.dtype else t.copy_(x[rows]), bias[rows], out=t)
 
 
 @op.kernel("portable")
@@ -93,9 +84,10 @@ def forward(x: Tensor, b: Tensor | None, fixed_signs: Tensor | None, options: Op
     x, y, bias = matrix.of(x), matrix.of(y), matrix.bias(b)
     writer = None if signs is None else SignWriter(options.leaky, x)
     reader = None if fixed_signs is None else SignReader(options.leaky, x)
-    for rows, groups in matrix.chunks(x, _forward_pieces(x, bool(writer or reader), options)):
+    pieces = _PIECES_SMOOTH if options.act in SMOOTH else _PIECES_WITH_SIGNS if writer or reader else _PIECES_INFERENCE
+    for rows, groups in matrix.chunks(x, pieces):
         target = y[rows].view(-1)
-        t = _biased(x, bias, rows, y[rows]).view(-1)
+        t = _biased(x, bias, rows, y[rows], in_one_call=writer is not None).view(-1)
         if options.act in SMOOTH:
             target.copy_(in_steps(t, None, None, options)[0])
             continue
