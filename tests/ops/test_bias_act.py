@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from samples import assert_agrees
+from samples import assert_agrees, saved_results
 
 import accelops
 from accelops._core import backends
@@ -173,3 +173,14 @@ def test_any_shape_axis_and_layout_agrees_with_float64(backend, seed):
         )
         case = case.replace(exact=act not in SMOOTH, mixed=draw.random() < 0.3)
         assert_agrees(backend, op, case, draw.choice(DTYPES), seed)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("shape", [(1, 1, 1, 3), (2, 3, 5, 7), (4, 3, 5, 7), (1, 3, 17, 21), (8, 3, 17, 21)], ids=str)
+def test_the_signs_have_the_definitions_bytes(device, shape, channels_last):
+    options = op.parse(act="lrelu", clamp=2, channels_last=channels_last)
+    x, b = torch.randint(-4, 4, shape).float(), torch.randint(-1, 2, shape[1:2]).float()
+    (actual,) = saved_results(op, [x.to(device), b.to(device), None], options)
+    with backends.using(backends.find("reference")):
+        (expected,) = saved_results(op, [x, b, None], options)
+    assert torch.equal(actual.cpu(), expected)
