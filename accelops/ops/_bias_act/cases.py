@@ -76,7 +76,7 @@ CASES = [
     case("swish-odd-planes", (1, 3, 17, 19), act="swish"),
     case("tanh-odd-planes", (2, 4, 17, 19), act="tanh"),
     *(case(f"{act}-derivative", _MAP, act=act, gain=1.3, clamp=1.1, derivative=True) for act in SMOOTH),
-    *(case(f"{act}-spoiled", _MAP, act=act).replace(spoiled="x") for act in ("relu", *SMOOTH)),
+    *(case(f"{act}-spoiled", _MAP, act=act).replace(spoiled="x") for act in ("relu", "lrelu", *SMOOTH)),
     case("unclamped-spoiled-b", _MAP).replace(spoiled="b"),
     case("swish-derivatives", (2, 3, 4), act="swish", gain=1.3, clamp=2).replace(derivatives=True),
 ]

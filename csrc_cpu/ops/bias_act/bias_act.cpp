@@ -60,7 +60,7 @@ class Pass {
           });
           channels.add_to_totals();
         }
-        finish_stores_past_cache();
+        finish_streaming();
       };
     });
     if (grad_b_) add_up();

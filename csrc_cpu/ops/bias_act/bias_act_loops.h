@@ -6,6 +6,7 @@
 #include "lookahead.h"
 #include "ops/bias_act/activations.h"
 #include "sign_bits.h"
+#include "traffic.h"
 
 namespace accelops::bias_act {
 
@@ -17,28 +18,6 @@ struct Span {
   Index dtype;
   bool past_cache;
 };
-
-// A store that does not first fetch its cache line, where the processor has one. The destination must be aligned.
-template <class V>
-ACCELOPS_INLINE void store_past_cache(void* destination, V value) {
-#ifdef __AVX512F__
-  if constexpr (sizeof value == 64) return _mm512_stream_si512(static_cast<__m512i*>(destination), __m512i(value));
-#endif
-#ifdef __AVX__
-  if constexpr (sizeof value == 32) return _mm256_stream_si256(static_cast<__m256i*>(destination), __m256i(value));
-#endif
-#ifdef __SSE2__
-  if constexpr (sizeof value == 16) return _mm_stream_si128(static_cast<__m128i*>(destination), __m128i(value));
-#endif
-  store(destination, value);
-}
-
-// Other threads see such stores only after this.
-inline void finish_stores_past_cache() {
-#ifdef __SSE2__
-  _mm_sfence();
-#endif
-}
 
 template <class Format, class T>
 struct Typed : Span {
@@ -53,7 +32,7 @@ struct Typed : Span {
 
   ACCELOPS_INLINE void write(Index i, Vec<T> value) const {
     Stored* destination = static_cast<Stored*>(output) + i;
-    if (past_cache) return store_past_cache(destination, Format::narrow(value));
+    if (past_cache) return stream(destination, Format::narrow(value));
     store(destination, Format::narrow(value));
   }
 };

@@ -101,14 +101,16 @@ struct InPlanes {
           return bias;
         },
         [&](int left, const Values& results) {
+          S own = 0, next = 0;
           if (left - borrowed >= kWidth) {
-            UNROLLED(i, kWidth) sums[0] += results[i];
+            UNROLLED(i, kWidth) own += results[i];
           } else {
             UNROLLED(i, kWidth) {
-              sums[0] += i < left - borrowed ? results[i] : 0;
-              sums[1] += i < left - borrowed ? 0 : results[i];
+              own += i < left - borrowed ? results[i] : 0;
+              next += i < left - borrowed ? 0 : results[i];
             }
           }
+          sums = {sums[0] + own, sums[1] + next};
         });
 
     if (!Step::kSums || !channels.partials) return;
