@@ -67,6 +67,8 @@ CASES = [
         case("all-padding", (1, 2, 3, 4), (2,), (2,), padding=(-9, 9, 7, -7)),
         case("one-pixel", (3, 5, 1, 1), padding=(11, 10, 11, 10)),
         case("very-wide", (1, 1, 2, 1100), padding=(9, 8, 10, 9)),
+        case("many-planes", (2, 33, 2, 3), padding=(11, 10, 11, 10)),
+        case("to-rgb-many-planes", (22, 3, 3, 5), None, None, up=1, down=1, padding=0),
         case("empty-batch", (0, 3, 8, 8)),
         case("channels-last", (2, 19, 9, 12), layout="permuted"),
         case("channels-last-radial", (1, 8, 7, 20), fd=RADIAL, layout="permuted"),
