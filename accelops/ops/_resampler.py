@@ -92,7 +92,7 @@ class Resampler:
         if x.is_cpu and layout == torch.contiguous_format and each.up == (1, 1) and min(x0, x1) > _ONEDNN_PADDING:
             x = padded(x, (x0, x1, 0, 0))
             each = each._replace(padding=(0, 0, y0, y1))
-        return each.convolved(_vendor._canonical(x.to(sound), layout), weight.to(sound)).to(dtype)
+        return each.convolved(_vendor.canonical(x.to(sound), layout), weight.to(sound)).to(dtype)
 
     def _weight(self, each: Resampling, taps: Tensor, channels: int) -> Tensor:
         key = each.flips_weight, each.gain

@@ -23,7 +23,7 @@ def convolution(
         results = _backward(plan, inputs, layout, geometry)
     else:
         input, weight, bias = inputs
-        output = torch.convolution(_canonical(input, layout), _canonical(weight, layout), _dense(bias), *geometry)
+        output = torch.convolution(canonical(input, layout), canonical(weight, layout), _dense(bias), *geometry)
         results = [output.contiguous(memory_format=layout)]
     return results if dtype == plan.dtype else converted(results, plan.dtype)
 
@@ -34,7 +34,7 @@ def depthwise(plan: Plan, inputs: Sequence[Any]) -> list[Tensor | None]:
 
 @lru_cache(maxsize=1024)
 def _sound_dtype(plan: Plan, groups: int) -> torch.dtype:
-    """The narrowest dtype in which PyTorch's convolution gets this call right.
+    """The narrowest dtype in which PyTorch's convolution gets this call right, and has a fast kernel for it.
 
     oneDNN's AVX-512 kernels give garbage, or crash, on a narrow map that is strided along its width. They also get the
     half types' weight gradient wrong when it is dilated and channels last. It has no float64 kernels.
@@ -48,12 +48,21 @@ def _sound_dtype(plan: Plan, groups: int) -> torch.dtype:
     strided = plan.options.stride[1] > 1
     if strided and width == 1:
         return torch.float64
-    if plan.dtype == plan.precision:
-        return plan.dtype
+    if plan.dtype == plan.precision or _lacks_instructions(plan.dtype):
+        return plan.precision
     for_weight = plan.backward and plan.outputs[1] is not None
     dilated = for_weight and plan.options.channels_last and plan.options.dilation != (1, 1)
     depthwise = groups == input.shape[1] > 1  # PyTorch's own gradients round at every tap
     return plan.precision if (strided and width == 2) or dilated or depthwise else plan.dtype
+
+
+def _lacks_instructions(half_type: torch.dtype) -> bool:
+    """Such an x86 processor gets no kernel from oneDNN, and PyTorch's own takes up to 100 times as long as float32."""
+    capability = torch.backends.cpu.get_cpu_capability()
+    if capability == "AVX512" and half_type == torch.float16:
+        features = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+        return not features.get("avx512_fp16")
+    return capability == "AVX2"
 
 
 def _strides(tensor: Tensor, layout: torch.memory_format) -> tuple[int, ...]:
@@ -63,7 +72,7 @@ def _strides(tensor: Tensor, layout: torch.memory_format) -> tuple[int, ...]:
     return channels * height * width, height * width, width, 1
 
 
-def _canonical(tensor: Tensor, layout: torch.memory_format) -> Tensor:
+def canonical(tensor: Tensor, layout: torch.memory_format) -> Tensor:
     """Dense in the format, with the usual stride on an axis of size 1 too.
 
     `contiguous` leaves such a stride as it is. ATen then guesses the format from it in one place and not in another,
@@ -83,7 +92,7 @@ def _dense(bias: Tensor | None) -> Tensor | None:
 
 def _backward(plan: Plan, inputs: Sequence[Any], layout: torch.memory_format, geometry: Any) -> list[Tensor | None]:
     grad_output, input, weight, _ = inputs
-    grad_output = _canonical(grad_output, layout)
+    grad_output = canonical(grad_output, layout)
     for_input, for_weight, for_bias = plan.needs
 
     def unread(tensor: Tensor) -> Tensor:
@@ -97,10 +106,10 @@ def _backward(plan: Plan, inputs: Sequence[Any], layout: torch.memory_format, ge
 
     grad_input = grad_weight = grad_bias = None
     if for_input:
-        grad_input = backward(unread(input), _canonical(weight, layout), True, False, False)[0]
+        grad_input = backward(unread(input), canonical(weight, layout), True, False, False)[0]
         grad_input = grad_input.contiguous(memory_format=layout)
     if for_weight:
-        _, grad_weight, grad_bias = backward(_canonical(input, layout), unread(weight), False, True, for_bias)
+        _, grad_weight, grad_bias = backward(canonical(input, layout), unread(weight), False, True, for_bias)
         grad_weight = grad_weight.contiguous(memory_format=layout)
     if for_bias and grad_bias is None:
         grad_bias = grad_output.sum((0, 2, 3))
