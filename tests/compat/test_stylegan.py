@@ -308,3 +308,15 @@ def test_the_shim_for_distutils_has_only_strtobool():
     assert [util.strtobool(word) for word in ("Yes", "off", "1", "F")] == [1, 0, 1, 0]
     with pytest.raises(ValueError, match="'perhaps'"):
         util.strtobool("perhaps")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_processor_without_half_instructions_convolves_in_float32(monkeypatch, dtype):
+    seen = []
+    convolution = torch.convolution
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
+    monkeypatch.setattr(torch, "convolution", lambda x, *rest: seen.append(x.dtype) or convolution(x, *rest))
+    weight = torch.ones(13, 3, 2, 5)
+    found = accelops.conv2d_gradfix.conv2d(X.to(dtype), weight.to(dtype))
+    assert seen == [torch.float32]
+    assert torch.equal(found, F.conv2d(X.to(dtype).float(), weight).to(dtype))
