@@ -123,7 +123,7 @@ class Trial:
                     return result, {}
                 faults, kept = self._faults(backend, device, result)
         except Exception as error:  # The other cases still have something to say.
-            result.status, result.message = "error", f"{type(error).__name__}: {error}"
+            result.status, result.message = "error", f"{result.message}{type(error).__name__}: {error}"
             return result, {}
         if faults:
             result.status, result.message = "mismatch", "; ".join(faults)
@@ -158,7 +158,9 @@ class Trial:
             attempts += [_Attempt(*each) for each in backend.formats(self.operator, placed).items()]
         kept: Named = {}
         for attempt in attempts:
+            result.message = attempt.label  # This goes before an exception too.
             actual, faults, chunked = self._attempt(backend, attempt, result)
+            result.message = ""
             if faults:
                 return [attempt.label + fault for fault in faults], actual
             if not kept and chunked and not self.case.large and (self.case.exact or not self.operator.suite.is_a_sum):
