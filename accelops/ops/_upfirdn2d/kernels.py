@@ -32,7 +32,7 @@ def _run(plan: Plan, inputs: Tensors, backend: Backend | None) -> Tensors:
     if plan.dtype == plan.precision:  # Chunks cost a copy of the result, which only a half type needs anyway.
         pieces = 1
     boxes = some_planes(source, _cost(resampling, source, f), pieces)
-    if len(boxes) == 1:
+    if source[boxes[0]].shape == source.shape:
         return plan.settled([resampled(source).view(shape)], inputs)
     outputs = plan.allocate()
     assert outputs[0] is not None
