@@ -24,6 +24,8 @@ constexpr bool kTakesMoreRegisters = false;
 constexpr int kVolumeChannels = 8;
 constexpr int kGatherChannels = 4;
 
+constexpr int kPatchSums = 32;  // With 64, bfloat16 spills on RDNA.
+
 constexpr int kVectorAtomicsFrom = 0;  // never
 
 }  // namespace accelops::hardware

@@ -15,8 +15,8 @@ struct ChannelsLastResampling {
   using V = Vectors<T>;
   using Axis = Polyphase<kChannelsLastTaps, Up, Down>;
   static constexpr int kThreads = 128, kBlocks = 3;
-  static constexpr int kHeight = 4 / Down, kWidth = 2;  // 64 sums of halves
-  static constexpr int kMostLanes = 8, kRuns = 2;       // of a pixel, and a tile's patches down
+  static constexpr int kWidth = 2, kHeight = lesser(4 / Down, hardware::kPatchSums / (kWidth * V::kWidth));
+  static constexpr int kMostLanes = 8, kRuns = 2;  // of a pixel, and a tile's patches down
   using Sums = Array<Array<typename V::Values, kWidth>, kHeight>;
 
   V source, target;
