@@ -52,6 +52,13 @@ def device(accel_device):
 
 
 @pytest.fixture
+def tuned(backend):
+    if backend.name == "reference":
+        pytest.skip("the reference is what the others are held to")
+    return backend
+
+
+@pytest.fixture
 def mock_npu(backend):
     if "npu_mock" not in sys.modules:
         pytest.skip("needs the mock NPU")

@@ -75,13 +75,6 @@ def activations(draw):
 each_search = pytest.mark.parametrize("search", [resamplings, activations])
 
 
-@pytest.fixture
-def tuned(backend):
-    if backend.name == "reference":
-        pytest.skip("the reference is what the others are held to")
-    return backend
-
-
 @each_search
 @hypothesis.given(data=st.data(), dtype=st.sampled_from([torch.float32, *DTYPES]), exact=st.booleans())
 def test_any_geometry_agrees_with_float64(tuned, search, data, dtype, exact):

@@ -138,13 +138,6 @@ each_search = pytest.mark.parametrize(
 COORDINATES = "offset", "offset_mask", "sampling_locations", "shapes"
 
 
-@pytest.fixture
-def tuned(backend):
-    if backend.name == "reference":
-        pytest.skip("the reference is what the others are held to")
-    return backend
-
-
 @each_search
 @given(data=st.data(), dtype=st.sampled_from(DTYPES), threads=st.sampled_from([1, 2, 3, 16]))
 def test_any_valid_call_agrees_with_float64(tuned, search, set_threads, data, dtype, threads):
