@@ -25,6 +25,7 @@ constexpr int kVolumeChannels = 8;
 constexpr int kGatherChannels = 4;
 
 constexpr int kPatchSums = 32;  // With 64, bfloat16 spills on RDNA.
+constexpr int kRadialRows = 1;  // With 6, every dtype does.
 
 constexpr int kVectorAtomicsFrom = 0;  // never
 

@@ -20,6 +20,7 @@ constexpr int kVolumeChannels = 16;  // of correlation, staged between two barri
 constexpr int kGatherChannels = 8;   // a quarter of those that a block of correlation's backward pass sums
 
 constexpr int kPatchSums = 64;  // the most that a thread of channels-last upfirdn2d keeps
+constexpr int kRadialRows = 6;  // of an upsampling filter, that a thread of filtered_lrelu keeps
 
 constexpr int kVectorAtomicsFrom = 9;  // the compute capability that adds four floats at once
 

@@ -211,19 +211,33 @@ struct FusedTiles {
     }
   }
 
-  // A fine row meets every other row of a radial filter.
-  static constexpr int kUpRows = RadialUp ? kLobes : 1;
+  // A fine row meets every other row of a radial filter. Its thread keeps them all, or else loads them in parts.
+  static constexpr int kUpRows = RadialUp ? hardware::kRadialRows : 1, kParts = RadialUp ? kLobes / kUpRows : 1;
   using RowTaps = Patch<kUpRows, kUpTaps>;
 
+  static DEVICE RowTaps row_taps(int part) {
+    const int first = RadialUp ? ~threadIdx.x % Up + part * kUpRows * Up : 0;
+    return load_taps<kUpRows, kUpTaps>(up_taps() + first * kUpTaps, Up * kUpTaps);
+  }
+
   template <int Phase = 0>
-  static DEVICE Step upsampled(const float* source, const RowTaps& taps, int phase) {
+  static DEVICE Step upsampled(const float* source, const RowTaps& kept, int phase) {
     if constexpr (Phase + 1 < Up) {
-      if (phase != Phase) return upsampled<Phase + 1>(source, taps, phase);
+      if (phase != Phase) return upsampled<Phase + 1>(source, kept, phase);
     }
     using X = Polyphase<kUpTaps, Up, 1, Phase>;
     Patch<1, kStep> fine{};
-    add_filtered<Polyphase<kUpRows>, X>(fine, taps,
-                                        [&](int i) { return load_line<X::reach(kStep)>(source + i * kSourcePitch); });
+#pragma unroll 1
+    for (int part = 0; part < kParts; ++part) {
+      const auto row_at = [&](int i) {
+        return load_line<X::reach(kStep)>(source + (part * kUpRows + i) * kSourcePitch);
+      };
+      if constexpr (kParts == 1) {
+        add_filtered<Polyphase<kUpRows>, X>(fine, kept, row_at);
+      } else {
+        add_filtered<Polyphase<kUpRows>, X>(fine, row_taps(part), row_at);
+      }
+    }
     return fine[0];
   }
 
@@ -236,7 +250,7 @@ struct FusedTiles {
   DEVICE void walk_row(const Window& window) const {
     const unsigned y = threadIdx.x;
     const float* source = RadialUp ? source_row(y / Up) : row(y) + kSourceInRow;
-    const RowTaps taps = load_taps<kUpRows, kUpTaps>(up_taps() + (RadialUp ? ~y % Up * kUpTaps : 0), Up * kUpTaps);
+    const RowTaps taps = row_taps(0);
     [[maybe_unused]] const auto down = load_tile<kDownTaps>(down_taps());
     [[maybe_unused]] Array<float, kLag + kStep / Down> sums{};
 #pragma unroll 1
