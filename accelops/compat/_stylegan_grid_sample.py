@@ -25,10 +25,11 @@ _BILINEAR = _ZEROS = 0  # These are ATen's codes for the mode and for the paddin
 def amend(module: ModuleType) -> None:
     _pkg_resources.withdraw()
     theirs = module.grid_sample
-    module.enabled, enabled = False, module.enabled  # Some copies warn while it is set.
+    enabled = module.enabled
+    vars(module).update(enabled=False)  # Some copies warn while it is set.
     examples = [{"input": example(1, 1, 3, 4), "grid": example(1, 4, 5, 2) / 2}]
     if not matches(module, theirs, _plain, examples):
-        module.enabled = enabled
+        vars(module).update(enabled=enabled)
         return
 
     @wraps(theirs)

@@ -81,8 +81,8 @@ def amend_bias_act(module: ModuleType) -> None:
         return _bias_act(x, b, dim, act, alpha, gain, None if clamp is None else float(clamp))
 
     for act in list(known):
-        plain: Arguments = {"x": example(3, 4), "b": example(4), "act": act}
-        if not _matches(module, "bias_act", ours, [plain, plain | {"alpha": 0.5, "gain": 3, "clamp": 2}]):
+        plain = {"x": example(3, 4), "b": example(4), "act": act}
+        if not _matches(module, "bias_act", ours, [plain, {**plain, "alpha": 0.5, "gain": 3, "clamp": 2}]):
             del known[act]
     if known:
         _replace(module, "bias_act", ours)
