@@ -45,6 +45,7 @@ def test_use_backend_holds_in_backward(operator):
 
 
 def test_use_backend_holds_in_a_compiled_function(operator):
+    torch.compiler.reset()
     call, _, inputs = sample(operator)
     compiled = torch.compile(lambda *inputs: call(*inputs).sum(), fullgraph=True, backend="aot_eager")
     compiled(*leaves(inputs)).backward()
