@@ -138,7 +138,9 @@ class Autograd:
             required = tuple([each is not None and each.requires_grad for each in variables])
             for place, read in enumerate(self.operator.reads(required, lengths, options)):
                 if not read and (tensor := kept[place]) is not None and tensor.is_floating_point():
-                    unread.append((place, tensor.shape, tensor.dtype))
+                    # Zeros cost little for a leaf or a bias, and an optimiser treats them otherwise than no gradient.
+                    linked = self.operator.unread and required[place] and (tensor.is_leaf or tensor.dim() <= 1)
+                    unread.append((place, tensor.shape, tensor.dtype, tensor if linked else None))
                     kept[place] = None
         if needs is None and (len(outputs) > 1 or self.signature.saved):
             hidden = [each for index, each in enumerate(outputs) if index not in self.signature.visible]
@@ -155,8 +157,11 @@ class Autograd:
             if all(change is None for change in changes):
                 return [None] * len(needs)
             return self.rule.gradients_of_backward(Call(tensors, options, lengths, computed), changes, needs)
-        for place, shape, dtype in ctx.unread:
-            tensors[place] = torch.zeros((), dtype=dtype, device=like.device).expand(shape)
+        for place, shape, dtype, linked in ctx.unread:
+            if torch.is_grad_enabled() and linked is not None:
+                tensors[place] = linked
+            else:
+                tensors[place] = torch.zeros((), dtype=dtype, device=like.device).expand(shape)
         for place in range(len(needs), len(tensors)):
             if tensors[place] is not None:
                 tensors[place] = tensors[place].detach()

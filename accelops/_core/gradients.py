@@ -135,7 +135,12 @@ class _Tangent(_Formula):
             return self._changed(Call(tensors, backward.options, backward.lengths), changes, saved)
 
         by_grads = _needed(changed(operands), for_grads) if any(for_grads) else [None] * len(grads)
-        by_operands = vjp(changed, operands, for_operands, grads) if any(for_operands) else [None] * len(operands)
+        reads = self.operator.reads(tuple(for_operands), backward.lengths, backward.options)
+        varying = [need and read for need, read in zip(for_operands, reads, strict=True)]
+        by_operands = list(vjp(changed, operands, varying, grads)) if any(varying) else [None] * len(operands)
+        for place, need in enumerate(for_operands):
+            if need and not reads[place]:
+                by_operands[place] = _change(operands[place], None)
         return [*by_grads, *by_operands, *[None] * len(saved)]
 
     def _changed(self, forward: Call, changes: Tensors, saved: Tensors) -> Tensors:

@@ -19,13 +19,23 @@ def kernels_of(record):
 @pytest.mark.parametrize(*EACH_OPERATOR)
 def test_a_second_gradient_is_one_more_kernel(device, name):
     call, grad_output, inputs = sample(OPERATORS[name], device, torch.float32)
-    seed, *inputs = leaves([grad_output, *inputs])
+    seed, x, *bias = leaves([grad_output, *inputs])
+    inputs = [x * 1, *(each * 1 for each in bias)]
     with audit() as record, torch.autograd.set_multithreading_enabled(False):
         grads = torch.autograd.grad(call(*inputs), inputs, seed, create_graph=True)
         sum(each.square().sum() for each in grads).backward()
     assert kernels_of(record) == ["forward", "backward", "forward"]
     assert seed.grad.any()
-    assert all(each.grad is None for each in inputs)  # No tensor of zeros goes back through the layers before it.
+    assert x.grad is None  # No tensor of zeros goes back through the layers before it.
+    assert all(torch.equal(each.grad, torch.zeros_like(each)) for each in bias)  # Adam would skip one that has None.
+
+
+@pytest.mark.parametrize("name", ["bias_act", "filtered_lrelu"])
+def test_the_second_gradient_of_a_leaf_is_zeros_as_in_pytorch(name):
+    call, _, inputs = sample(OPERATORS[name])
+    inputs = leaves(inputs)
+    (grad,) = torch.autograd.grad(call(*inputs).sum(), inputs[0], create_graph=True)
+    assert not any(each.any() for each in torch.autograd.grad(grad.square().sum(), inputs))
 
 
 def test_a_smooth_activations_second_gradient_runs_on_its_kernels(device):
