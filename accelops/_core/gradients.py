@@ -137,7 +137,9 @@ class _Tangent(_Formula):
         by_grads = _needed(changed(operands), for_grads) if any(for_grads) else [None] * len(grads)
         reads = self.operator.reads(tuple(for_operands), backward.lengths, backward.options)
         varying = [need and read for need, read in zip(for_operands, reads, strict=True)]
-        by_operands = list(vjp(changed, operands, varying, grads)) if any(varying) else [None] * len(operands)
+        by_operands: list[Tensor | None] = [None] * len(operands)
+        if any(varying):
+            by_operands = list(vjp(changed, operands, varying, grads))
         for place, need in enumerate(for_operands):
             if need and not reads[place]:
                 by_operands[place] = _change(operands[place], None)
