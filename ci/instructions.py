@@ -24,6 +24,12 @@ from ci import resources
 from ci.machine import execution, reports, sass
 
 
+def cubins_in(folder: Path) -> list[Path]:
+    """Those for sm_90. Their names say so only in a build for several architectures."""
+    sources = [path for path in sorted(folder.glob("*.ptx")) if ".target sm_90\n" in path.read_text()]
+    return [cubin for source in sources for cubin in folder.glob(f"{source.stem}.*cubin")]
+
+
 class Build:
     """Our kernels in some cubins for sm_90. A cubin is asked for only when those before it lack a kernel."""
 
@@ -34,7 +40,7 @@ class Build:
     @classmethod
     def in_folder(cls, folder: Path) -> "Build":
         """That of `ci/resources.py cuda`, with 9.0 among its architectures."""
-        return cls(sorted(folder.glob("*_90.cubin")))
+        return cls(cubins_in(folder))
 
     @classmethod
     def for_operator(cls, name: str) -> "Build":

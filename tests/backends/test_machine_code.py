@@ -164,7 +164,7 @@ def test_the_matrix_units_multiply(paths):
 @pytest.fixture(scope="module")
 def build():
     folder = Path(os.environ["BUILT_CUDA"])
-    if not any(folder.glob("*_90.cubin")):
+    if not instructions.cubins_in(folder):
         pytest.skip("BUILT_CUDA is not the folder of a build for 9.0")
     return instructions.Build.in_folder(folder)
 
