@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.torch_version import TorchVersion
 
-__all__ = ["DistributionNotFound", "get_distribution", "parse_version"]
+__all__ = ["DistributionNotFound", "fixup_namespace_packages", "get_distribution", "parse_version"]
 
 DistributionNotFound = metadata.PackageNotFoundError
 parse_version = TorchVersion  # It compares any two versions as pip does.
@@ -17,6 +17,10 @@ _versions: dict[str, str] = {}
 
 def get_distribution(name: str) -> SimpleNamespace:
     return SimpleNamespace(project_name=name, version=_versions.get(name) or metadata.version(name))
+
+
+def fixup_namespace_packages(path_item: str, parent: str | None = None) -> None:
+    """pytest calls this wherever the module has been imported. This one has declared no namespace package to fix."""
 
 
 def declare(name: str, version: str) -> None:
@@ -31,5 +35,8 @@ def declare(name: str, version: str) -> None:
 
 def withdraw() -> None:
     """StyleGAN3 has no more use for the stand-in, and other code may have a fallback for a missing module."""
-    if not _versions and getattr(sys.modules.get("pkg_resources"), "parse_version", None) is parse_version:
+    if (
+        not any(map(sys.modules.get, _versions))
+        and getattr(sys.modules.get("pkg_resources"), "parse_version", None) is parse_version
+    ):
         del sys.modules["pkg_resources"]

@@ -32,6 +32,7 @@ from accelops.testing._parity import Trial
 from accelops_backends.cpu import Cpu
 
 CPU = Cpu()
+SLOPES = {"bias_act": "alpha", "filtered_lrelu": "slope"}
 INSTRUCTION_SETS = [
     pytest.param(isa, marks=pytest.mark.skipif(isa not in CPU.runnable, reason=f"this processor lacks {isa}"))
     for isa in CPU._built
@@ -116,6 +117,8 @@ def test_an_instruction_set_that_the_processor_lacks_is_an_error_not_a_crash():
 def test_a_batch_of_one_is_split_for_64_threads_and_gives_the_same_values(operator, isa):
     for row in filter(lambda row: row.on_cpu, operator.suite.rows):
         case = row.replace(extent=row.extent._replace(batch=1), exact=True)
+        if operator.tangent:  # These keep its sums exact.
+            case = case.replace(options=row.options._replace(gain=2.0, **{SLOPES[operator.name]: 0.5}))
         tensors = drawn(operator, case, torch.float32, 0)
         many = Split(64, isa=isa)
         actual, expected = (results_on(backend, operator, tensors, case.options) for backend in (many, Split(1)))

@@ -92,6 +92,7 @@ def test_internimage_finds_version_1_1(repository, monkeypatch, setuptools):
         assert sys.meta_path[0].find_spec("pkg_resources", None) is None
     importlib.import_module("DCNv3")
     resources = importlib.import_module("pkg_resources")
+    monkeypatch.syspath_prepend("anywhere")  # This calls into the module, once it is imported.
     assert float(resources.get_distribution("DCNv3").version) == 1.1
     assert resources.get_distribution("accelops").version == accelops.__version__
 
