@@ -16,11 +16,13 @@ from samples import (
     is_composite,
     leaves,
     named,
+    placed,
     plan_of,
     python,
     results,
     results_on,
     sample,
+    saved_results,
 )
 
 import accelops
@@ -66,11 +68,15 @@ def test_every_half_value_is_read_and_rounded_as_torch_does(device, dtype, width
 
 def test_workspace_is_at_most_the_inputs_in_float32_and_two_words_for_a_sorted_tap(backend):
     for operator, case in SMALL_CASES:
-        tensors = [tensor.to(backend.device) for tensor in drawn(operator, case, torch.float16, 0)]
-        inputs = [tensors[0], *operator.filled(tensors[1:])]
-        plan = plan_of(operator, inputs, case.options, [True] * len(operator.operands))
-        if plan.empty or is_composite(operator) or not case.exact:
+        if is_composite(operator) or not case.exact:
             continue
+        grad_output, *operands = placed(operator, case, drawn(operator, case, torch.float16, 0), backend.device)
+        operands = operator.filled([None if each is None else each.contiguous() for each in operands])
+        inputs = [grad_output.contiguous(), *operands, *saved_results(operator, operands, case.options)]
+        plan = plan_of(operator, inputs, case.options, [True] * len(operands))
+        if plan.empty:
+            continue
+        tensors = [tensor for tensor in (grad_output, *operands) if tensor is not None]
         with determinism(case.deterministic):
             call = backend.library(backend.device).launch(plan, [*inputs, *plan.allocate()], stream=0)
         words = 2 * floating(tensors)[-1].numel() if case.deterministic else 0
