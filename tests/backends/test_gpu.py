@@ -16,7 +16,6 @@ from samples import (
     is_composite,
     leaves,
     named,
-    placed,
     plan_of,
     python,
     results,
@@ -70,9 +69,9 @@ def test_workspace_is_at_most_the_inputs_in_float32_and_two_words_for_a_sorted_t
     for operator, case in SMALL_CASES:
         if is_composite(operator) or not case.exact:
             continue
-        grad_output, *operands = placed(operator, case, drawn(operator, case, torch.float16, 0), backend.device)
-        operands = operator.filled([None if each is None else each.contiguous() for each in operands])
-        inputs = [grad_output.contiguous(), *operands, *saved_results(operator, operands, case.options)]
+        grad_output, *operands = drawn(operator, case, torch.float16, 0)
+        operands = operator.filled([None if each is None else each.to(backend.device) for each in operands])
+        inputs = [grad_output.to(backend.device), *operands, *saved_results(operator, operands, case.options)]
         plan = plan_of(operator, inputs, case.options, [True] * len(operands))
         if plan.empty:
             continue
