@@ -88,9 +88,13 @@ def test_export_with_dynamic_sizes_survives_save_and_load(device, operator, stri
         def forward(self, inputs):
             return call(*inputs)
 
-    call, _, inputs = sample(operator, device, torch.float32)
+    def operands(*extent):
+        _, _, inputs = sample(operator, device, torch.float32, *extent)
+        return [each for each in all_operands(operator, inputs) if each is not None]
+
+    call, inputs = operator.suite.tiny.call, operands()
     width = 4 if "T" in operator.operands[0].axes else 9  # A sequence's is its heads, which must divide its channels.
-    _, _, others = sample(operator, device, torch.float32, (3, 2, 5, width))
+    others = operands((3, 2, 5, width))
     shapes = [
         {axis: torch.export.Dim.DYNAMIC for axis in range(ours.dim()) if ours.shape[axis] != other.shape[axis]}
         for ours, other in zip(inputs, others, strict=True)
