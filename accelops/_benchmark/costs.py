@@ -1,11 +1,9 @@
 """Counting one row of an operator on an emulator, against the bytes that any kernel must move."""
 
-import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from itertools import compress
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
@@ -14,7 +12,7 @@ from torch import Tensor
 from .._core import audit
 from .._fleet.record import Record
 from ..extend import Case, Declaration
-from .rows import ACCELERATOR_BATCH, Bench, Choosing, Passes
+from .rows import ACCELERATOR_BATCH, Bench, Choosing, Passes, compulsory_bytes
 
 SECTOR_BYTES, PASS_BYTES = 32, 128
 _H100_MULTIPROCESSORS = 132
@@ -89,8 +87,7 @@ def _count_passes(bench: Bench, control: _Control) -> list[Record]:
     with counted("forward", read=_bytes(sample.operands.values()), written=_bytes(sample.plan().allocate())):
         returned = passes.forward()
     if passes.leaves:
-        plan = sample.backward_plan()
-        read = sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in compress(plan.inputs, plan.reads) if spec)
+        read, _ = compulsory_bytes(sample.backward_plan())
         with counted("backward", read=read, written=_bytes(passes.leaves)):
             passes.backward(returned)
     return records

@@ -90,7 +90,8 @@ class Bench:
             with audit.audit() as record:
                 ours()
             plans = [sample.plan(), sample.backward_plan()] if index else [sample.plan().unrecorded]
-            moved, operations = sum(map(_compulsory_bytes, plans)), sum(map(operations_of, plans))
+            moved = sum(sum(compulsory_bytes(plan)) for plan in plans)
+            operations = sum(map(operations_of, plans))
             least = max(moved / limits["bytes_per_second"], operations / limits["operations_per_second"])
             figures = {
                 "seconds": seconds,
@@ -125,10 +126,13 @@ class Bench:
         return records
 
 
-def _compulsory_bytes(plan: Plan) -> int:
-    """Of the inputs on which the call depends, and of its outputs."""
-    specs = [*itertools.compress(plan.inputs, plan.reads), *plan.outputs]
-    return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs if spec)
+def compulsory_bytes(plan: Plan) -> tuple[int, int]:
+    """Those of the inputs on which the call depends, and those of its outputs."""
+    read, written = (
+        sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs if spec)
+        for specs in (itertools.compress(plan.inputs, plan.reads), plan.outputs)
+    )
+    return read, written
 
 
 class Passes:

@@ -116,6 +116,7 @@ def _for_onnx(operator: Declaration, call: Call) -> Tensors:
     results = operator.checked_results(arguments.apply(operator.onnx or operator.function, precision=precision))
     narrowed = []
     for result, declared in zip(results, signature.results, strict=True):
-        lowers = result is not None and result.dtype == precision and not (declared.precise or declared.dtype)
-        narrowed.append(result.to(dtype) if lowers and result is not None else result)
+        if result is not None and result.dtype == precision and not (declared.precise or declared.dtype):
+            result = result.to(dtype)
+        narrowed.append(result)
     return narrowed

@@ -31,10 +31,6 @@ def with_a_second_try(
 def run_function(
     function: Callable[..., object], plan: Plan, inputs: Tensors, backend: Backend | None
 ) -> tuple[Tensors, str]:
-    return _run(function, plan, inputs), plan.kernel
-
-
-def _run(function: Callable[..., object], plan: Plan, inputs: Tensors) -> Tensors:
     """A function with a parameter `out` fills the outputs that it is given there. Any other returns its own."""
     operator = plan.operator
     signature = operator.signature
@@ -53,4 +49,4 @@ def _run(function: Callable[..., object], plan: Plan, inputs: Tensors) -> Tensor
             results = [] if fills else operator.checked_results(returned)
         if plan.backward and not (fills or results):
             raise TypeError(f"the kernel of {plan.kernel} returned None; return the gradients, or fill `out`")
-        return outputs if fills else plan.settled(results, inputs)
+        return outputs if fills else plan.settled(results, inputs), plan.kernel

@@ -7,6 +7,7 @@ import inspect
 import math
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial, wraps
 from types import ModuleType
 from typing import Any, get_args
@@ -14,7 +15,6 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from .._core import torch_private
 from .._core.capture import is_captured
 from .._core.warning import report_fault
 from ..extend import IntOrPair
@@ -22,6 +22,7 @@ from ..ops._bias_act import bias_act
 from ..ops._bias_act.activations import Name
 from ..ops._filtered_lrelu import filtered_lrelu
 from ..ops._upfirdn2d import upfirdn2d
+from ._native import without_autocast
 from ._stylegan_trial import Arguments, example, matches
 
 Theirs = Callable[..., Tensor]
@@ -103,9 +104,8 @@ def _upfirdn2d(
     gain: float = 1,
 ) -> Tensor:
     """The plugin is blind to autocast. Off CUDA the original is a convolution, which autocast lowers, like ours."""
-    if not torch.is_autocast_enabled("cuda"):
+    with without_autocast(x) if torch.is_autocast_enabled("cuda") else nullcontext():
         return upfirdn2d(x, f, up, down, padding, bool(flip_filter), gain)
-    return _blind_to_autocast(upfirdn2d, x, f, up, down, padding, bool(flip_filter), gain)
 
 
 def _bias_act(
@@ -116,7 +116,8 @@ def _bias_act(
     if isinstance(b, Tensor) and b.dtype != x.dtype:  # Under autocast, a matrix product is half and its bias is not.
         dtype = torch.promote_types(x.dtype, b.dtype)
         x, b = x.to(dtype), b.to(dtype)
-    return _blind_to_autocast(bias_act, x, b, 0 if b is None else dim, act, alpha, gain, clamp)
+    with without_autocast(x):
+        return bias_act(x, b, 0 if b is None else dim, act, alpha, gain, clamp)
 
 
 def _filtered_lrelu(
@@ -133,15 +134,8 @@ def _filtered_lrelu(
     flip_filter: bool = False,
 ) -> Tensor:
     options = up, down, padding, float(gain), float(slope), None if clamp is None else float(clamp), bool(flip_filter)
-    return _blind_to_autocast(filtered_lrelu, x, fu, fd, b, *options)
-
-
-def _blind_to_autocast(function: Callable[..., Tensor], x: Tensor, *arguments: object) -> Tensor:
-    device = "cpu" if x.is_cpu or x.is_meta else x.device.type
-    if not torch.is_autocast_enabled(device):
-        return function(x, *arguments)
-    with torch_private.without_autocast(device):
-        return function(x, *arguments)
+    with without_autocast(x):
+        return filtered_lrelu(x, fu, fd, b, *options)
 
 
 def _replace(module: ModuleType, name: str, ours: Ours) -> None:
