@@ -11,10 +11,13 @@ from .ops._bias_act import bias_act
 from .ops._correlation import correlation
 from .ops._dcnv3 import dcnv3
 from .ops._dcnv4 import dcnv4
+from .ops._deform_conv2d import deform_conv2d
 from .ops._depthwise_conv2d import depthwise_conv2d
 from .ops._dynamic_conv1d import dynamic_conv1d
 from .ops._filtered_lrelu import filtered_lrelu
+from .ops._flow_lookup import flow_lookup
 from .ops._ms_deform_attn import ms_deform_attn
+from .ops._softsplat import softsplat
 from .ops._upfirdn2d import upfirdn2d
 
 __version__ = "0.1.0"
@@ -27,12 +30,15 @@ __all__ = [
     "correlation",
     "dcnv3",
     "dcnv4",
+    "deform_conv2d",
     "depthwise_conv2d",
     "dynamic_conv1d",
     "extend",
     "filtered_lrelu",
+    "flow_lookup",
     "ms_deform_attn",
     "nn",
+    "softsplat",
     "testing",
     "upfirdn2d",
     "use_backend",

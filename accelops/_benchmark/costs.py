@@ -68,7 +68,7 @@ def count(bench: Bench, backend: Counting, choices: bool = False) -> list[Record
 def _count_passes(bench: Bench, control: _Control) -> list[Record]:
     part, multiprocessors = counted_part(bench)
     sample = bench.sample(part)
-    passes = Passes(bench.operator.suite.timed or bench.operator, sample, differentiable=True)
+    passes = Passes(bench.operator.suite.timed_once or bench.operator, sample, differentiable=True)
     if "::" in bench.operator.name:  # The first call of another package's operator tries its definition on copies.
         returned = passes.forward()
         if passes.leaves:

@@ -93,6 +93,7 @@ class Bench:
             moved = sum(sum(compulsory_bytes(plan)) for plan in plans)
             operations = sum(map(operations_of, plans))
             least = max(moved / limits["bytes_per_second"], operations / limits["operations_per_second"])
+            least *= self.operator.suite.timed_calls
             figures = {
                 "seconds": seconds,
                 "peak_bytes": measure.peak_bytes(ours, self.device),

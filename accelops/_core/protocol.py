@@ -77,6 +77,7 @@ class Declaration(Definition):
     sources: tuple[Path, ...] = ()
     tangent: Callable[..., object] | None = None
     unread: Callable[[Options], Collection[str]] | None = None
+    parts: tuple["Declaration", ...] = ()
 
     def __post_init__(self) -> None:
         super().__init__(self.function, self.gradient)

@@ -10,8 +10,7 @@ import torch
 from .._core import backends
 from .._core.definition import DTYPES
 from ..extend import Backend, Operator
-from ..extend._installed import installed
-from ..extend._operator import OPERATORS
+from ..extend._installed import installed, whole_operators
 from ..testing._parity import dtype_name
 
 _DTYPES = {dtype_name(dtype): dtype for dtype in DTYPES}
@@ -24,7 +23,7 @@ def add_list(parser: argparse.ArgumentParser, flag: str, help: str) -> None:
 def add_arguments(parser: argparse.ArgumentParser, backends: str, dtypes: str) -> None:
     add_list(parser, "--backend", f"as `accelops doctor` lists them (default: ACCELOPS_BACKEND, or else {backends})")
     parser.add_argument("--device", help="a torch device such as cuda:1 (default: each backend's own)")
-    add_list(parser, "--op", f"{', '.join(sorted(OPERATORS))}, or another package's, as in 'mylib::*' (default: all)")
+    add_list(parser, "--op", f"{', '.join(whole_operators())}, or another package's, as in 'mylib::*' (default: all)")
     add_list(parser, "--dtype", f"{', '.join(_DTYPES)} (default: {dtypes})")
     parser.add_argument("--seed", type=seed, default=0, help="the same inputs on every node (default: 0)")
     parser.add_argument(

@@ -15,7 +15,7 @@ class Installed(NamedTuple):
 @cache
 def installed() -> Installed:
     """`import accelops` does not ask for these. One package's failure takes no other's operators with it."""
-    found = Installed({name: OPERATORS[name] for name in sorted(OPERATORS) if "::" not in name}, {})
+    found = Installed({name: operator for name, operator in whole_operators().items() if "::" not in name}, {})
     for entry in sorted(entry_points(group="accelops.operators"), key=lambda entry: entry.name):
         try:
             found.operators.update(_load(entry))
@@ -27,6 +27,12 @@ def installed() -> Installed:
     return found
 
 
+def whole_operators() -> dict[str, Operator[object]]:
+    """Those that are no part of another, in the order of their names."""
+    parts = {part.name for operator in OPERATORS.values() for part in operator.parts}
+    return {name: OPERATORS[name] for name in sorted(OPERATORS) if name not in parts}
+
+
 def _load(entry: EntryPoint) -> dict[str, Operator[object]]:
     """Its operators are those that its import defines, and those of its package that were defined earlier."""
     earlier = set(OPERATORS)
@@ -34,7 +40,7 @@ def _load(entry: EntryPoint) -> dict[str, Operator[object]]:
     package = entry.module.partition(".")[0]
     own = {
         name: operator
-        for name, operator in sorted(OPERATORS.items())
+        for name, operator in whole_operators().items()
         if name not in earlier or operator.function.__module__.partition(".")[0] == package
     }
     if not own:

@@ -50,6 +50,7 @@ def operator(
     folded: Callable[[Options, int], Options] | None = None,
     package: str | None = None,
     sources: Sequence[str | os.PathLike[str]] = (),
+    parts: Sequence["Operator[object]"] = (),
 ) -> Callable[[Callable[..., R]], "Operator[R]"]:
     """Turn an annotated PyTorch function, the *definition*, into an operator. All else is optional.
 
@@ -103,6 +104,8 @@ def operator(
             is imported when it is first needed.
         sources: The .cu files, and any .cpp files, of its kernels for `cuda`, `rocm` and both emulators. Paths are
             relative to the calling module. They are built at first use or by `accelops build`; see `docs/tutorial.md`.
+        parts: Operators that exist for this one's kernels to `run`. They need no cases, since this one's check them,
+            and the commands do not list them.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII):
         raise ValueError(f"name is {name!r}; pass a namespace and a name, as in @operator('mylib::soft_gate')")
@@ -110,6 +113,8 @@ def operator(
         raise ValueError(f"gradient is {gradient!r}; pass 'linear', 'bilinear' or a function, or leave it out")
     if autocast not in ("lower", "float32"):
         raise ValueError(f"autocast is {autocast!r}; pass 'lower' or 'float32'")
+    if not isinstance(parts, (list, tuple)) or not all(isinstance(part, Operator) for part in parts):
+        raise TypeError(f"parts is {parts!r}; pass a list of what @operator returns")
     _check_tolerance(tolerance)
     files = _source_files(sources, module=sys._getframe(1).f_globals.get("__file__"))
 
@@ -130,6 +135,7 @@ def operator(
             sources=files,
             tangent=tangent,
             unread=unread,
+            parts=tuple(parts),
         )
         defined._register(name.partition("::")[0], tolerance)
         return defined
@@ -302,6 +308,7 @@ class Operator(Declaration, Generic[R_co]):
         peers: Iterable[Peer] = (),
         tiny: tuple[Case, Callable[..., Any]] | None = None,
         through: Callable[..., object] | None = None,
+        calls: int = 1,
     ) -> None:
         """Say what `accelops bench` times.
 
@@ -311,5 +318,6 @@ class Operator(Declaration, Generic[R_co]):
                 and under `torch.compile`.
             tiny: A case whose time is all overhead, and a function that calls the operator on its tensors alone.
             through: As for `cases`, whose function is the default.
+            calls: `through` and each peer make this many calls, as a model does after it has prepared them once.
         """
-        self.suite.declared_benchmark = Benchmark(list(rows), list(peers), tiny and Tiny(*tiny), through)
+        self.suite.declared_benchmark = Benchmark(list(rows), list(peers), tiny and Tiny(*tiny), through, calls)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core.protocol import Declaration
-from ._cases import Case, Layout, both_tiers
+from ._cases import Case, Layout
 
 Cases = Iterable[Case] | Callable[[], Iterable[Case]]
 
@@ -56,6 +56,7 @@ class Benchmark(NamedTuple):
     peers: Sequence[Peer] = ()
     tiny: Tiny | None = None
     through: Callable[..., object] | None = None
+    calls: int = 1
 
 
 class Suite:
@@ -120,6 +121,15 @@ class Suite:
         return self._benchmark.through or self.through
 
     @property
+    def timed_calls(self) -> int:
+        return self._benchmark.calls
+
+    @property
+    def timed_once(self) -> Callable[..., object] | None:
+        """As `timed`, but it makes one call."""
+        return self.timed if self.timed_calls == 1 else self.through
+
+    @property
     def tiny(self) -> Tiny | None:
         return self._benchmark.tiny
 
@@ -158,8 +168,13 @@ class Suite:
         if any(slot.precise for slot in self.operator.operands) and not any(case.mixed for case in cases):
             found.append(usual.replace(name=f"{usual.name}-mixed", mixed=True))
         permuted = next(case for case in found if case.layout == "permuted").replace(private_formats=False)
-        shuffled = usual.replace(name="shuffled-strides", layout="shuffled")
-        found += both_tiers(shuffled) if self.is_a_sum and any(case.exact for case in cases) else [shuffled]
+        found.append(usual.replace(name="shuffled-strides", layout="shuffled"))
+        exact = [case for case in cases if case.exact and self.is_a_sum]
+        if exact:  # Some options of an operator may have no exact result, such as those that divide.
+            twin = usual if any(case.options == usual.options for case in exact) else max(exact, key=self._reach)
+            found.append(
+                twin.replace(name="shuffled-strides-exact", layout="shuffled", exact=True, private_formats=False)
+            )
         found.append(usual.replace(name="derivatives", derivatives=True))
         found.append(usual.replace(name="zero-gradient", zero_gradient=True))
         for name in self._floating(usual)[:1]:

@@ -5,7 +5,7 @@ whole-pixel positions in the wrong cell.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -38,19 +38,47 @@ class Corner(NamedTuple):
 
 
 def locate(
-    anchors: Tensor | int, rounded: Tensor, offset: Tensor, scale: Tensor | float, side: Tensor | int
+    anchors: Tensor | int,
+    rounded: Tensor,
+    offset: Tensor,
+    scale: Tensor | float,
+    side: Tensor | int,
+    open_border: bool = True,
 ) -> tuple[Neighbour, Neighbour]:
-    """Place taps at `anchors + rounded`, a distance that grows with `offset` at the rate `scale`."""
+    """Place taps at `anchors + rounded`, a distance that grows with `offset` at the rate `scale`.
+
+    A tap at exactly -1 reads nothing. Unless the border is open it still counts, and so has a derivative.
+    """
     near = rounded.abs() < _FAR
     distance = torch.where(near, rounded, 0).to(offset.dtype)
     cell = distance.floor()
     index = anchors + cell.long()
-    counts = near & (side > 0) & (index < side) & (index >= torch.where(distance == cell, 0, -1))
+    first = torch.where(distance == cell, 0, -1) if open_border else -1
+    counts = near & (side > 0) & (index < side) & (index >= first)
     slide = torch.where(counts, offset - offset.detach(), 0) * scale  # zero, but it carries the derivative
     return (
         Neighbour(index, counts & (index >= 0), ((cell + 1) - distance) - slide, -scale),
         Neighbour(index + 1, counts & (index + 1 < side), (distance - cell) + slide, scale),
     )
+
+
+def displaced(
+    anchors: Tensor, offset: Tensor, side: int, precision: torch.dtype, *, open_border: bool, unsigned: bool
+) -> tuple[Neighbour, Neighbour]:
+    """`locate`, for an offset in pixels. If they are `unsigned`, both weights rise with it, as `magnitudes` needs."""
+    before, after = locate(anchors, offset.detach().to(precision), offset, 1.0, side, open_border)
+    if unsigned:
+        before = before._replace(weight=2 * before.weight.detach() - before.weight)
+    return before, after
+
+
+def magnitudes(function: Callable[..., Tensor], grad_output: Tensor, *inputs: Tensor | None) -> list[Tensor]:
+    """The output and the gradients of a function in which nothing cancels: the magnitudes of an operator's terms."""
+    with torch.inference_mode(False), torch.enable_grad():
+        leaves = [None if tensor is None else tensor.clone().requires_grad_() for tensor in inputs]
+        output = function(*leaves)
+        given = [leaf for leaf in leaves if leaf is not None]
+        return [output.detach(), *torch.autograd.grad(output, given, grad_output.abs())]
 
 
 def corners(
@@ -82,6 +110,14 @@ def _weight(mask: Tensor, corner: Corner) -> Tensor:
     return torch.where(corner.inside, corner.y.weight * corner.x.weight * mask, 0)[..., None]
 
 
+def spread(values: Tensor, mask: Tensor, corners: Sequence[Corner], shape: Sequence[int]) -> Tensor:
+    """The transpose of sampling: a map of this shape, to which each tap adds its slot's `values (N, Ho, Wo, G, D)`."""
+    rows = values.new_zeros(math.prod(shape[:4]) + 1, shape[4])
+    for corner in corners:
+        rows = rows.index_add(0, corner.row.flatten(), (values.unsqueeze(4) * _weight(mask, corner)).flatten(0, 4))
+    return torch.unflatten(rows[1:], 0, shape[:4])
+
+
 class Sampling(NamedTuple):
     input: Tensor
     mask: Tensor
@@ -95,18 +131,14 @@ class Sampling(NamedTuple):
         """Of the input, the (x, y) offsets and the mask, in the shapes of `like` if that is given."""
         input, mask, corners = self
         rows, grad_output = _rows(input), grad_output.reshape(*mask.shape[:4], 1, input.shape[4])
-        grad_rows = torch.zeros_like(rows)
         per_tap = []
         for corner in corners:
             y, x = corner.y, corner.x
-            grad_rows = grad_rows.index_add(
-                0, corner.row.flatten(), (grad_output * _weight(mask, corner)).flatten(0, 4)
-            )
             factors = torch.stack([mask * y.weight * x.slope, mask * x.weight * y.slope, y.weight * x.weight], -1)
             dot = (grad_output * _read(rows, corner)).sum(5, keepdim=True)
             per_tap.append(torch.where(corner.inside[..., None], dot * factors, 0))
         total = torch.stack(per_tap).sum(0)
-        grads = [grad_rows[1:].unflatten(0, input.shape[:4]), total[..., :2], total[..., 2]]
+        grads = [spread(grad_output.squeeze(4), mask, corners, input.shape), total[..., :2], total[..., 2]]
         return [grad.reshape(each.shape) for grad, each in zip(grads, like or grads, strict=True)]
 
     def terms(self, grad_output: Tensor, *like: Tensor) -> list[Terms]:
@@ -137,6 +169,13 @@ def grid_sampled(map: Tensor, y: Tensor, x: Tensor, weights: Tensor) -> Tensor:
     grid = torch.where(grid.abs() < 4, 2 * grid - 1, 7)  # GridSample does not say what it reads at a NaN
     samples = F.grid_sample(planes, grid, align_corners=False) * weights.transpose(1, 2).reshape(-1, 1, queries, taps)
     return samples.sum(3).reshape(-1, groups * depth, queries).transpose(1, 2)
+
+
+def check_sides(name: str, shape: Sequence[int], padding: Sequence[int] = (0, 0)) -> None:
+    """Of a map `(N, C, H, W)`."""
+    for side, margin in zip(shape[2:], padding, strict=True):
+        if isinstance(side, int) and side + 2 * margin > MAX_SIDE:
+            raise ValueError(f"{name} has shape {tuple(shape)}; split it: a padded side is at most {MAX_SIDE}")
 
 
 def edges(side: int) -> list[float]:

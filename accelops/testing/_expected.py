@@ -32,8 +32,9 @@ class Expected:
     def source(self) -> str:
         """The definition is slow on large cases. It holds the CPU's kernel in float64, which then holds the rest."""
         cpu = backends.AVAILABLE.get("cpu")
-        quicker = self.case.large and self.dtype != torch.float64 and cpu and cpu.supports(self.sample.plan())
-        return "cpu" if quicker else "reference"
+        if cpu is None or not self.case.large or self.dtype == torch.float64:
+            return "reference"
+        return "cpu" if self.sample.operator.parts or cpu.supports(self.sample.plan()) else "reference"
 
     @cached_property
     def dtypes(self) -> dict[str, torch.dtype]:

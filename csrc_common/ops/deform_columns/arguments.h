@@ -1,0 +1,65 @@
+// An operator's named arguments. This file is generated from its declaration, so edit that instead.
+#pragma once
+
+#include "reader.h"
+
+namespace accelops::deform_columns {
+
+// Both directions have the operands and the options.
+struct Inputs {
+  TensorArgument input;
+  TensorArgument offset;
+  TensorArgument mask;
+  std::array<Index, 2> kernel_size;
+  std::array<Index, 2> stride;
+  std::array<Index, 2> origin;
+  std::array<Index, 2> dilation;
+  Index groups;
+  bool open_border;
+};
+
+struct ForwardArguments : Inputs {
+  TensorArgument output;
+
+  explicit ForwardArguments(const accelops_call& call) {
+    Reader reader(call);
+    reader.tensor(input);
+    reader.tensor(offset);
+    reader.tensor(mask);
+    reader.tensor(output);
+    reader.option(kernel_size);
+    reader.option(stride);
+    reader.option(origin);
+    reader.option(dilation);
+    reader.option(groups);
+    reader.option(open_border);
+    reader.finish();
+  }
+};
+
+struct BackwardArguments : Inputs {
+  TensorArgument grad_output;
+  TensorArgument grad_input;
+  TensorArgument grad_offset;
+  TensorArgument grad_mask;
+
+  explicit BackwardArguments(const accelops_call& call) {
+    Reader reader(call);
+    reader.tensor(grad_output);
+    reader.tensor(input);
+    reader.tensor(offset);
+    reader.tensor(mask);
+    reader.tensor(grad_input);
+    reader.tensor(grad_offset);
+    reader.tensor(grad_mask);
+    reader.option(kernel_size);
+    reader.option(stride);
+    reader.option(origin);
+    reader.option(dilation);
+    reader.option(groups);
+    reader.option(open_border);
+    reader.finish();
+  }
+};
+
+}  // namespace accelops::deform_columns
