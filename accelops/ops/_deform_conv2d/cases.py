@@ -8,6 +8,7 @@ from torch import Tensor
 from accelops.extend import Array, Case, IntOrPair, Pair, Random, Shape, both_tiers, pair
 
 from .. import _sampling
+from .._convolution import gives_channels_last
 from .._window import window_output
 from . import Options, deform_conv2d, op
 
@@ -116,7 +117,9 @@ CASES = [
 def _as_users_call(
     input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, options: Options
 ) -> Tensor:
-    stride, padding, dilation, _, open_border = options
+    stride, padding, dilation, channels_last, open_border = options
+    if channels_last != gives_channels_last(input, weight):
+        return op(input, offset, weight, bias, mask, options)
     return deform_conv2d(input, offset, weight, bias, stride, padding, dilation, mask, open_border=open_border)
 
 

@@ -33,7 +33,7 @@ def softsplat(
         metric: `(N, 1, H, W)` in the modes "linear" and "soft", and otherwise None. It may be float32 too.
         mode: "sum" gives `P(input)`. The others give `P(m*input) / e(P(m))`, where `m` is 1 for "avg", the metric for
             "linear", and `exp(metric)` for "soft". That overflows float32 for a metric above 88.
-        eps: `e(z)` is `z + 1e-7` for "addeps", `max(z, 1e-7)` for "clipeps", and for "zeroeps" `z`, or 1 where that is 0.
+        eps: `e(z)` is `z + 1e-7` for "addeps" and `max(z, 1e-7)` for "clipeps". For "zeroeps" it is `z`, but 1 for 0.
 
     Returns:
         `(N, C, H, W)`, in `input`'s dtype and memory format.

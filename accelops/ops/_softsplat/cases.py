@@ -2,13 +2,21 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
+from torch import Tensor
 
 from accelops.extend import Array, Case, Extent, Random, Shape, both_tiers
 
 from .. import _flows, _sampling
-from . import op, softsplat
+from .._convolution import is_channels_last
+from . import Options, op, softsplat
 
 Flow = Callable[[Extent, Random], Array]
+
+
+def _as_users_call(input: Tensor, flow: Tensor, metric: Tensor | None, options: Options) -> Tensor:
+    if options.channels_last != is_channels_last(input):
+        return op(input, flow, metric, options)
+    return softsplat(input, flow, metric, options.mode, options.eps)
 
 
 def _draw(flow: Flow, metrics: tuple[float, float], case: Case, random: Random) -> list[Array | None]:
@@ -71,4 +79,4 @@ CASES = [
     *(case(f"faint-{eps}", (2, 3, 6, 7), metrics=(-18, -13), eps=eps) for eps in ("addeps", "zeroeps", "clipeps")),
     ROWS[1],
 ]
-op.cases(CASES, through=lambda input, flow, metric, options: softsplat(input, flow, metric, options.mode, options.eps))
+op.cases(CASES, through=_as_users_call)
