@@ -1,5 +1,6 @@
 """Inputs, calls and altered backends for tests that hold for every operator."""
 
+import math
 import os
 import subprocess
 import sys
@@ -37,8 +38,18 @@ def named(operator, name):
 
 
 def is_composite(operator):
-    """Whether it has no kernel of its own, and so needs no backend."""
-    return any(not kernel.backends for kernel in operator.kernels)
+    """Whether it has no kernel of its own, nor a part with one, and so needs no backend."""
+    return any(not kernel.backends for kernel in operator.kernels) and not operator.parts
+
+
+def with_native_kernels():
+    """The operators and the parts that the native libraries export."""
+    return [each for op in OPERATORS.values() if not is_composite(op) for each in op.parts or [op]]
+
+
+def operand_elements(plan):
+    specs = plan.operator.signature.parts(plan.inputs)[1] if plan.backward else plan.inputs
+    return sum(math.prod(spec.shape) for spec in specs if spec and spec.dtype.is_floating_point)
 
 
 def drawn(operator, case, dtype, seed):

@@ -16,6 +16,7 @@ _FENCE = 64  # elements on each side of an output; this keeps the allocator's al
 @dataclass
 class Audit:
     kernels: list[str] = field(default_factory=list)  # each as "backend:kernel"
+    plans: list[object] = field(default_factory=list)  # Each call's Plan is here.
     fences: list[Tensor] = field(default_factory=list)
     chunked: bool = False  # A kernel has asked for chunks.
     halving: bool = False  # Chunks are made small, so that a small call takes the paths of a large one.

@@ -24,8 +24,11 @@ def execute(plan: Plan, inputs: Tensors) -> Tensors:
         outputs, name = _without_elements(plan, inputs), "empty"
     else:
         outputs, name = plan.by_definition(inputs), f"{DEFINITION}{plan.kernel}"
-    if (record := audit.current.get()) is not None and name:
-        record.kernels.append(f"{backend.name if backend else plan.device.type}:{name}")
+    if (record := audit.current.get()) is not None:
+        record.plans.append(plan)
+        by_parts = plan.operator.parts and kernel and not kernel.backends and name == plan.kernel
+        if name and not by_parts:  # The parts have said what ran.
+            record.kernels.append(f"{backend.name if backend else plan.device.type}:{name}")
     return outputs
 
 

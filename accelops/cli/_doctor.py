@@ -7,10 +7,11 @@ import torch
 
 from .. import _startup
 from .._core import backends
+from .._core.audit import audit
 from .._core.execution import path
 from .._core.warning import faults_go_to
 from .._fleet.record import Record, dumps
-from ..extend import Backend, Operator
+from ..extend import Backend, Operator, Plan
 from ..extend._installed import installed
 from ..testing._sample import Sample, draw
 from . import _files, _report, _terminal
@@ -98,11 +99,25 @@ def _paths(operator: Operator[object], backend: Backend | None, problems: list[s
 
 
 def _ways(sample: Sample, backend: Backend) -> dict[str, str]:
-    plans = {"forward": sample.plan(), "backward": sample.backward_plan()}
-    elsewhere = plans["forward"].device.type != backend.device.type
-    return {
-        name: path(replace(plan, device=backend.device) if elsewhere else plan, backend) for name, plan in plans.items()
-    }
+    def way(plan: Plan) -> str:
+        return path(plan if plan.device.type == backend.device.type else replace(plan, device=backend.device), backend)
+
+    ways = {"forward": way(sample.plan()), "backward": way(sample.backward_plan())}
+    for plan in _plans_of_parts(sample):
+        direction = "backward" if plan.backward else "forward"
+        if ways[direction] == "kernel":  # That kernel is only as good as its parts.
+            ways[direction] = way(plan)
+    return ways
+
+
+def _plans_of_parts(sample: Sample) -> list[Plan]:
+    """Only a call shows them."""
+    if not sample.operator.parts:
+        return []
+    on_the_cpu = sample.with_tensors(tensor.cpu() for tensor in sample.tensors)
+    with backends.using(backends.find("reference")), audit() as record:
+        on_the_cpu.results(on_the_cpu.as_users_call)
+    return [plan for plan in record.plans if isinstance(plan, Plan) and plan.operator in sample.operator.parts]
 
 
 def _print(report: Record) -> None:

@@ -12,15 +12,15 @@ from samples import (
     SMALL_CASES,
     assert_agrees,
     drawn,
-    floating,
     is_composite,
     named,
+    operand_elements,
     placed,
     plan_of,
     results,
     results_on,
     sample,
-    saved_results,
+    with_native_kernels,
 )
 
 import accelops
@@ -46,16 +46,17 @@ def _on_the_cpu():
 
 
 class Split(Cpu):
-    """Splits its work for a number of threads, and notes into how many tasks."""
+    """Splits its work for a number of threads, and notes into how many tasks and with what workspace."""
 
     def __init__(self, threads, **arguments):
         super().__init__(**arguments)
-        self.threads, self.tasks = threads, []
+        self.threads, self.tasks, self.workspaces = threads, [], []
 
     def run(self, plan, inputs):
         outputs = plan.allocate()
         call = self.library.launch(plan, [*inputs, *outputs], self.threads)
         self.tasks.append(call.tasks)
+        self.workspaces.append((plan, call.workspace_bytes))
         return outputs, call.message.decode()
 
 
@@ -81,7 +82,7 @@ def test_each_instruction_set_passes_the_exact_tier_and_reaches_every_variant(is
             assert result.status == "pass", f"{operator.name} {case} {dtype}: {result.message}"
             kernels.update(result.kernels)
     sources = "".join(path.read_text() for path in ROOT.glob("csrc_cpu/ops/*/*.cpp"))
-    variants = set(re.findall(f'"((?:{"|".join(OPERATORS)})_\\w+)"', sources))
+    variants = set(re.findall(f'"((?:{"|".join(each.name for each in with_native_kernels())})_\\w+)"', sources))
     names = {f"cpu:{name}" for name in variants if "wrong" not in name}  # Other tests have the wrong shapes.
     assert len(names) >= 24
     assert kernels == names | {"cpu:empty"}
@@ -119,6 +120,8 @@ def test_a_batch_of_one_is_split_for_64_threads_and_gives_the_same_values(operat
         case = row.replace(extent=row.extent._replace(batch=1), exact=True)
         if operator.tangent:  # These keep its sums exact.
             case = case.replace(options=row.options._replace(gain=2.0, **{SLOPES[operator.name]: 0.5}))
+        if operator.name == "softsplat":
+            case = case.replace(options=row.options._replace(mode="sum"))
         tensors = drawn(operator, case, torch.float32, 0)
         many = Split(64, isa=isa)
         actual, expected = (results_on(backend, operator, tensors, case.options) for backend in (many, Split(1)))
@@ -137,21 +140,15 @@ def test_every_run_gives_the_same_bits(operator, threads):
 
 
 @pytest.mark.parametrize(**EACH_DTYPE)
-def test_workspace_is_at_most_the_operands_in_float32(operator, dtype):
+def test_workspace_is_at_most_the_operands_in_float32(operator, dtype, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     for case in operator.suite.cases:
         if not case.exact or case.large:
             continue
-        tensors = placed(operator, case, drawn(operator, case, dtype, 0), CPU.device)
-        for backward in False, True:
-            inputs = operator.filled(tensors[1:])
-            if backward:
-                inputs = [tensors[0], *inputs, *saved_results(operator, inputs, case.options)]
-            plan = plan_of(operator, inputs, case.options, [True] * len(operator.operands) if backward else None)
-            if not plan.empty:
-                call = CPU.library.launch(plan, [*inputs, *plan.allocate()], 4)
-                assert (
-                    call.workspace_bytes <= sum(t.numel() for t in floating(tensors[1:])) * plan.precision.itemsize
-                ), case.name
+        tensors, backend = placed(operator, case, drawn(operator, case, dtype, 0), CPU.device), Split(4)
+        results_on(backend, operator, tensors, case.options)
+        for plan, workspace in backend.workspaces:
+            assert workspace <= operand_elements(plan) * plan.precision.itemsize, case.name
 
 
 def test_memory_is_linear_in_the_batch_and_the_area(operator):

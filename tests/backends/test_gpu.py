@@ -1,6 +1,7 @@
 """What is particular to the GPU kernels. Streams, graphs and devices need hardware; the rest runs emulated too."""
 
 import itertools
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -16,12 +17,12 @@ from samples import (
     is_composite,
     leaves,
     named,
+    placed,
     plan_of,
     python,
     results,
     results_on,
     sample,
-    saved_results,
 )
 
 import accelops
@@ -65,21 +66,25 @@ def test_every_half_value_is_read_and_rounded_as_torch_does(device, dtype, width
         torch.testing.assert_close(actual, (values.float() * factor).to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
-def test_workspace_is_at_most_the_inputs_in_float32_and_two_words_for_a_sorted_tap(backend):
+def test_workspace_is_at_most_the_inputs_in_float32_and_two_words_for_a_sorted_tap(backend, monkeypatch):
+    library, used = backend.library(backend.device), []
+
+    def launch(plan, *arguments, original=library.launch, **named):
+        call = original(plan, *arguments, **named)
+        used.append((plan, call.workspace_bytes))
+        return call
+
+    monkeypatch.setattr(library, "launch", launch)
     for operator, case in SMALL_CASES:
-        if is_composite(operator) or not case.exact:
-            continue
-        grad_output, *operands = drawn(operator, case, torch.float16, 0)
-        operands = operator.filled([None if each is None else each.to(backend.device) for each in operands])
-        inputs = [grad_output.to(backend.device), *operands, *saved_results(operator, operands, case.options)]
-        plan = plan_of(operator, inputs, case.options, [True] * len(operands))
-        if plan.empty:
-            continue
-        tensors = [tensor for tensor in (grad_output, *operands) if tensor is not None]
-        with determinism(case.deterministic):
-            call = backend.library(backend.device).launch(plan, [*inputs, *plan.allocate()], stream=0)
-        words = 2 * floating(tensors)[-1].numel() if case.deterministic else 0
-        assert call.workspace_bytes <= 4 * sum(tensor.numel() for tensor in tensors) + 8 * words, case.name
+        if case.exact and not is_composite(operator):
+            tensors = placed(operator, case, drawn(operator, case, torch.float16, 0), backend.device)
+            with determinism(case.deterministic):
+                results_on(backend, operator, tensors, case.options)
+            for plan, workspace in used:
+                sizes = [math.prod(spec.shape) for spec in plan.inputs if spec]
+                words = 2 * floating(tensors)[-1].numel() if case.deterministic else 0
+                assert workspace <= 4 * sum(sizes) + 8 * words, (plan.kernel, case.name)
+            used.clear()
 
 
 def test_an_input_that_no_gradient_reads_is_not_copied(device, monkeypatch):

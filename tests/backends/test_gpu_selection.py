@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from samples import OPERATORS, is_composite, python, results, sample
+from samples import OPERATORS, python, results, sample, with_native_kernels
 
 from accelops._core import backends
 from accelops_backends.cuda import Cuda
@@ -246,7 +246,7 @@ def built(name):
         pytest.skip(f"runs in `ci/leg {name}-compile`")
     (path,) = Path(folder).glob("*.so")
     symbols = subprocess.check_output(["nm", "-D", "--defined-only", path], text=True)
-    operators = [name for name, operator in OPERATORS.items() if not is_composite(operator)]
+    operators = [operator.name for operator in with_native_kernels()]
     assert all(f" accelops_{name}{way}\n" in symbols for name in operators for way in ("", "_backward"))
     assert not re.search(r" _*(cuda|hip)[A-Z]", symbols)
     needed = subprocess.check_output(["readelf", "-d", path], text=True)

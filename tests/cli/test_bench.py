@@ -23,16 +23,17 @@ PEERS = [(op, row, peer) for op, row, peer in PEERS if peer.requires in ("torch"
 def test_a_peer_computes_what_the_row_does(op, row, peer):
     if not find_spec(peer.requires):
         pytest.skip(f"{peer.requires} is not installed")
-    extent = Extent(1, 2, 14, 15) if op.name == "filtered_lrelu" else Extent(2, 16, 7, 9)  # Its rows crop.
+    shrinks = op.name in ("filtered_lrelu", "flow_lookup")  # Their rows crop or pool.
+    extent = Extent(1, 2, 14, 15) if shrinks else Extent(2, 16, 7, 9)
     sample = draw(op, row.replace(extent=extent, large=False), torch.float64, 0)
     expected = sample.results(sample.definition(torch.float64))
 
     def by(function):
         return sample.results(lambda operands: sample.named(sample.arguments(operands).apply(function)))
 
-    torch.testing.assert_close(by(op.suite.timed), expected)
+    torch.testing.assert_close(by(op.suite.timed_once), expected)
     with torch.compiler.set_stance("force_eager"):
-        torch.testing.assert_close(by(peer.run), expected)
+        torch.testing.assert_close(by(peer.run), expected if op.suite.timed_calls == 1 else by(op.suite.timed))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

@@ -26,6 +26,9 @@ GOOD = {
     "upfirdn2d": {"x": MAP, "f": (3, 3)},
     "bias_act": {"x": MAP, "b": (2,)},
     "filtered_lrelu": {"x": MAP, "fu": (2,), "fd": (3,), "b": (2,)},
+    "flow_lookup": {"fmap1": MAP, "fmap2": MAP, "coords": MAP, "num_levels": 2},
+    "deform_conv2d": {"input": MAP, "offset": (1, 18, 2, 3), "weight": (3, 2, 3, 3), "mask": (1, 9, 2, 3)},
+    "softsplat": {"input": (1, 3, 4, 5), "flow": MAP, "metric": (1, 1, 4, 5)},
     "conv2d": {"input": MAP, "weight": (3, 2, 3, 3)},
     "conv_transpose2d": {"input": MAP, "weight": (2, 3, 3, 3)},
 }
@@ -136,6 +139,36 @@ BAD = [
     ("filtered_lrelu", {"slope": -0.2}, ValueError, "slope is -0.2; pass a number from 0 up"),
     ("filtered_lrelu", {"padding": [-1, 0]}, ValueError, "the output has no width: fu and fd span 4 pixels"),
     ("filtered_lrelu", {"padding": 2**24, "down": 1024}, ValueError, "signs has shape.*limit"),
+    ("flow_lookup", {"fmap1": ones(2, 4, 5)}, ValueError, r"fmap1 has shape \(2, 4, 5\); pass \(N, C, H, W\)"),
+    ("flow_lookup", {"fmap2": ones(1, 3, 4, 5)}, ValueError, r"fmap2 has shape .*; pass \(1, 2, H2, W2\)"),
+    ("flow_lookup", {"fmap2": ones(MAP).half()}, TypeError, "fmap2 has dtype torch.float16"),
+    ("flow_lookup", {"fmap1": ones(1, 0, 4, 5)}, ValueError, "fmap1 has shape .*only the batch may be empty"),
+    ("flow_lookup", {"coords": ones(1, 4, 5, 2)}, ValueError, r"coords has shape .*; pass \(1, 2, 4, 5\)"),
+    ("flow_lookup", {"coords": ones(MAP).long()}, TypeError, "coords has dtype torch.int64"),
+    ("flow_lookup", {"num_levels": 4}, ValueError, "num_levels is 4, but .* no pixel left after 3 of them"),
+    ("flow_lookup", {"num_levels": 0}, ValueError, "num_levels is 0; pass a value from 1"),
+    ("flow_lookup", {"radius": 128}, ValueError, "radius is 128; pass a value from 0 to 127"),
+    ("flow_lookup", {"radius": 1.0}, TypeError, "radius is 1.0, a float"),
+    ("deform_conv2d", {"padding": 1}, ValueError, r"offset has shape \(1, 18, 2, 3\); pass \(1, 18\*Gd, 4, 5\)"),
+    ("deform_conv2d", {"offset": ones(1, 54, 2, 3)}, ValueError, "groups that divide input's 2 channels"),
+    ("deform_conv2d", {"offset": ones(1, 17, 2, 3)}, ValueError, r"offset has shape \(1, 17, 2, 3\)"),
+    ("deform_conv2d", {"mask": ones(1, 18, 2, 3)}, ValueError, r"mask has shape .*; pass \(1, 9, 2, 3\)"),
+    ("deform_conv2d", {"weight": ones(3, 1, 3, 3)}, ValueError, "weight has shape .*groups that divide O"),
+    ("deform_conv2d", {"weight": ones(3, 4, 3, 3)}, ValueError, r"weight has shape \(3, 4, 3, 3\)"),
+    ("deform_conv2d", {"weight": ones(3, 2, 3, 3).half()}, TypeError, "weight has dtype torch.float16"),
+    ("deform_conv2d", {"bias": ones(2)}, ValueError, r"bias has shape \(2,\); pass \(3,\)"),
+    ("deform_conv2d", {"dilation": 2}, ValueError, "the output has no height"),
+    ("deform_conv2d", {"padding": "same"}, TypeError, "padding is 'same'"),
+    ("deform_conv2d", {"padding": 2**23}, ValueError, "input has shape .*a padded side is at most"),
+    ("deform_conv2d", {"open_border": None}, TypeError, "open_border is None; pass True or False"),
+    ("softsplat", {"input": None}, TypeError, "input is a NoneType"),
+    ("softsplat", {"flow": ones(1, 2, 5, 4)}, ValueError, r"flow has shape .*; pass \(1, 2, 4, 5\)"),
+    ("softsplat", {"flow": ones(MAP).double()}, TypeError, "flow has dtype torch.float64"),
+    ("softsplat", {"metric": ones(MAP)}, ValueError, r"metric has shape .*; pass \(1, 1, 4, 5\)"),
+    ("softsplat", {"metric": None}, ValueError, "metric is None, but mode is 'soft'; pass a metric"),
+    ("softsplat", {"mode": "avg"}, ValueError, "metric is given, but mode is 'avg'; pass None"),
+    ("softsplat", {"mode": "soft-zeroeps"}, ValueError, "mode is 'soft-zeroeps'; pass one of 'sum'"),
+    ("softsplat", {"eps": 1e-7}, TypeError, "eps is 1e-07, a float"),
     ("conv2d", {"groups": 2}, ValueError, "groups is 2; pass a divisor of the 2 input and 3 output channels"),
     ("conv2d", {"weight": ones(3, 1, 3, 3)}, ValueError, r"weight has shape \(3, 1, 3, 3\); pass \(O, 2, kh, kw\)"),
     ("conv2d", {"stride": 0}, ValueError, "stride is 0"),
@@ -177,9 +210,10 @@ def test_no_call_through_torch_ops_gets_past_the_checks(device, operator, route)
     saved, needs = saved_results(operator, [x, second, *others], options), [True] * len(operator.operands)
     first, pairs = options._fields[0], isinstance(options[0], tuple)
     misfit = second[None, None] if operator.operands[1].refuses_gradient else second[:1]
+    low, high = ((1, -20), (1, 1, 1)) if pairs else ("-20", "") if isinstance(options[0], str) else (-20, 2**30)
     bad = [
-        (ValueError, f"{first} is -20", forward, x, second, *others, (1, -20) if pairs else -20, *options[1:]),
-        (ValueError, f"{first}( is|, )", forward, x, second, *others, (1, 1, 1) if pairs else 2**30, *options[1:]),
+        (ValueError, f"{first} is '?-20", forward, x, second, *others, low, *options[1:]),
+        (ValueError, f"{first}( is|, )", forward, x, second, *others, high, *options[1:]),
         (ValueError, "grad_output has shape", backward, grad_output[:1], x, second, *others, *options, *saved, needs),
         (
             TypeError,
@@ -212,7 +246,7 @@ def test_a_tensor_whose_storage_was_freed_is_refused(operator):
     call, _, inputs = sample(operator)
     freed = inputs[0].clone()
     freed.untyped_storage().resize_(0)
-    with pytest.raises((ValueError, RuntimeError), match=r"has no storage|is not allocated"):
+    with pytest.raises((ValueError, RuntimeError), match=r"has no storage|is not allocated|storage of size 0"):
         call(freed, *inputs[1:])
 
 

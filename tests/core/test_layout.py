@@ -38,7 +38,8 @@ def test_no_module_imports_one_that_imports_it():
 
 @pytest.mark.parametrize("part", ["accelops.ops", "accelops_backends"])
 def test_our_operators_and_backends_use_only_what_anyones_can(part):
-    public = {each.__name__: each.__all__ for each in (accelops.extend, accelops.testing, accelops.conv2d_gradfix)}
+    modules = accelops.extend, accelops.testing, accelops.conv2d_gradfix, accelops.nn
+    public = {each.__name__: each.__all__ for each in modules}
     names = [name for name in MODULES if name.startswith(part) and not name.endswith("builder._header")]
     outside = {each for name in names for each in imports(name) if not each[0].startswith(part)}
     assert outside
@@ -53,7 +54,7 @@ def test_no_backend_names_an_operator():
 
 @pytest.mark.parametrize("name", accelops.nn.__all__)
 def test_a_layers_source_can_be_found(name):
-    assert inspect.getsource(getattr(accelops.nn, name)).startswith(f"class {name}(")
+    assert inspect.getsource(getattr(accelops.nn, name)).startswith((f"class {name}(", f"class {name}:"))
 
 
 def test_a_backend_says_what_it_is():

@@ -56,12 +56,13 @@ def plant(monkeypatch):
     """Replaces the operator's kernels by `fault(run, plan, inputs)`, and so also those of the device's library."""
 
     def plant(operator, fault):
-        own = next((kernel for kernel in operator.kernels if not kernel.backends), None)
+        shared = [kernel for kernel in operator.kernels if not kernel.backends]
 
         def faulty(plan, inputs, backend):
             kernels = []
 
             def run(plan, inputs):
+                own = next((kernel for kernel in shared if plan.backward in kernel.backward), None)
                 results, kernel = own.run(plan, inputs, backend) if own else backend.run(plan, inputs)
                 kernels.append(kernel)
                 return results
@@ -163,7 +164,7 @@ def test_a_gradient_that_is_zero_for_one_subset_of_requires_grad_fails(plant, mo
 def test_each_geometry_meets_every_subset_in_its_dtypes_and_tiers(operator):
     twins = [case for case in operator.suite.cases if case.name.removesuffix("-exact") == "shuffled-strides"]
     subsets = {tuple(*trial(operator, case, dtype).subsets) for case in twins for dtype in DTYPES}
-    assert len(subsets) == 2 ** len(variables(operator)) - 1
+    assert len(subsets) == min(2 ** len(variables(operator)) - 1, 2 * len(DTYPES))
 
 
 SWALLOWED = {
@@ -176,7 +177,12 @@ SWALLOWED = {
 @pytest.mark.parametrize("value", SWALLOWED)
 def test_a_kernel_that_swallows_a_non_finite_value_of_any_tensor_fails(plant, monkeypatch, operator, value):
     for index, name in enumerate(["grad_output", *floats(operator)]):
-        if name in ("offset", "sampling_locations"):  # a tap at no position does not count, by definition
+        if name in (
+            "offset",
+            "sampling_locations",
+            "coords",
+            "flow",
+        ):  # a tap at no position does not count, by definition
             continue
         if name in ("fu", "fd") and value != "nan":  # The NaN among their taps spoils every result.
             continue

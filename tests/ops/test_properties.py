@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import get_args
 
 import pytest
 import torch
@@ -12,13 +13,18 @@ from samples import assert_agrees, drawn, is_composite, results_on
 from accelops._core import backends
 from accelops._core.audit import audit as audited
 from accelops._core.definition import DTYPES
+from accelops.ops import _flows
 from accelops.ops._conv2d_gradfix import cases as _conv2d_gradfix
 from accelops.ops._correlation import cases as _correlation
 from accelops.ops._dcnv3 import cases as _dcnv3
 from accelops.ops._dcnv4 import cases as _dcnv4
+from accelops.ops._deform_conv2d import cases as _deform_conv2d
 from accelops.ops._depthwise_conv2d import cases as _depthwise_conv2d
 from accelops.ops._dynamic_conv1d import cases as _dynamic_conv1d
+from accelops.ops._flow_lookup import cases as _flow_lookup
 from accelops.ops._ms_deform_attn import cases as _ms_deform_attn
+from accelops.ops._softsplat import Eps, Mode
+from accelops.ops._softsplat import cases as _softsplat
 from accelops.testing._parity import determinism
 
 
@@ -132,10 +138,54 @@ def convolutions(draw):
     return finish(draw, _conv2d_gradfix.op, case)
 
 
+def flows():
+    kinds = st.sampled_from([_flows.smooth, _flows.rough])
+    return st.builds(lambda kind, sigma: partial(kind, sigma=sigma), kinds, st.sampled_from([0, 0.5, 3, 12]))
+
+
+@st.composite
+def lookups(draw):
+    channels = draw(st.sampled_from([1, 4, 16, 64]) | sizes(40))
+    extent = draw(st.integers(1, 2)), channels, draw(sizes(9)), draw(sizes(19))
+    second = draw(st.none() | pairs(1, 12))
+    levels = draw(st.integers(1, min(3, min(second or extent[2:]).bit_length())))
+    case = _flow_lookup.case("drawn", extent, draw(flows()), second, num_levels=levels, radius=draw(st.integers(0, 5)))
+    operator, case = finish(draw, _flow_lookup.op, case.replace(deterministic=draw(st.booleans())))
+    return operator, case.replace(exact=case.exact and channels in (1, 4, 16, 64))
+
+
+@st.composite
+def deformable_convolutions(draw):
+    groups, offset_groups = draw(st.sampled_from([1, 1, 2, 3])), draw(st.integers(1, 3))
+    channels = math.lcm(groups, offset_groups) * draw(sizes(9) | st.sampled_from([8, 16, 33]))
+    extent = draw(st.integers(1, 2)), channels, draw(sizes(9)), draw(sizes(12))
+    flags = {name: draw(st.booleans()) for name in ("bias", "mask", "open_border", "channels_last")}
+    outputs = groups * draw(sizes(3))
+    case = _deform_conv2d.case(
+        "drawn", extent, outputs, groups=groups, offset_groups=offset_groups, **flags, **draw(windows(3))
+    )
+    return finish(draw, _deform_conv2d.op, case.replace(deterministic=draw(st.booleans())))
+
+
+@st.composite
+def splats(draw):
+    extent = draw(st.integers(1, 2)), draw(sizes(40)), draw(sizes(14)), draw(sizes(40))
+    mode, eps = (draw(st.sampled_from(get_args(each))) for each in (Mode, Eps))
+    case = _softsplat.case(
+        "drawn", extent, draw(flows()), (0.1, 2), mode=mode, eps=eps, channels_last=draw(st.booleans())
+    )
+    operator, case = finish(draw, _softsplat.op, case.replace(deterministic=draw(st.booleans())))
+    return operator, case.replace(exact=case.exact and mode == "sum")
+
+
 each_search = pytest.mark.parametrize(
-    "search", [correlations, deformations, packed_deformations, pyramids, sequences, depthwise, convolutions]
+    "search",
+    [
+        *(correlations, deformations, packed_deformations, pyramids, sequences, depthwise, convolutions),
+        *(lookups, deformable_convolutions, splats),
+    ],
 )
-COORDINATES = "offset", "offset_mask", "sampling_locations", "shapes"
+COORDINATES = "offset", "offset_mask", "sampling_locations", "shapes", "coords", "flow"
 
 
 @each_search
@@ -161,14 +211,16 @@ def test_a_non_finite_value_shows_in_what_reads_it_and_nowhere_else(tuned, searc
     case = case.replace(exact=False, layout="contiguous")
     tensors = drawn(operator, case, dtype, seed=0)
     names = ["grad_output", *(operand.name for operand in operator.operands)]
-    which = data.draw(
-        st.sampled_from([index for index, name in enumerate(names[: len(tensors)]) if name not in COORDINATES])
-    )
+    present = [index for index, tensor in enumerate(tensors) if tensor is not None]
+    which = data.draw(st.sampled_from([index for index in present if names[index] not in COORDINATES]))
     element = data.draw(st.integers(0, tensors[which].numel() - 1))
+
+    def on(device):
+        return [None if tensor is None else tensor.to(device) for tensor in tensors]
 
     def run(backend, value):
         tensors[which].view(-1)[element] = value
-        return [t.cpu() for t in results_on(backend, operator, [t.to(backend.device) for t in tensors], case.options)]
+        return [t.cpu() for t in results_on(backend, operator, on(backend.device), case.options)]
 
     reference = backends.find("reference")
     with audited() as audit, determinism(case.deterministic):
