@@ -16,7 +16,7 @@ from accelops._core.audit import audit
 from accelops._core.checks import make_plan
 from accelops._core.definition import DTYPES
 from accelops._core.signature import Call
-from accelops.extend import Case, Extent, sum_dtype
+from accelops.extend import Case, Extent, Kernel, sum_dtype
 from accelops.extend._installed import installed
 from accelops.testing._parity import Trial, dtype_name
 from accelops.testing._sample import Sample, draw
@@ -196,6 +196,24 @@ def plugin(folder, name, source, group, *values):
     (metadata / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
     entries = [value if "=" in value else f"{name} = {value}" for value in values]
     (metadata / "entry_points.txt").write_text("\n".join([f"[{group}]", *entries]))
+
+
+def faulty_kernels(operator, fault):
+    """To replace the operator's kernels by `fault(run, plan, inputs)`, and so also those of the device's library."""
+    shared = [kernel for kernel in operator.kernels if not kernel.backends]
+
+    def faulty(plan, inputs, backend):
+        kernels = []
+
+        def run(plan, inputs):
+            own = next((kernel for kernel in shared if plan.backward in kernel.backward), None)
+            results, kernel = own.run(plan, inputs, backend) if own else backend.run(plan, inputs)
+            kernels.append(kernel)
+            return results
+
+        return fault(run, plan, inputs), kernels[0]
+
+    return [Kernel((), (False, True), None, faulty)]
 
 
 class Altered(Cpu):

@@ -21,7 +21,8 @@ from toys import TOYS, Mode, Peak, blur, everything, many, peak, saving, soft_ga
 import accelops
 from accelops._core import backends
 from accelops._core.audit import audit as audited
-from accelops.extend import Operand, Result, operator
+from accelops.extend import Case, Operand, Result, operator
+from accelops.extend._installed import whole_operators
 from accelops.testing import check_operator
 from accelops.testing._sample import draw
 
@@ -575,3 +576,23 @@ def test_a_definition_may_write_to_a_view_whatever_watches_the_call(watcher):
         function = writing if watcher == "mode" else torch.compile(writing, fullgraph=True, backend="aot_eager")
         actual = _with_gradients(function, inputs)
     assert_close(actual, _with_gradients(writing.function, inputs))
+
+
+def test_a_part_is_checked_through_its_whole_and_is_not_listed():
+    @operator("wholes::doubled")
+    def doubled(x: Tensor) -> Tensor:
+        return 2 * x
+
+    @operator("wholes::doubled_sine", parts=[doubled])
+    def whole(x: Tensor) -> Tensor:
+        return (2 * x).sin()
+
+    whole.kernel()(lambda x: doubled.run([x], ())[0].sin())
+    whole.cases([Case("plain", x=(3, 5))])
+    assert {"wholes::doubled", "wholes::doubled_sine"} & whole_operators().keys() == {"wholes::doubled_sine"}
+    check_operator(whole, "cpu")
+    doubled.kernel("cpu")(lambda x: 2.1 * x)
+    with pytest.raises(AssertionError, match=r"output\[.*\] is"):
+        check_operator(whole, "cpu")
+    with pytest.raises(TypeError, match=r"parts is \['doubled'\]; pass a list of what @operator returns"):
+        operator("wholes::other", parts=["doubled"])

@@ -1,11 +1,13 @@
 """The suite can fail: each of these backends is wrong in one small way."""
 
 from functools import cache
+from unittest.mock import patch
 
 import pytest
 import torch
-from samples import EACH_DTYPE, OPERATORS, Altered, floating, named, plan_of
+from samples import EACH_DTYPE, OPERATORS, Altered, faulty_kernels, floating, named, plan_of
 
+from accelops._core.checks import forget_plans
 from accelops.extend import converted
 from accelops.testing._parity import Trial
 
@@ -49,7 +51,7 @@ def half_accumulation(run, plan, inputs):
         return run(plan, inputs)
     if plan.operator.tangent:  # It is not linear, so what is rounded on the way is its input with the bias.
         return rounded_bias(run, plan, inputs)
-    bias = [2] if plan.operator.gradient == "bilinear" and len(inputs) > 2 else []
+    bias = [place for place, slot in enumerate(plan.operator.operands) if slot.name == "bias"]
     chosen = {i: torch.rand(inputs[i].shape) < 0.5 for i in [0, *bias]}  # Every operator is linear in those together.
     parts = [
         run(plan, [t * (chosen[i] == keep) if i in chosen else t for i, t in enumerate(inputs)])[0]
@@ -115,8 +117,18 @@ FAULTS = {
 
 
 def verdict(fault, operator, dtype, exact=False):
+    """A backend sees only the parts of an operator that has some, so the fault then goes into the operator's kernel."""
     case = ordinary(operator).replace(exact=exact)
-    return Trial(operator, case, dtype, seed=0).run(Altered("faulty", fault), torch.device("cpu"))[0]
+    if exact and operator.name == "softsplat":
+        case = case.replace(options=case.options._replace(mode="sum"))
+    trial = Trial(operator, case, dtype, seed=0)
+    if not operator.parts:
+        return trial.run(Altered("faulty", fault), torch.device("cpu"))[0]
+    forget_plans()
+    with patch.object(operator, "kernels", faulty_kernels(operator, fault)):
+        result, _ = trial.run(Altered("sound"), torch.device("cpu"))
+    forget_plans()
+    return result
 
 
 @pytest.mark.parametrize(**EACH_DTYPE)

@@ -9,12 +9,11 @@ from functools import cache
 
 import pytest
 import torch
-from samples import EACH_DTYPE, OPERATORS, SMALL_CASES, is_composite, plan_of
+from samples import EACH_DTYPE, OPERATORS, SMALL_CASES, faulty_kernels, is_composite, plan_of
 
 from accelops._core import backends
 from accelops._core.checks import forget_plans
 from accelops._core.definition import DTYPES
-from accelops._core.protocol import Kernel
 from accelops.extend import Operator, _chunks
 from accelops.testing._parity import Trial
 
@@ -53,23 +52,8 @@ def first_failure(operator, dtype=torch.float32, backend="cpu", wanted=lambda ca
 
 @pytest.fixture
 def plant(monkeypatch):
-    """Replaces the operator's kernels by `fault(run, plan, inputs)`, and so also those of the device's library."""
-
     def plant(operator, fault):
-        shared = [kernel for kernel in operator.kernels if not kernel.backends]
-
-        def faulty(plan, inputs, backend):
-            kernels = []
-
-            def run(plan, inputs):
-                own = next((kernel for kernel in shared if plan.backward in kernel.backward), None)
-                results, kernel = own.run(plan, inputs, backend) if own else backend.run(plan, inputs)
-                kernels.append(kernel)
-                return results
-
-            return fault(run, plan, inputs), kernels[0]
-
-        monkeypatch.setattr(operator, "kernels", [Kernel((), (False, True), None, faulty)])
+        monkeypatch.setattr(operator, "kernels", faulty_kernels(operator, fault))
         forget_plans()
 
     yield plant
@@ -177,12 +161,7 @@ SWALLOWED = {
 @pytest.mark.parametrize("value", SWALLOWED)
 def test_a_kernel_that_swallows_a_non_finite_value_of_any_tensor_fails(plant, monkeypatch, operator, value):
     for index, name in enumerate(["grad_output", *floats(operator)]):
-        if name in (
-            "offset",
-            "sampling_locations",
-            "coords",
-            "flow",
-        ):  # a tap at no position does not count, by definition
+        if name in ("offset", "sampling_locations", "coords", "flow"):  # A tap at no position does not count.
             continue
         if name in ("fu", "fd") and value != "nan":  # The NaN among their taps spoils every result.
             continue
