@@ -1,7 +1,8 @@
 """The part of `deform_conv2d` that samples: the columns of some output pixels, which a GEMM then multiplies.
 
-`input` is channels last. `offset` and `mask` are `deform_conv2d`'s, or a box of them, whose size is the result's. Tap
-`(i, j)` of the box's pixel `(u, v)` lies at `origin + (u, v)*stride + (i, j)*dilation`, before its offset.
+`input` has a channels-last map for each group of offsets. `offset` and `mask` are `deform_conv2d`'s, or a box of them.
+Tap `(i, j)` of the box's pixel `(u, v)` lies at `origin + (u, v)*stride + (i, j)*dilation`, before its offset. The
+result is `(N, Ho*Wo, Gd, K, D)`.
 """
 
 import math
@@ -10,13 +11,13 @@ from typing import Annotated, NamedTuple
 import torch
 from torch import Tensor
 
-from accelops.extend import Count, Kind, Operand, Pair, Precision, Shape, Size, operator, pair
+from accelops.extend import ChannelsLast, Kind, Operand, Pair, Precision, Shape, Size, operator, pair
 
 from .. import _sampling
 
 Offset = Annotated[Tensor, Operand("N 2*Gd*K Ho Wo", precise=True, fold=0, permuted=(0, 2, 3, 1))]
 Mask = Annotated[Tensor | None, Operand("N Gd*K Ho Wo", precise=True, fold=0, permuted=(0, 2, 3, 1))]
-_Input = Annotated[Tensor, Operand("N H W C", fold=0)]
+_Input = Annotated[Tensor, Operand("N Gd H W D", fold=0)]
 
 
 def _origin(name: str, value: object) -> Pair:
@@ -28,7 +29,7 @@ class Options(NamedTuple):
     stride: Size = (1, 1)
     origin: Annotated[Pair, Kind("int[2]", _origin)] = (0, 0)
     dilation: Size = (1, 1)
-    groups: Count = 1  # These are the convolution's. The offsets have groups of their own.
+    channels_last: ChannelsLast = False  # This is the format of the gradients of `offset` and `mask`.
     open_border: bool = False
 
 
@@ -46,27 +47,26 @@ def check_taps(batch: int, channels: int, offset: Shape, mask: Shape | None, ker
 
 
 def output_shape(input: Shape, offset: Shape, mask: Shape | None, options: Options) -> Shape:
-    """A row of the result has the taps of each of the convolution's groups, and each tap has that group's channels."""
-    batch, height, width, channels = input
-    check_taps(batch, channels, offset, mask, options.kernel_size, (offset[2], offset[3]))
-    if channels % options.groups:
-        raise ValueError(f"groups is {options.groups}; pass a divisor of input's {channels} channels")
-    _sampling.check_sides("input", (batch, channels, height, width))
+    batch, groups, height, width, depth = input
+    taps = math.prod(options.kernel_size)
+    check_taps(batch, groups, offset, mask, options.kernel_size, (offset[2], offset[3]))
+    if offset[1] != 2 * groups * taps:
+        raise ValueError(f"offset has shape {tuple(offset)}; pass {2 * taps} channels for each of {groups} groups")
+    _sampling.check_sides("input", (batch, groups * depth, height, width))
     for axis, count in enumerate(offset[2:]):
         span = (count - 1) * options.stride[axis] + (options.kernel_size[axis] - 1) * options.dilation[axis]
         if isinstance(span, int) and options.origin[axis] + span > _sampling.MAX_SIDE:
             raise ValueError(f"offset has shape {tuple(offset)}; split it: its taps lie beyond {_sampling.MAX_SIDE}")
-    return batch, offset[2] * offset[3], options.groups, math.prod(options.kernel_size), channels // options.groups
+    return batch, offset[2] * offset[3], groups, taps, depth
 
 
 def columns(
     input: Tensor, offset: Tensor, mask: Tensor | None, options: Options, precision: torch.dtype, unsigned: bool = False
 ) -> Tensor:
     """The definition. To the sampler, each tap is an output pixel of its own."""
-    batch, height, width, channels = input.shape
+    batch, groups, height, width, _ = input.shape
     _, _, rows, places = offset.shape
     taps = math.prod(options.kernel_size)
-    groups = offset.shape[1] // (2 * taps)
     pairs = offset.reshape(batch, groups, taps, 2, rows * places).permute(0, 4, 2, 1, 3)
     pixel = torch.arange(rows * places, device=input.device).view(-1, 1, 1, 1)
     tap = torch.arange(taps, device=input.device).view(-1, 1, 1)
@@ -78,12 +78,12 @@ def columns(
         axes.append(
             _sampling.displaced(anchors, along, side, precision, open_border=options.open_border, unsigned=unsigned)
         )
-    maps = input.reshape(batch, height, width, groups, channels // groups)
+    maps = input.permute(0, 2, 3, 1, 4)
     factors = (
         input.new_ones(()) if mask is None else mask.reshape(batch, groups, taps, rows * places, 1).transpose(1, 3)
     )
     samples = _sampling.Sampling(maps, factors, _sampling.corners(axes[0], axes[1], maps.shape, width)).sample()
-    return samples.reshape(batch, rows * places, taps, options.groups, channels // options.groups).transpose(2, 3)
+    return samples.transpose(2, 3)
 
 
 @operator(

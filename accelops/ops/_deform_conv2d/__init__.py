@@ -74,16 +74,22 @@ class Options(NamedTuple):
     channels_last: ChannelsLast = False
     open_border: bool = False
 
-    def of_columns(self, input: Shape, weight: Shape, first_row: int = 0) -> _deform_columns.Options:
-        """For the output's pixels from this row on."""
+    def of_columns(self, weight: Shape) -> _deform_columns.Options:
+        """For all of the output's pixels."""
         return _deform_columns.Options(
             kernel_size=(weight[2], weight[3]),
             stride=self.stride,
-            origin=(first_row * self.stride[0] - self.padding[0], -self.padding[1]),
+            origin=(-self.padding[0], -self.padding[1]),
             dilation=self.dilation,
-            groups=input[1] // weight[1],
+            channels_last=self.channels_last,
             open_border=self.open_border,
         )
+
+
+def by_group(input: Tensor, offset: Tensor, weight: Tensor) -> Tensor:
+    """The view `(N, Gd, H, W, D)` of the input, with a map for each group of offsets."""
+    groups = offset.shape[1] // (2 * weight.shape[2] * weight.shape[3])
+    return torch.unflatten(input, 1, (groups, -1)).movedim(2, 4)
 
 
 def output_shape(
@@ -119,10 +125,10 @@ def _convolved(
     precision: torch.dtype,
     unsigned: bool = False,
 ) -> Tensor:
-    of_columns = options.of_columns(input.shape, weight.shape)
-    columns = _deform_columns.columns(input.permute(0, 2, 3, 1), offset, mask, of_columns, precision, unsigned)
-    filters = torch.unflatten(weight.permute(0, 2, 3, 1).flatten(1), 0, (of_columns.groups, -1))
-    products = filters @ columns.flatten(3).permute(0, 2, 3, 1)
+    maps, groups = by_group(input, offset, weight), input.shape[1] // weight.shape[1]
+    columns = _deform_columns.columns(maps, offset, mask, options.of_columns(weight.shape), precision, unsigned)
+    rows = torch.unflatten(columns.permute(0, 2, 4, 3, 1).flatten(1, 3), 1, (groups, -1))
+    products = torch.unflatten(weight.flatten(1), 0, (groups, -1)) @ rows
     output = products.reshape(offset.shape[0], weight.shape[0], offset.shape[2], offset.shape[3])
     return output if bias is None else output + bias[:, None, None]
 

@@ -14,7 +14,7 @@ struct Inputs {
   std::array<Index, 2> stride;
   std::array<Index, 2> origin;
   std::array<Index, 2> dilation;
-  Index groups;
+  bool channels_last;
   bool open_border;
 };
 
@@ -31,7 +31,7 @@ struct ForwardArguments : Inputs {
     reader.option(stride);
     reader.option(origin);
     reader.option(dilation);
-    reader.option(groups);
+    reader.option(channels_last);
     reader.option(open_border);
     reader.finish();
   }
@@ -56,7 +56,7 @@ struct BackwardArguments : Inputs {
     reader.option(stride);
     reader.option(origin);
     reader.option(dilation);
-    reader.option(groups);
+    reader.option(channels_last);
     reader.option(open_border);
     reader.finish();
   }

@@ -1,0 +1,96 @@
+"""The three matrix products of a tile of columns, by the platform's fastest GEMM."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from accelops.extend import Plan
+
+from .._resampler import may_round
+
+
+class Products:
+    """By `matmul`. Columns are `(n, pixels, Gd, K, D)`, and outputs and their gradients are `(n, O, rows, columns)`.
+
+    A matrix has a row of columns for each of the convolution's groups. The channels of both kinds of group are cut into
+    runs of one length, and a row has the taps of each run. That is the columns' own order unless a run is under `D`.
+    """
+
+    def __init__(self, weight: Tensor, maps: Tensor, channels_last: bool) -> None:
+        self._offset_groups, self._depth = maps.shape[1], maps.shape[4]
+        self._groups = self._offset_groups * self._depth // weight.shape[1]
+        self._taps = weight.shape[2] * weight.shape[3]
+        self._run = math.gcd(self._depth, weight.shape[1])
+        self._channels_last = channels_last
+        runs = weight.reshape(len(weight), -1, self._run, self._taps).transpose(2, 3)
+        self.filters = runs.reshape(self._groups, len(weight) // self._groups, -1)
+
+    def as_weight(self, filters: Tensor, weight: Tensor) -> Tensor:
+        return filters.reshape(len(weight), -1, self._taps, self._run).transpose(2, 3).reshape(weight.shape)
+
+    def _matrix(self, columns: Tensor) -> Tensor:
+        """`(groups, n*pixels, terms)`."""
+        runs = columns.view(-1, self._taps, self._depth // self._run, self._run).transpose(1, 2)
+        return runs.reshape(-1, self._groups, self.filters.shape[2]).transpose(0, 1)
+
+    def arranged(self, grad: Tensor) -> Tensor:
+        """The gradient of a tile's outputs, as both backward products take it."""
+        return grad.transpose(0, 1).reshape(*self.filters.shape[:2], -1)
+
+    def output(self, columns: Tensor) -> Tensor:
+        """`(O, n*pixels)`, in the order that is quickest to copy to the output."""
+        if self._channels_last:
+            return (self._matrix(columns) @ self.filters.mT).transpose(0, 1).flatten(1).T
+        return (self.filters @ self._matrix(columns).mT).flatten(0, 1)
+
+    def grad_filters(self, grads: Tensor, columns: Tensor) -> Tensor:
+        return grads @ self._matrix(columns)
+
+    def grad_columns(self, grads: Tensor, samples: int) -> Tensor:
+        rows = (grads.mT @ self.filters).transpose(0, 1)
+        runs = rows.reshape(-1, self._depth // self._run, self._taps, self._run).transpose(1, 2)
+        return runs.reshape(samples, -1, self._offset_groups, self._taps, self._depth)
+
+
+class OneDnnProducts(Products):
+    """By a channels-last convolution with one tap. MKL's `matmul` leaves half of an AMD processor's AVX-512 unused."""
+
+    _GEOMETRY = (1, 1), (0, 0), (1, 1), False, (0, 0), 1
+
+    @staticmethod
+    def serves(plan: Plan) -> bool:
+        input, _, weight, *_ = plan.inputs[plan.backward :]
+        assert input is not None and weight is not None
+        if plan.precision != torch.float32 or input.shape[1] != weight.shape[1] or may_round(plan):
+            return False
+        has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+        return bool(has_onednn) and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+    def _weight(self) -> Tensor:
+        return self.filters.reshape(-1).view(-1, 1, 1, self.filters.shape[2]).movedim(3, 1)
+
+    def arranged(self, grad: Tensor) -> Tensor:
+        return _as_map(grad.contiguous(memory_format=torch.channels_last).movedim(1, 3), grad.shape[1])
+
+    def output(self, columns: Tensor) -> Tensor:
+        rows = _as_map(columns, self.filters.shape[2])
+        return torch.convolution(rows, self._weight(), None, *self._GEOMETRY)[0, :, 0]
+
+    def _backward(self, grads: Tensor, rows: Tensor, needs: tuple[bool, bool, bool]) -> list[Tensor]:
+        backward = torch.ops.aten.convolution_backward.default
+        return list(backward(grads, rows, self._weight(), None, *self._GEOMETRY, needs))
+
+    def grad_filters(self, grads: Tensor, columns: Tensor) -> Tensor:
+        rows = _as_map(columns, self.filters.shape[2])
+        return self._backward(grads, rows, (False, True, False))[1].view(self.filters.shape)
+
+    def grad_columns(self, grads: Tensor, samples: int) -> Tensor:
+        unread = _as_map(grads.new_empty(grads.shape[3] * self.filters.shape[2]), self.filters.shape[2])
+        rows = self._backward(grads, unread, (True, False, False))[0].movedim(1, 3)
+        return rows.reshape(samples, -1, self._offset_groups, self._taps, self._depth)
+
+
+def _as_map(rows: Tensor, channels: int) -> Tensor:
+    """One row of a channels-last map, with the usual strides on its axes of size 1."""
+    return rows.reshape(-1).view(1, 1, -1, channels).movedim(3, 1)
