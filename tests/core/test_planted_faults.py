@@ -84,9 +84,10 @@ def wrong_gradient(which, run, plan, inputs):
 
 
 def overrun(run, plan, inputs):
-    outputs = run(plan, inputs)
-    outputs[0].as_strided([outputs[0].numel() + 1], [1])[-1] = 0
-    return outputs
+    right, *others = run(plan, inputs)
+    first = plan.allocate()[0].copy_(right)
+    first.as_strided([first.numel() + 1], [1])[-1] = 0
+    return [first, *others]
 
 
 def changed_input(run, plan, inputs):

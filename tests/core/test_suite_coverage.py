@@ -84,6 +84,8 @@ def test_with_no_fault_planted_nothing_fails(plant, operator):
 def test_a_kernel_that_misreads_an_option_fails(plant, monkeypatch, operator, name, backward):
     if (operator.name, name, backward) == ("filtered_lrelu", "clamp", True):
         pytest.skip("the signs tell backward all that it needs of the clamp")
+    if (name, backward) == ("open_border", False):
+        pytest.skip("it changes only a gradient")
     for how, misread in misreadings(operator, name).items():
 
         def fault(run, plan, inputs, misread=misread):
