@@ -113,6 +113,7 @@ _BLOCKS = [(32, 32, 1, 1), (32, 64, 2, 1), (64, 64, 1, 1), (64, 128, 2, 1)]  # t
 _Stack = tuple[int, list[tuple[int, int, int, int]], Callable[[Tensor], Tensor]]
 _STACKS: dict[str, _Stack] = {  # the images' side; each layer's inputs, outputs, stride and groups; the activation
     "depthwise": (32, [(128, 128, 1, 128)] * 2, _LEAKY),
+    "depthwise-smooth": (32, [(128, 128, 1, 128)] * 2, F.silu),
     "dense": (128, _BLOCKS, _LEAKY),
     "dense-smooth": (128, _BLOCKS, F.silu),  # whose second derivative is not zero
     "grouped": (32, [(128, 128, 1, 4)] * 2, _LEAKY),

@@ -379,6 +379,13 @@ class Backend:
         """Whether the device's own library rounds float32 factors, as TF32 does."""
         return False
 
+    def rounds_products(self, device: torch.device) -> bool:
+        """Whether the user has let float32 matmul round its factors, so that a kernel that calls it does."""
+        matmul = getattr(torch.backends.mkldnn if device.type == "cpu" else torch.backends.cuda, "matmul", None)
+        if (precision := getattr(matmul, "fp32_precision", None)) is not None:  # torch has had this since 2.9.
+            return precision not in ("none", "ieee")
+        return torch.get_float32_matmul_precision() != "highest"
+
     def saturates(self) -> bool:
         """Whether the device has no NaN and no infinity, so that the cases with them are skipped."""
         return False
