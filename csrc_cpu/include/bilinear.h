@@ -26,14 +26,16 @@ struct Cells {
 template <class T>
 class Window {
  public:
-  explicit Window(Range pixels) : Window(Vec<T>{} + T(pixels.begin), Vec<T>{} + T(pixels.end)) {}
+  // On an open border, a tap at exactly -1 does not count. Otherwise it has the slope from the right.
+  explicit Window(Range pixels, bool open_border = true)
+      : Window(Vec<T>{} + T(pixels.begin), Vec<T>{} + T(pixels.end), open_border) {}
 
   // Each lane has its own. One with no pixel reads nothing.
-  ACCELOPS_INLINE Window(Vec<T> begin, Vec<T> end)
+  ACCELOPS_INLINE Window(Vec<T> begin, Vec<T> end, bool open_border = true)
       : begin_(begin),
         last_(greater(begin, end - 2)),
         span_(end - begin > 1 ? Vec<T>{} + 2 : Vec<T>{} - std::numeric_limits<T>::infinity()),
-        inner_(begin > 0),
+        closed_(begin > (open_border ? T(0) : T(-1))),
         filled_(end > begin) {}
 
   // Places taps at anchor + t. Each weight is a tent, whose sides are t's distances from the neighbouring pixels; the
@@ -46,8 +48,7 @@ class Window {
     cells.first = __builtin_convertvector(cell + anchor, IntVec<T>);
     cells.weight[0] = greater(lesser(t - before, next - t), zero);
     cells.weight[1] = greater(lesser(t - cell, after - t), zero);
-    // A tap at exactly -1 does not count.
-    cells.read[0] = ((t > before) | (inner_ & (t == before))) & (t < next) & filled_;
+    cells.read[0] = ((t > before) | (closed_ & (t == before))) & (t < next) & filled_;
     cells.read[1] = (t >= cell) & (t < after);
     cells.slope[0] = t < cell ? one : -one;
     cells.slope[1] = t < next ? one : -one;
@@ -56,7 +57,7 @@ class Window {
 
  private:
   Vec<T> begin_, last_, span_;
-  IntVec<T> inner_, filled_;
+  IntVec<T> closed_, filled_;
 };
 
 // One sample's map, cut to a window.
@@ -173,6 +174,22 @@ struct Channels {
       if constexpr (kChains == 4) sum += sums[2][v] + sums[3][v];
       store(output + v * Lanes, sum);
     });
+  }
+
+  // output = the weighted sum of one tap's corners. It returns the sum of those vectors.
+  template <bool Guarded>
+  static ACCELOPS_INLINE V sample(const Corners<const T>& corners, const Taps<T>& taps, Index tap, T* output) {
+    V sums[Count] = {};
+    const T* weights = opaque(taps.weights + tap);
+    corners.template each<Guarded>(taps, tap, 0, [&](int corner, auto pixel) ACCELOPS_LAMBDA {
+      const T weight = weights[corner * taps.pitch];
+      unroll<Count>([&](int v) ACCELOPS_LAMBDA { sums[v] += weight * load_as<V>(pixel(v * Lanes)); });
+    });
+    unroll<Count>([&](int v) ACCELOPS_LAMBDA {
+      store(output + v * Lanes, sums[v]);
+      if (v) sums[0] += sums[v];
+    });
+    return sums[0];
   }
 
   // dots[4 * tap + corner] += the corner's channels times `grad`, whether the tap reads that corner or not.
