@@ -17,13 +17,13 @@ from torch import Tensor
 
 from accelops.extend import Tensors, chunks
 
+from . import _taps
 from ._boxes import precision
 from ._taps import Taps
 
 Box = tuple[slice, ...]
 
 FAR = 2.0**24  # This distance is outside any map.
-_INT32_ROWS = 2**30  # A shorter table has 32-bit indices. The spare bit is for marking corners as outside.
 
 
 class Layout(ABC):
@@ -55,12 +55,43 @@ class Layout(ABC):
     def taps(self, maps: Tensor, pairs: Tensor, box: Box) -> Taps:
         shape = self.shape(maps)
         length = math.prod(shape)
-        numbers = torch.arange(length, dtype=index_dtype(length), device=maps.device)
+        numbers = torch.arange(length, dtype=_taps.index_dtype(length), device=maps.device)
         return self.place(pairs[box].movedim(-1, 0), box[1:-1], numbers.view(shape))
 
 
-def index_dtype(rows: int) -> torch.dtype:
-    return torch.int32 if rows < _INT32_ROWS else torch.int64
+class Bordered(Layout):
+    """Each map has a border one cell wide. A cell's corners are then at fixed shifts, and none needs a test."""
+
+    border = 2, 2
+    cost = 24  # A tap has four each of rows, weights and dot products, and the CPU sorts one of its rows.
+
+    def located(self, distances: Tensor, edges: Tensor, numbers: Tensor, scale: float, open_border: bool) -> Taps:
+        """The taps at dense (x, y) `distances` from their anchors, which this overwrites. `edges` are those to -1.
+
+        With transposed `numbers`, the pairs are (y, x).
+        """
+        distances.nan_to_num_(FAR)
+        (cells, _), weights = neighbours(distances)
+        cells.sub_(edges)  # They are now counted from -1.
+        if open_border:  # A tap at exactly -1 does not count, so it moves one cell further out.
+            cells.sub_(distances.le_(edges))
+        batch, groups, height, width = numbers.shape
+        cells[0].clamp_(-1, width - 3)
+        cells[1].clamp_(-1, height - 3)
+        x, y = cells.to(numbers.dtype)
+        down, right = numbers.stride()[2:]
+        # The pitch is read from the numbers, since an Ascend computes `add` with an `alpha` in float32.
+        firsts = x.addcmul_(y, numbers[0, 0, 1, 0]) if right == 1 else y.addcmul_(x, numbers[0, 0, 0, 1])
+        first_corners = numbers[:, :, 1:3, 1:3].reshape(batch, *[1] * (firsts.dim() - 3), groups, 4, 1)
+        rows = first_corners + firsts.unsqueeze(-2)
+        return Taps(rows.view(-1, 4 * firsts.shape[-1]), weights, scale, shifts=(0, right, down, down + right))
+
+
+def counted(like: Tensor, first: int, step: int, count: int) -> Tensor:
+    """The numbers are made on the device, since a copy from the host would wait."""
+    step = step if count > 1 else 1  # A step that is never taken may be of any size.
+    end = first + (count - 1) * step + (1 if step > 0 else -1)
+    return torch.arange(first, end, step, out=like.new_empty(count, dtype=precision(like)))
 
 
 def neighbours(distances: Tensor) -> tuple[Tensor, Tensor]:
@@ -78,8 +109,15 @@ def sample(layout: Layout, maps: Tensor, pairs: Tensor, mask: Tensor, out: Tenso
     """`maps` and `out` are `(N, ..., G, D)`, `pairs` is `(N, ..., G, P, 2)`, and `mask` is `(N, ..., G, P)`."""
     for whole, boxes in _boxes(layout, maps, mask):
         for box in boxes:
-            sums = layout.taps(maps[whole], pairs, box).sums(layout.table(maps[whole]), mask[box])
-            out[box].copy_(sums.view_as(out[box]))
+            out[box].copy_(sums(layout, maps[whole], pairs, mask, box).view_as(out[box]))
+
+
+def sums(layout: Layout, maps: Tensor, pairs: Tensor, mask: Tensor, box: Box) -> Tensor:
+    """Those of a box of slots, as `(slots, D)`, given only the box's maps."""
+    taps = layout.taps(maps, pairs, box)
+    rows, weights = taps.rows, taps.by_slot(mask[box])
+    del taps
+    return _taps.sums(rows, weights, layout.table(maps))
 
 
 def gradients(
@@ -90,24 +128,25 @@ def gradients(
     for_pairs = pairs.new_empty(pairs.shape) if needs[1] else None
     for_mask = mask.new_empty(mask.shape) if needs[2] else None
     for whole, boxes in _boxes(layout, maps, mask):
-        sums = None
+        total = None
         for box in boxes:
             taps = layout.taps(maps[whole], pairs, box)
             grads = grad[box].to(precision(maps)).contiguous().flatten(0, -2)
             if needs[1] or needs[2]:
                 parts = (None if each is None else each[box] for each in (for_pairs, for_mask))
-                _from_dots(taps.dots(layout.table(maps[whole]), grads), taps, mask[box], *parts)
+                from_dots(_taps.dots(taps.rows, layout.table(maps[whole]), grads), taps, mask[box], *parts)
             if needs[0]:
-                spread = taps.spread(grads, mask[box], length=math.prod(layout.shape(maps[whole])))
-                sums = spread if sums is None else sums.add_(spread)
-        if sums is not None:
+                spread = taps.spread(mask[box], grads, length=math.prod(layout.shape(maps[whole])))
+                total = spread if total is None else total.add_(spread)
+        if total is not None:
             for_maps = maps.new_empty(maps.shape) if for_maps is None else for_maps
-            for_maps[whole].copy_(layout.without_border(sums, maps[whole]))
+            for_maps[whole].copy_(layout.without_border(total, maps[whole]))
     return [for_maps, for_pairs, for_mask]
 
 
-def _from_dots(dots: Tensor, taps: Taps, mask: Tensor, for_pairs: Tensor | None, for_mask: Tensor | None) -> None:
-    """Write the gradients that follow from the corners' dot products."""
+def from_dots(dots: Tensor, taps: Taps, mask: Tensor, for_pairs: Tensor | None, for_mask: Tensor | None) -> None:
+    """Write the gradients that follow from the corners' dot products, which are in the order of `taps.rows`."""
+    dots = torch.stack(dots.chunk(4, 1)).view_as(taps.weights)
     (left, top), (right, bottom) = taps.weights
     upper, lower = (dots[:, 0] * left).addcmul_(dots[:, 1], right)
     if for_mask is not None:
@@ -125,13 +164,13 @@ def _boxes(layout: Layout, maps: Tensor, mask: Tensor) -> Iterator[tuple[Box, li
     depth = maps.shape[-1]
     of_slot = taps * layout.cost + depth
     of_map = math.prod(pixels) * of_slot + 2 * math.prod(layout.shape(maps)[2:]) * depth
-    for samples, some_groups in _cut(maps, (batch, groups), cost=of_map):
+    for samples, some_groups in cut(maps, (batch, groups), cost=of_map):
         count = (samples.stop - samples.start) * (some_groups.stop - some_groups.start)
-        whole = samples, *[slice(None)] * len(pixels), some_groups
-        yield whole, [(samples, *part, some_groups) for part in _cut(maps, pixels, cost=count * of_slot)]
+        whole = samples, *[slice(None)] * (maps.dim() - 3), some_groups
+        yield whole, [(samples, *part, some_groups) for part in cut(maps, pixels, cost=count * of_slot)]
 
 
-def _cut(like: Tensor, sizes: Sequence[int], cost: int) -> Iterator[Box]:
+def cut(like: Tensor, sizes: Sequence[int], cost: int) -> Iterator[Box]:
     """An accelerator cuts only the first axis, since an Ascend would write any other box on its slow AI CPU."""
     units = [1] * len(sizes) if like.is_cpu else [1, *sizes[1:]]
     for spans in chunks(like, sizes, units, cost * math.prod(units), pieces=1):

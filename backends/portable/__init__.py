@@ -16,13 +16,6 @@ class Portable(Backend):
     looks_up: Collection[str] = ("portable",)
     has_channels_last = True
 
-    def rounds_products(self, device: torch.device) -> bool:
-        """Whether the user has let float32 matmul round its factors, so that ours does."""
-        matmul = getattr(torch.backends.mkldnn if device.type == "cpu" else torch.backends.cuda, "matmul", None)
-        if (precision := getattr(matmul, "fp32_precision", None)) is not None:  # torch has had this since 2.9.
-            return precision not in ("none", "ieee")
-        return torch.get_float32_matmul_precision() != "highest"
-
     def widens(self, plan: Plan) -> bool:
         """Whether the device's library gets half types as float32. PyTorch's depthwise gradients round at every tap."""
         return plan.operator.vendor is not None

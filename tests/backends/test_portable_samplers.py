@@ -9,7 +9,7 @@ from test_portable import MOST_CALLS, assert_lean, bound_chunks, passes, repeate
 
 from accelops._benchmark.measure import peak_bytes
 from accelops._benchmark.rows import ACCELERATOR_BATCH
-from accelops.ops import _sampler, _taps
+from accelops.ops import _taps
 from accelops.ops._dcnv3.cases import case as dcnv3_case
 from accelops.ops._dcnv4.cases import packed
 from accelops.ops._ms_deform_attn.cases import case as attention_case
@@ -28,7 +28,7 @@ UNLIKE_THE_ROWS = {
 @pytest.fixture(params=["bags", "gathers"])
 def form(request, monkeypatch):
     """The CPU's form of the products, and then an accelerator's."""
-    monkeypatch.setattr(_taps, "_has_bags", lambda tensor: request.param == "bags")
+    monkeypatch.setattr(_taps, "has_bags", lambda tensor: request.param == "bags")
 
 
 @pytest.mark.parametrize("name", UNLIKE_THE_ROWS)
@@ -41,7 +41,7 @@ def test_options_and_shapes_on_the_device_are_lean_too(backend, name):
 @pytest.mark.parametrize("int32_rows", [2**30, 0], ids=["int32", "int64"])
 @pytest.mark.parametrize("name", UNLIKE_THE_ROWS)
 def test_each_form_is_exact_with_either_type_of_index(backend, form, monkeypatch, name, int32_rows):
-    monkeypatch.setattr(_sampler, "_INT32_ROWS", int32_rows)
+    monkeypatch.setattr(_taps, "_INT32_ROWS", int32_rows)
     assert_agrees(backend, OPERATORS[name], named(OPERATORS[name], "edges-exact"), torch.float32)
 
 

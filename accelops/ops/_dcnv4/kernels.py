@@ -10,7 +10,7 @@ from accelops.extend import Tensors
 
 from .. import _sampler
 from .._dcnv3 import Options
-from .._dcnv3.kernels import Bordered
+from .._dcnv3.kernels import Grid
 from . import op
 
 
@@ -23,13 +23,13 @@ def _operands(input: Tensor, packed: Tensor, options: Options) -> tuple[Tensor, 
 
 @op.kernel("portable")
 def forward(input: Tensor, offset_mask: Tensor, options: Options, out: Tensor) -> None:
-    _sampler.sample(Bordered(input, options), *_operands(input, offset_mask, options), options.by_group(out))
+    _sampler.sample(Grid(input, options), *_operands(input, offset_mask, options), options.by_group(out))
 
 
 @op.kernel("portable", backward=True)
 def backward(grad: Tensor, input: Tensor, offset_mask: Tensor, options: Options, needs: Sequence[bool]) -> Tensors:
     operands = options.by_group(grad), *_operands(input, offset_mask, options)
-    for_maps, for_pairs, for_mask = _sampler.gradients(Bordered(input, options), *operands, [*needs, needs[1]])
+    for_maps, for_pairs, for_mask = _sampler.gradients(Grid(input, options), *operands, [*needs, needs[1]])
     for_packed = None
     if for_pairs is not None and for_mask is not None:
         for_packed = torch.cat([for_pairs.flatten(4), for_mask], 4).flatten(3)
