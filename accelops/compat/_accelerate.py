@@ -13,11 +13,16 @@ from torch import nn
 
 from .._core.capture import has_proxy, is_tracing
 from ..nn._depthwise_conv2d import redirect
+from . import _callees, _raft, _transformers
 from ._layers import Known, recognise
-from ._transformers import CallsDeformableAttention, rebound
+from ._rebinding import rebound
 from ._trial import agree, random_source, random_twin
 
 _log = logging.getLogger("accelops")
+_NOTHING = (
+    "accelops.accelerate swapped 0 layers of %s, which runs as it did before. "
+    'logging.basicConfig(level="INFO") shows the reason for each layer that was recognised but left alone'
+)
 Model = TypeVar("Model", bound=nn.Module)
 
 
@@ -25,7 +30,8 @@ def accelerate(model: Model) -> Model:
     """Run the layers that accelops knows on its kernels, in place, and return the model.
 
     Parameters, `state_dict` keys, hooks and training mode stay as they were, so an optimizer keeps working. The logger
-    `accelops` says at level INFO what was swapped, and why a layer was left alone. Call it before DDP, FSDP or compile.
+    `accelops` says at level INFO what was swapped, and why a layer was left alone. If the model is left without any of
+    accelops' kernels, it says so at level WARNING, which is printed by default. Call it before DDP, FSDP or compile.
 
     >>> model = torch.nn.Sequential(torch.nn.Conv2d(8, 8, 7, groups=8), torch.nn.ReLU())
     >>> accelops.accelerate(model) is model
@@ -33,20 +39,36 @@ def accelerate(model: Model) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
-    swapped = 0
+    swapped = earlier = 0
     verdicts: dict[object, bool] = {}
     for path, module in list(model.named_modules()):
-        if not (found := recognise(module)) or isinstance(module, found[0].ours):
-            continue
-        known, name = found[0], f"{path or 'the model'} ({type(module).__name__})"
-        if reason := _refusal(module, *found, verdicts):
-            _log.info("left %s alone: %s", name, reason)
-        else:
-            _swap(module, known)
-            swapped += 1
-            _log.info("swapped %s for accelops' %s", name, known.ours.__name__)
-    _log.info("swapped %d layers of %s", swapped, type(model).__name__)
+        ways = [] if type(module).__module__ == __name__ else list(recognise(module))
+        if type(module).__module__ == __name__ or any(isinstance(module, known.ours) for known, _ in ways):
+            earlier += 1
+        elif ways:
+            swapped += _try(module, f"{path or 'the model'} ({type(module).__name__})", ways, verdicts)
+    if swapped or earlier:
+        _log.info("swapped %d layers of %s", swapped, type(model).__name__)
+    else:
+        _log.warning(_NOTHING, type(model).__name__)
     return model
+
+
+def _try(module: nn.Module, name: str, ways: Sequence[tuple[Known, type]], verdicts: dict[object, bool]) -> bool:
+    reasons = []
+    for known, base in ways:
+        if reason := _refusal(module, known, base, verdicts):
+            reasons.append(str(reason))
+            continue
+        if known.ours is _callees.CallsOperators:
+            passed = [callee for callee, verdict in _callees.called(base).items() if verdict]
+            _log.info("swapped %s in %s for accelops'", " and ".join(passed), name)
+        else:
+            _log.info("swapped %s for accelops' %s", name, known.ours.__name__)
+        _swap(module, known)
+        return True
+    _log.info("left %s alone: %s", name, "; ".join(dict.fromkeys(reasons)))
+    return False
 
 
 def _refusal(module: nn.Module, known: Known, base: Any, verdicts: dict[object, bool]) -> str | bool:
@@ -97,12 +119,21 @@ def _joined(ours: Any, theirs: Any) -> Any:
         return _blank, (ours, theirs), module.__getstate__()
 
     kept = {name: getattr(theirs, name) for name in ("reset_parameters", "_reset_parameters") if hasattr(theirs, name)}
-    for name in "forward", "reorder_incremental_state":
-        if hasattr(theirs, name) and hasattr(ours, name):
-            fast = rebound(theirs.forward) if ours is CallsDeformableAttention else getattr(ours, name)
-            kept[name] = _theirs_for_graphs(fast, getattr(theirs, name), _calls_an_extension(theirs.forward))
-    kept["__jit_unused_properties__"] = [*getattr(theirs, "__jit_unused_properties__", ()), "filters"]
+    always_trace_ours = ours is not _callees.CallsOperators and _calls_an_extension(theirs.forward)
+    for name, fast in _methods(ours, theirs).items():
+        kept[name] = _theirs_for_graphs(fast, getattr(theirs, name), always_trace_ours)
+    kept["__jit_unused_properties__"] = [*getattr(theirs, "__jit_unused_properties__", ()), "filters", "corr_pyramid"]
     return type(theirs.__name__, (ours, theirs), {**kept, "__reduce_ex__": reduce, "__module__": __name__})
+
+
+def _methods(ours: type, theirs: Any) -> dict[str, Callable[..., object]]:
+    """What takes the place of each of their methods."""
+    if ours is _callees.CallsOperators:
+        return _callees.methods(theirs)
+    if ours is _transformers.CallsDeformableAttention:
+        return {"forward": rebound(theirs.forward, _transformers.substitute)}
+    names = _raft.METHODS if ours is _raft.PyramidLookup else ("forward", "reorder_incremental_state")
+    return {name: getattr(ours, name) for name in names if hasattr(theirs, name) and hasattr(ours, name)}
 
 
 def _calls_an_extension(forward: FunctionType) -> bool:
@@ -110,10 +141,10 @@ def _calls_an_extension(forward: FunctionType) -> bool:
     return "apply" in inspect.unwrap(forward).__code__.co_names
 
 
-def _theirs_for_graphs(ours: FunctionType, theirs: FunctionType, always_trace_ours: bool) -> object:
+def _theirs_for_graphs(ours: Callable[..., object], theirs: FunctionType, always_trace_ours: bool) -> object:
     """A method that is ours, but theirs for `torch.fx`, `torch.jit.script` and, if it can be saved, a trace."""
 
-    def choose(args: tuple[object, ...], kwargs: dict[str, object]) -> FunctionType:
+    def choose(args: tuple[object, ...], kwargs: dict[str, object]) -> Callable[..., object]:
         captured = has_proxy([*args, *kwargs.values()]) or (is_tracing() and not always_trace_ours)
         return theirs if captured else ours
 

@@ -1,6 +1,6 @@
 """The layers of other people's code that `accelerate` knows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from inspect import signature
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from torch import nn
 
 from ..nn import DCNv3, DepthwiseConv2d, DynamicconvLayer, LightconvLayer, MSDeformAttn
 from ..nn._dynamic_conv1d import own_state
-from . import _transformers
+from . import _callees, _raft, _transformers
 from ._spatial_correlation_sampler import SpatialCorrelationSampler
 from ._trial import agree, random_source
 
@@ -96,6 +96,13 @@ def _caller_extras(layer: nn.Module) -> dict[str, object]:
     return {_transformers.CORE: _transformers.FUNCTIONS.get(core.__name__, core)} if core else {}
 
 
+def _callee_refusal(layer: nn.Module) -> str | bool:
+    verdicts = _callees.called(type(layer))
+    if not any(verdicts.values()):
+        return f"its {' and '.join(verdicts)} gave other values or gradients than accelops' in a trial, or did not run"
+    return not _callees.methods(type(layer)) and "its code assigns to a global name, or its decorator hides it"
+
+
 _FAIRSEQ = "input_size kernel_size padding_l num_heads weight_softmax weight_dropout_module"
 _BY_NAME = [
     Known(
@@ -140,20 +147,26 @@ _BY_NAME = [
         _detr_examples,
         _detr_refusal,
     ),
+    Known(
+        ["CorrBlock"], "num_levels radius build_pyramid index_pyramid", _raft.PyramidLookup, None, _raft.module_refusal
+    ),
 ]
 _DEPTHWISE = Known([], "", DepthwiseConv2d, None, _conv_refusal)
 _CALLER = Known([], "", _transformers.CallsDeformableAttention, None, _caller_refusal, _caller_extras)
+_CALLS_OPERATORS = Known([], "", _callees.CallsOperators, None, _callee_refusal)
 
 
-def recognise(module: nn.Module) -> tuple[Known, type] | None:
-    """With the class that it is known by, which may be one of its bases."""
+def recognise(module: nn.Module) -> Iterator[tuple[Known, type]]:
+    """Each way to swap it, the best first, with the class that it is known by, which may be one of its bases."""
     if isinstance(module, nn.Conv2d):
-        depthwise = 1 < module.groups == module.in_channels
-        return (_DEPTHWISE, nn.Conv2d) if depthwise else None
-    if _transformers.called(module):
-        return _CALLER, type(module)
-    for base in type(module).__mro__:
-        for known in _BY_NAME:
-            if base.__name__ in known.names and all(hasattr(module, name) for name in known.attributes.split()):
-                return known, base
-    return None
+        if 1 < module.groups == module.in_channels:
+            yield _DEPTHWISE, nn.Conv2d
+    elif _transformers.called(module):
+        yield _CALLER, type(module)
+    else:
+        for base in type(module).__mro__:
+            for known in _BY_NAME:
+                if base.__name__ in known.names and all(hasattr(module, name) for name in known.attributes.split()):
+                    yield known, base
+    if _callees.called(type(module)):
+        yield _CALLS_OPERATORS, type(module)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from inspect import getattr_static
-from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
@@ -65,11 +64,5 @@ def called(module: nn.Module) -> dict[str, Any]:
     return {each.__name__: each for each in found if getattr(each, "__name__", None) in FUNCTIONS}
 
 
-def rebound(forward: Any) -> Any:
-    """The same code with our functions among its globals. Patching its module would change every other model too."""
-    # torch.compile would look the globals up again in the module that `__name__` names.
-    names = {key: value for key, value in forward.__globals__.items() if key != "__name__"}
-    code = forward.__code__.replace()  # which also keeps their compiled graphs apart
-    twin = FunctionType(code, names | FUNCTIONS, forward.__name__, forward.__defaults__, forward.__closure__)
-    twin.__kwdefaults__, twin.__module__ = forward.__kwdefaults__, forward.__module__
-    return twin
+def substitute(name: str, value: object) -> object:
+    return FUNCTIONS.get(name, value)

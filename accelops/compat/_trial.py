@@ -3,12 +3,15 @@
 import copy
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
 from .._core import backends
+
+Operator = Callable[..., Tensor]
 
 
 def random_source(device: torch.device) -> Callable[..., Tensor]:
@@ -37,5 +40,39 @@ def agree(theirs: Callable[[], Tensor], ours: Callable[[], Tensor]) -> bool:
             return True
         try:
             return bool((ours() - expected).norm() <= 0.01 * expected.norm())  # which leaves room for TF32
+        except Exception:
+            return False
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    """A trial on the CPU that neither sees the program's modes nor moves its random numbers."""
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.device("cpu"),
+        torch.random.fork_rng(devices=[]),
+        backends.using(backends.find("portable")),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")
+        yield
+
+
+def train_alike(theirs: Operator, ours: Operator, inputs: Sequence[Tensor]) -> bool:
+    """Whether both run on the CPU, and give the same output and the same gradients."""
+    dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)  # Their constants have the default one.
+
+    def results(function: Operator) -> list[Tensor]:
+        leaves = [each.to(dtype, copy=True).requires_grad_() for each in inputs]
+        output = function(*leaves)
+        grad = random_source(output.device)(*output.shape).to(output.dtype)
+        return [output, *torch.autograd.grad(output, leaves, grad, materialize_grads=True)]
+
+    with isolated():
+        try:
+            pairs = zip(results(theirs), results(ours), strict=True)
+            return all(a.shape == b.shape and (a - b).norm() <= 1e-4 * b.norm() for a, b in pairs)
         except Exception:
             return False
