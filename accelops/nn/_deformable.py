@@ -10,19 +10,21 @@ from ..extend import sum_dtype
 from ..ops._dcnv3 import Options
 
 
-def predict(linear: nn.Module, features: Tensor) -> Tensor:
+def predict(layer: nn.Module, features: Tensor) -> Tensor:
     """In at least float32: bfloat16 would round an offset of 40 pixels to a quarter of a pixel."""
     device = features.device.type
     if device != "meta" and torch.is_autocast_enabled(device):
         with torch.autocast(device, enabled=False):
-            return predict(linear, features)
-    weight = getattr(linear, "weight", None)
+            return predict(layer, features)
+    weight = getattr(layer, "weight", None)
     dtype = weight.dtype if isinstance(weight, Tensor) and weight.is_floating_point() else features.dtype
     # Going around the module would leave out an adapter, such as LoRA's, or a hook.
-    hooked = getattr(linear, "_forward_hooks", True) or getattr(linear, "_forward_pre_hooks", True)
-    if dtype.itemsize == 2 and type(linear) is nn.Linear and not hooked:
-        return F.linear(features.float(), linear.weight.float(), linear.bias.float())
-    output: Tensor = linear(features.to(dtype))
+    hooked = getattr(layer, "_forward_hooks", True) or getattr(layer, "_forward_pre_hooks", True)
+    if dtype.itemsize == 2 and type(layer) is nn.Linear and not hooked:
+        return F.linear(features.float(), layer.weight.float(), layer.bias.float())
+    if dtype.itemsize == 2 and type(layer) is nn.Conv2d and layer.bias is not None and not hooked:
+        return layer._conv_forward(features.float(), layer.weight.float(), layer.bias.float())
+    output: Tensor = layer(features.to(dtype))
     return output.to(sum_dtype(dtype))
 
 

@@ -7,7 +7,17 @@ from samples import results
 from torch.testing import assert_close
 
 import accelops
-from accelops.nn import Correlation, DCNv3, DCNv4, DepthwiseConv2d, DynamicconvLayer, LightconvLayer, MSDeformAttn
+from accelops.nn import (
+    Correlation,
+    DCNv3,
+    DCNv4,
+    DeformConv2d,
+    DeformConv2dPack,
+    DepthwiseConv2d,
+    DynamicconvLayer,
+    LightconvLayer,
+    MSDeformAttn,
+)
 
 
 class Attention(MSDeformAttn):
@@ -22,7 +32,15 @@ def trained(kind=DCNv3, **options):
     return layer
 
 
+def moving(**options):
+    layer = DeformConv2dPack(4, 6, (2, 3), 1, 1, (2, 1), 2, 2, **options)
+    torch.nn.init.normal_(layer.conv_offset.weight, std=0.3)
+    return layer
+
+
 LAYERS = {
+    "DeformConv2d": lambda: (DeformConv2d(4, 6, 2, groups=2), [torch.randn(2, 4, 6, 7), torch.randn(2, 16, 5, 6)]),
+    "DeformConv2dPack": lambda: (moving(), [torch.randn(2, 4, 6, 7)]),
     "Correlation": lambda: (Correlation(3, (1, 2), 2, 1, 1, 2), [torch.randn(2, 3, 6, 7) for _ in range(2)]),
     "DCNv3": lambda: (trained(center_feature_scale=True, offset_scale=1.5), [torch.randn(2, 5, 6, 8)]),
     "DCNv4": lambda: (trained(DCNv4, dw_kernel_size=3, center_feature_scale=True), [torch.randn(2, 16, 8)]),
@@ -87,6 +105,49 @@ def test_dcnv4_has_the_originals_keys_and_weighs_its_taps_without_a_softmax():
         layer(x)
 
 
+@pytest.mark.parametrize("modulated", [False, True])
+def test_a_new_deformable_pack_is_a_convolution_whose_mask_is_a_half(modulated):
+    layer, x = DeformConv2dPack(4, 6, 3, 2, 2, 2, bias=modulated, modulated=modulated), torch.randn(2, 4, 6, 7)
+    assert list(layer.state_dict()) == ["weight", *["bias"] * modulated, "conv_offset.weight", "conv_offset.bias"]
+    assert_close(layer(x), torch.nn.functional.conv2d(x, layer.weight, None, 2, 2, 2) / (1 + modulated))
+
+
+def test_a_deformable_pack_predicts_two_thirds_offsets_and_then_the_mask_from_other_features():
+    layer, (x, features) = moving(), torch.randn(2, 2, 4, 6, 7)
+    predicted = layer.conv_offset(features)
+    options = layer.weight, layer.bias, 1, 1, (2, 1), predicted[:, 24:].sigmoid()
+    assert_close(layer(x, features), accelops.deform_conv2d(x, predicted[:, :24], *options))
+
+
+@pytest.mark.parametrize("open_border", [False, True])
+def test_a_deformable_layer_has_the_border_that_it_is_given(open_border):
+    offset = torch.tensor([0.0, -1.0]).view(1, 2, 1, 1).requires_grad_()
+    DeformConv2d(1, 1, 1, open_border=open_border)(torch.ones(1, 1, 1, 1), offset).backward()
+    assert bool(offset.grad.any()) != open_border
+
+
+@pytest.mark.parametrize("spelling", [".conv_offset.", ".conv_offset_mask.", "_offset."])
+def test_a_deformable_pack_loads_every_spelling_of_its_offsets_keys(spelling):
+    saved, new = (torch.nn.Sequential(torch.nn.ModuleDict({"conv2": moving()})) for _ in range(2))
+    state = {key.replace(".conv_offset.", spelling): value for key, value in saved.state_dict().items()}
+    for model in pickle.loads(pickle.dumps(new)), copy.deepcopy(new), new:
+        model.load_state_dict(state, strict=True)
+        assert_close(model.state_dict(), saved.state_dict())
+    assert f"0.conv2{spelling}bias" in state
+
+
+@pytest.mark.parametrize("autocast", [False, True], ids=["half weights", "autocast"])
+def test_a_deformable_pack_predicts_offsets_in_float32(autocast):
+    layer = DeformConv2dPack(1, 1, 1, bias=False, modulated=False)
+    layer.load_state_dict({key: torch.ones_like(value) for key, value in layer.state_dict().items()})
+    layer.conv_offset.weight.data[0], layer.conv_offset.bias.data[:] = 0, torch.tensor([0, 256])
+    x = torch.zeros(1, 1, 1, 260, dtype=torch.bfloat16)
+    x[..., 0], x[..., 257] = 0.25, 4  # The first pixel reads at 256.25, which bfloat16 rounds to 256.
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        output = (layer if autocast else layer.bfloat16())(x)
+    assert (output.dtype, output[0, 0, 0, 0]) == (torch.bfloat16, 1)
+
+
 def test_batch_norm_has_internimages_keys():
     keys = {key for key in DCNv3(norm_layer="BN").state_dict() if key.startswith("dw_conv.1")}
     assert keys == {f"dw_conv.1.0.{key}" for key in torch.nn.BatchNorm2d(1).state_dict()}
@@ -140,6 +201,10 @@ def test_dcnv3_predicts_offsets_in_float32(monkeypatch, autocast):
         (lambda: DCNv3(act_layer="Mish"), "act_layer is 'Mish'; pass one of 'GELU'"),
         (lambda: DCNv3(norm_layer="GN"), "norm_layer is 'GN'"),
         (lambda: DCNv3()(torch.ones(1, 64, 8, 8)), r"pass \(N, H, W, 64\), channels last"),
+        (lambda: DeformConv2d(4, 6, 3, groups=4), "groups is 4; pass a divisor of both channels, 4 and 6"),
+        (lambda: DeformConv2d(4, 6, 1)(torch.ones(1, 8, 2, 2), torch.ones(1, 2, 2, 2)), r"pass \(N, 4, H, W\)"),
+        (lambda: DeformConv2dPack(4, 6, 3, deform_groups=3), "deform_groups is 3; pass a divisor of in_channels, 4"),
+        (lambda: moving()(torch.ones(1, 4, 5, 5), torch.ones(1, 3, 5, 5)), r"features has shape \(1, 3, 5, 5\)"),
         (lambda: DepthwiseConv2d(0, 3), "channels is 0"),
         (lambda: DepthwiseConv2d(4, 3, multiplier=0), "multiplier is 0"),
         (lambda: DepthwiseConv2d(4, 3)(torch.ones(1, 2, 8, 8)), r"pass \(N, 4, H, W\)"),
