@@ -42,19 +42,24 @@ class Amender:
         self._asking: set[tuple[int, str]] = set()  # Another finder may ask all the others, and so this one again.
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if not any(ends_in(name, each.suffix) for each in self.amendments):
+            return None
+        spec = self.ask_the_others(name, path, target)
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Loader(spec.loader, self)  # type: ignore[assignment]
+        return spec
+
+    def ask_the_others(self, name: str, path: Sequence[str] | None, target: ModuleType | None) -> ModuleSpec | None:
         question = threading.get_ident(), name
-        if question in self._asking or not any(ends_in(name, each.suffix) for each in self.amendments):
+        if question in self._asking:
             return None
         self._asking.add(question)
         try:
             later = sys.meta_path[sys.meta_path.index(self) + 1 :]
             specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
-            spec = next(filter(None, specs), None)
+            return next(filter(None, specs), None)
         finally:
             self._asking.remove(question)
-        if spec is not None and hasattr(spec.loader, "exec_module"):
-            spec.loader = _Loader(spec.loader, self)  # type: ignore[assignment]
-        return spec
 
     def amend_imported(self) -> None:
         """Code that has already taken a function out of such a module keeps the original."""

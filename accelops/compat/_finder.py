@@ -10,21 +10,35 @@ import warnings
 from collections.abc import Mapping, Sequence
 from importlib import import_module
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import CodeType, FrameType, ModuleType
 
 from . import _loading, _stand_in, _stylegan_modules
 from ._amending import Amender, Amendment, ends_in, lazily
 from ._stand_in import ORIGIN as ORIGIN
 
+#: DCNv2's `_ext` is loaded under this name. It never holds its own in `sys.modules`, where others would find it.
+_DCNV2 = "dcn_v2_ext"
+#: These are served in any package, since a package that is copied into another one keeps the end of its name.
+_COPIED = "._C", ".fused_act_ext", ".upfirdn2d_ext", ".deform_conv_ext", ".deform_conv_cuda"
 #: For each name, the files here whose `__all__` it gets.
 _STAND_INS = {
     "spatial_correlation_sampler": "_spatial_correlation_sampler",
     "spatial_correlation_sampler.spatial_correlation_sampler": "_spatial_correlation_sampler",
     "spatial_correlation_sampler_backend": "_sampler_backend",
     "correlation_cuda": "_correlation_cuda",
+    "resample2d_cuda": "_resample2d_cuda",
+    "channelnorm_cuda": "_channelnorm_cuda",
+    "alt_cuda_corr": "_alt_cuda_corr",
+    "corr_sampler": "_corr_sampler",
+    "softsplat": "_softsplat",
+    "dcn.deform_conv_ext": "_deform_conv_ext",
+    "dcn.deform_conv_cuda": "_deform_conv_cuda",
+    _DCNV2: "_dcnv2_ext",
     "DCNv3": "_dcnv3",
-    **dict.fromkeys(["DCNv4", "DCNv4.ext", "DCNv4.functions", "DCNv4.functions.dcnv4_func"], "_dcnv4"),
-    **dict.fromkeys(["DCNv4.modules", "DCNv4.modules.dcnv4"], "_dcnv4"),
+    **dict.fromkeys(["DCNv4", "DCNv4.ext", "DCNv4.functions", "DCNv4.modules"], "_dcnv4 _flash_deform_attn"),
+    **dict.fromkeys(["DCNv4.functions.dcnv4_func", "DCNv4.modules.dcnv4"], "_dcnv4"),
+    "DCNv4.functions.flash_deform_attn_func": "_flash_deform_attn",
+    "DCNv4.modules.flash_deform_attn": "_flash_deform_attn",
     "MultiScaleDeformableAttention": "_ms_deform_attn",
     **dict.fromkeys(["groundingdino._C", "adet._C", "deta._C"], "_ms_deform_attn"),
     "detrex._C": "_ms_deform_attn _dcnv3",
@@ -59,6 +73,17 @@ _AMENDED = [
         Amendment(f"mmcv.ops.{name}", (name, "ext_module"), lazily("_mmcv_ops", "amend"))
         for name in ("upfirdn2d", "bias_act", "filtered_lrelu")
     ],
+    *[
+        Amendment(suffix, (function,), lazily("_functions", "amend"))
+        for suffix, function in [
+            ("deform_conv", "DeformConvFunction"),
+            ("mmcv.ops.deform_conv", "DeformConv2dFunction"),
+            ("mmcv.ops.modulated_deform_conv", "ModulatedDeformConv2dFunction"),
+            ("dcn_v2", "_DCNv2"),
+            ("resample2d", "Resample2dFunction"),
+            ("channelnorm", "ChannelNormFunction"),
+        ]
+    ],
     *_stylegan_modules.AMENDED,
 ]
 
@@ -81,7 +106,7 @@ def install(force: bool = False, aliases: Mapping[str, str] | None = None) -> No
     for name, module in list(sys.modules.items()):
         if (replacement := _replacement(name)) and module.__name__ != replacement:
             warnings.warn(f"{name} is already imported, and stays; call install() before that", stacklevel=2)
-        elif force and name in finder.files and name != "pkg_resources" and not _is_ours(name):
+        elif force and name in finder.files and name not in ("pkg_resources", "softsplat") and not _is_ours(name):
             warnings.warn(f"the code that has already imported {name} keeps the original", stacklevel=2)
             del sys.modules[name]
     finder.amend_imported()
@@ -110,6 +135,18 @@ def _is_ours(name: str) -> bool:
     return _stand_in.is_ours(sys.modules.get(name))
 
 
+def _dcnv2_is_importing() -> bool:
+    """Whether the module that is running imports `_ext` itself, and has code that calls DCNv2's entry."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    return frame is not None and "_ext" in frame.f_code.co_names and _mentions(frame.f_code, "dcn_v2_forward")
+
+
+def _mentions(code: CodeType, name: str) -> bool:
+    return name in code.co_names or any(_mentions(each, name) for each in code.co_consts if isinstance(each, CodeType))
+
+
 class _Finder(Amender):
     origin = ORIGIN
 
@@ -119,14 +156,18 @@ class _Finder(Amender):
         self.files = files
 
     def _files_for(self, name: str) -> list[str]:
-        """A package that is copied into another one keeps the end of its name, as `third_party.groundingdino._C`."""
-        end = ".".join(name.split(".")[-2:]) if name.endswith(("._C", ".fused_act_ext", ".upfirdn2d_ext")) else name
+        end = ".".join(name.split(".")[-2:]) if name.endswith(_COPIED) else name
         return self.files.get(name, self.files.get(end, "")).split()
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         package = name.partition(".")[0]
         if _replacement(name):
             wanted = True
+        elif "splat" in name.rpartition(".")[2].lower() and (spec := self._splatting(name, path, target)):
+            return spec
+        elif name == "_ext" and not self._files_for(name):
+            wanted = _dcnv2_is_importing() and (self.force or not self._installed(name, path))
+            name = _DCNV2
         elif not self._files_for(name):
             return super().find_spec(name, path, target)
         elif name == "pkg_resources":  # only for InternImage and StyleGAN3: other code must still find it missing
@@ -136,6 +177,14 @@ class _Finder(Amender):
         else:
             wanted = self.force or not self._installed(name, path)
         return ModuleSpec(name, self, origin=ORIGIN, is_package=True) if wanted else None  # type: ignore[arg-type]
+
+    def _splatting(self, name: str, path: Sequence[str] | None, target: ModuleType | None) -> ModuleSpec | None:
+        """Whatever has such a name keeps it, even under `force`. Only its source can tell whether it is a copy."""
+        if spec := self.ask_the_others(name, path, target):
+            from . import _without_cupy  # It would slow the start of every Python.
+
+            _without_cupy.serve(spec, self.force)
+        return spec
 
     def _installed(self, name: str, path: Sequence[str] | None) -> bool:
         """A bare folder of that name, such as a clone, has no origin."""

@@ -7,7 +7,7 @@ import functools
 import os
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
@@ -15,7 +15,6 @@ from types import ModuleType
 from typing import Any
 
 from . import _stand_in
-from ._amending import ends_in
 
 #: A `load` with this attribute already asks `stand_in`.
 ASKS = "_asks_accelops"
@@ -36,25 +35,10 @@ def amend(cpp_extension: Any) -> None:
             given = import_module("inspect").signature(original).bind(*args, **kwargs).arguments
         except TypeError:
             return build()
-        can_build = _has_toolkit(cpp_extension)
-        if not can_build and "BASICSR_JIT" in caller and ends_in(caller["__name__"], "ops.dcn.deform_conv"):
-            return _Postponed(build)
-        return stand_in(given, can_build) or build()
+        return stand_in(given, _has_toolkit(cpp_extension)) or build()
 
     setattr(load, ASKS, True)
     cpp_extension.load = load
-
-
-class _Postponed:
-    """Under `BASICSR_JIT`, importing BasicSR builds its deformable convolution too, which StyleGAN never calls."""
-
-    def __init__(self, build: Callable[[], object]) -> None:
-        self._build = functools.cache(build)
-
-    def __getattr__(self, name: str) -> object:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._build(), name)
 
 
 def _has_toolkit(cpp_extension: Any) -> bool:

@@ -9,8 +9,16 @@ from .._core.options import IntOrPair
 from ..ops._correlation import correlation
 from . import _ms_deform_attn, _native, _upfirdn2d_ext, _upfirdn2d_plugin
 from ._bias_act_plugin import bias_act
+from ._deform_conv_ext import (
+    deform_conv_backward_input,
+    deform_conv_backward_parameters,
+    deform_conv_forward,
+    modulated_deform_conv_backward,
+    modulated_deform_conv_forward,
+)
 from ._filtered_lrelu_plugin import filtered_lrelu, filtered_lrelu_act_
 from ._fused_act_ext import fused_bias_act as fused_bias_leakyrelu
+from ._mmcv_boxes import nms, roi_align_backward, roi_align_forward, roi_pool_backward, roi_pool_forward
 from ._ms_deform_attn import ms_deform_attn_forward
 
 __all__ = [
@@ -18,11 +26,21 @@ __all__ = [
     "bias_act",
     "correlation_backward",
     "correlation_forward",
+    "deform_conv_backward_input",
+    "deform_conv_backward_parameters",
+    "deform_conv_forward",
     "filtered_lrelu",
     "filtered_lrelu_act_",
     "fused_bias_leakyrelu",
+    "modulated_deform_conv_backward",
+    "modulated_deform_conv_forward",
     "ms_deform_attn_backward",
     "ms_deform_attn_forward",
+    "nms",
+    "roi_align_backward",
+    "roi_align_forward",
+    "roi_pool_backward",
+    "roi_pool_forward",
     "upfirdn2d",
 ]
 
@@ -39,9 +57,7 @@ def __getattr__(name: str) -> Callable[..., NoReturn]:
 
 def _options(*sizes: int, **named: int) -> list[tuple[int, int]]:
     names = [name + axis for name in ("k", "patch", "pad", "dilation", "dilation_patch", "d") for axis in "HW"]
-    given = dict(zip(names, sizes, strict=False)) | named
-    if sorted(given) != sorted(names):
-        raise TypeError(f"the sizes are {', '.join(given)}; pass {', '.join(names)}")
+    given = dict(zip(names, _native.in_order(names, sizes, named), strict=True))
     return [(given[f"{name}H"], given[f"{name}W"]) for name in ("k", "patch", "d", "pad", "dilation", "dilation_patch")]
 
 

@@ -1,6 +1,6 @@
 """An operator's two kernels as an extension has them: for the caller's `autograd.Function`, blind to autocast."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -12,6 +12,10 @@ from .._core.entry import outputs_of
 from ..extend._operator import OPERATORS
 
 
+def is_autocast_enabled(tensor: Tensor) -> bool:
+    return torch.is_autocast_enabled(tensor.device.type.replace("meta", "cpu"))
+
+
 def without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
     device = tensor.device.type.replace("meta", "cpu")
     return torch_private.without_autocast(device) if torch.is_autocast_enabled(device) else nullcontext()
@@ -20,6 +24,14 @@ def without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
 def present(tensor: Tensor) -> Tensor | None:
     """Some extensions take an empty tensor for an absent one."""
     return tensor if tensor.numel() else None
+
+
+def in_order(names: Sequence[str], sizes: Sequence[int], named: Mapping[str, int]) -> list[int]:
+    """The numbers at the end of an entry's arguments, which mmcv passes by name and others by position."""
+    given = [*names[: len(sizes)], *named]
+    if len(sizes) > len(names) or sorted(given) != sorted(names):
+        raise TypeError(f"there are {len(sizes) + len(named)} sizes, for {', '.join(given)}; pass {', '.join(names)}")
+    return [*sizes, *(named[name] for name in names[len(sizes) :])]
 
 
 def results(name: str, tensors: Sequence[Any], options: Sequence[object]) -> Sequence[Tensor]:

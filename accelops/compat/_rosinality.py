@@ -16,12 +16,11 @@ import torch
 from torch import Tensor
 
 from .. import conv2d_gradfix
-from .._core import backends
 from .._core.options import check_tensor
 from ..ops._bias_act import bias_act
 from ..ops._upfirdn2d import upfirdn2d
 from . import _native, _wrappers
-from ._stylegan_trial import Arguments, example, matches
+from ._stylegan_trial import Arguments, SaysCuda, example, matches, trying
 from ._wrappers import Ours, Theirs, says_cpu
 
 _log = logging.getLogger("accelops")
@@ -91,7 +90,7 @@ def _amend_activation(module: ModuleType, name: str, node: str) -> None:
     ):
         return
     has_fixed_slope = False
-    with _trying(), suppress(Exception):  # A fork may refuse other slopes, and then fails the trial below.
+    with trying(), suppress(Exception):  # A fork may refuse other slopes, and then fails the trial below.
         has_fixed_slope = theirs(**sloped).equal(theirs(**tensors, scale=3))
     if has_fixed_slope:
         _wrappers.replace(module, name, _warning_of_slopes(ours, f"{module.__name__}.{name}"))
@@ -180,33 +179,16 @@ def _is_plain(module: ModuleType, parts: Sequence[str], ours: Ours, trusted: Seq
     return True
 
 
-@contextmanager
-def _trying() -> Iterator[None]:
-    """The import may come inside any of the program's blocks."""
-    with backends.using(backends.find("reference")), torch.inference_mode(False), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield
-
-
 def _gives(module: ModuleType, theirs: Theirs, ours: Ours, examples: Sequence[Arguments]) -> bool:
-    with _trying():
+    with trying():
         return matches(module, theirs, functools.wraps(theirs)(lambda **given: ours(**given)), examples)
-
-
-class _SaysCuda(Tensor):
-    """A CPU tensor for which a function takes its GPU's path."""
-
-    __torch_function__ = torch.nn.Parameter.__torch_function__  # This one makes results plain tensors.
-    device = torch.device("cuda")
-    is_cuda = True
-    is_cpu = False
 
 
 def _gives_on_a_gpu(module: ModuleType, theirs: Theirs, node: str, ours: Ours, examples: Sequence[Arguments]) -> bool:
     """This tries what the function does around its `autograd.Function`, so ours takes the place of that."""
 
     def disguised(input: Tensor, **others: object) -> Tensor:
-        return theirs(input.as_subclass(_SaysCuda), **others).as_subclass(Tensor)
+        return theirs(input.as_subclass(SaysCuda), **others).as_subclass(Tensor)
 
     own = getattr(module, node)
     setattr(module, node, SimpleNamespace(apply=lambda input, *others: ours(input.as_subclass(Tensor), *others)))
@@ -222,7 +204,7 @@ def _node_gives(module: ModuleType, node: Any, ours: Ours, arguments: Iterable[A
     Scaling the variables scales the result alike, so their products with their gradients add up to the result's with
     its own. That needs no autograd engine, whose start would look for GPUs before the program has chosen them.
     """
-    with _trying(), torch.enable_grad():
+    with trying(), torch.enable_grad():
         given = [each.clone() if isinstance(each, Tensor) else each for each in arguments]
         leaves = [each.requires_grad_() for each in given[:variables]]
         try:

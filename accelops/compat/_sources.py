@@ -16,6 +16,13 @@ class Extension(NamedTuple):
     published: str  #: The `digest` of each file, in each version that its authors have published.
 
 
+_DCN_V1 = (
+    "int kW, int kH, int dW, int dH, int padW, int padH, int dilationW, int dilationH, int group, int deformable_group"
+)
+_DCN_V2 = (
+    "int kernel_h, int kernel_w, int stride_h, int stride_w, int pad_h, int pad_w, int dilation_h, int dilation_w, "
+    "int group, int deformable_group, bool with_bias"
+)
 EXTENSIONS = [
     Extension(
         file="_fused_act_ext",
@@ -59,6 +66,23 @@ EXTENSIONS = [
         },
         published="e57b78150d 52553bcf1a 160c69da99 e26ed47848 3e81e7a49a 3bf8bdcc16",
     ),
+    Extension(
+        file="_deform_conv_ext",
+        entries={
+            "deform_conv_forward": "Tensor input, Tensor weight, Tensor offset, Tensor output, Tensor columns, "
+            f"Tensor ones, {_DCN_V1}, int im2col_step",
+            "deform_conv_backward_input": "Tensor input, Tensor offset, Tensor gradOutput, Tensor gradInput, "
+            f"Tensor gradOffset, Tensor weight, Tensor columns, {_DCN_V1}, int im2col_step",
+            "deform_conv_backward_parameters": "Tensor input, Tensor offset, Tensor gradOutput, Tensor gradWeight, "
+            f"Tensor columns, Tensor ones, {_DCN_V1}, float scale, int im2col_step",
+            "modulated_deform_conv_forward": "Tensor input, Tensor weight, Tensor bias, Tensor ones, Tensor offset, "
+            f"Tensor mask, Tensor output, Tensor columns, {_DCN_V2}",
+            "modulated_deform_conv_backward": "Tensor input, Tensor weight, Tensor bias, Tensor ones, Tensor offset, "
+            "Tensor mask, Tensor columns, Tensor grad_input, Tensor grad_weight, Tensor grad_bias, Tensor grad_offset, "
+            f"Tensor grad_mask, Tensor grad_output, {_DCN_V2}",
+        },
+        published="4920c2a4f2 b9195b5965 e22f2147c9 329011b922 dd141bf669",
+    ),
 ]
 
 _STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
@@ -92,6 +116,10 @@ def digest(text: str) -> str:
     return hashlib.sha256(_IMMATERIAL.sub("", text).encode()).hexdigest()[:10]
 
 
+def without_comments(text: str) -> str:
+    return _STRING_OR_COMMENT.sub(lambda found: found[1] or " ", text)
+
+
 def _with_headers(sources: Sequence[Path]) -> dict[Path, str]:
     """Each file without its comments, and likewise the files beside it that it includes."""
     texts: dict[Path, str] = {}
@@ -99,8 +127,7 @@ def _with_headers(sources: Sequence[Path]) -> dict[Path, str]:
     while unread:
         path = unread.pop().resolve()
         if path not in texts:
-            text = path.read_text(encoding="utf-8-sig", errors="replace")
-            texts[path] = _STRING_OR_COMMENT.sub(lambda found: found[1] or " ", text)
+            texts[path] = without_comments(path.read_text(encoding="utf-8-sig", errors="replace"))
             included = [path.parent / name for name in re.findall(r'#\s*include\s*"([^"\n]+)"', texts[path])]
             unread += filter(Path.is_file, included)
     return texts

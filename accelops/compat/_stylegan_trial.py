@@ -1,9 +1,11 @@
-"""Trying a function of StyleGAN's beside ours as its module is imported, since forks edit these files."""
+"""Trying a program's function beside ours as its module is imported, since forks edit these files."""
 
 import inspect
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from types import ModuleType
 
 import torch
@@ -21,6 +23,23 @@ def example(*shape: int) -> Tensor:
     """In float64 and with one small plane, a trial starts no thread, so the program can still fork."""
     values = [3 * math.sin(1 + 2 * index) for index in range(math.prod(shape))]
     return torch.tensor(values, dtype=torch.float64, device="cpu").reshape(shape)
+
+
+@contextmanager
+def trying() -> Iterator[None]:
+    """The import may come inside any of the program's blocks."""
+    with backends.using(backends.find("reference")), torch.inference_mode(False), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+class SaysCuda(Tensor):
+    """A CPU tensor for which a function takes its GPU's path."""
+
+    __torch_function__ = torch.nn.Parameter.__torch_function__  # This one makes results plain tensors.
+    device = torch.device("cuda")
+    is_cuda = True
+    is_cpu = False
 
 
 def matches(

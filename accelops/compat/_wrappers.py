@@ -9,8 +9,10 @@ import inspect
 import os
 from collections.abc import Callable, Collection, Iterator
 from types import CodeType, ModuleType
+from typing import Any
 
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from .._core.capture import is_captured, is_exporting_onnx
 from .._core.warning import report_fault
@@ -22,6 +24,7 @@ Ours = Callable[..., Tensor | None]  # It returns None for a call that is the or
 _IMITATED = "_ACCELOPS_CUDA_AS" in os.environ
 _PLAIN_MODULES = {"torch", "torch.nn", "torch.nn.functional", "collections.abc", "math", "platform"}
 _PLAIN_NUMBERS = {-2, -1, 0, 0.2, 1, 2, 3, 4}
+_ONCE_DIFFERENTIABLE = once_differentiable(lambda ctx: None).__code__  # This decorator of torch's changes no value.
 
 
 def says_cpu(tensor: Tensor) -> bool:
@@ -87,9 +90,13 @@ def unknown_parts(module: ModuleType, names: Collection[str], trusted: Collectio
 
 def _functions(module: ModuleType, names: Collection[str]) -> Iterator[object]:
     for each in (vars(module)[name] for name in names if name in vars(module)):
-        yield from (
-            (getattr(each, "forward", None), getattr(each, "backward", None)) if inspect.isclass(each) else [each]
-        )
+        if not inspect.isclass(each):
+            yield each
+            continue
+        yield getattr(each, "forward", None)
+        backward: Any = getattr(each, "backward", None)
+        is_once_differentiable = getattr(backward, "__code__", None) is _ONCE_DIFFERENTIABLE
+        yield backward.__wrapped__ if is_once_differentiable else backward
 
 
 def _steps(code: CodeType) -> Iterator[dis.Instruction]:

@@ -105,8 +105,8 @@ def test_mmcv_lite_gets_its_ext_and_both_copies_of_gradfix_are_ours(repository):
     accelops.compat.install()
     extension = importlib.import_module("mmcv._ext")
     assert find_spec("mmcv._ext").loader
-    with pytest.raises(NotImplementedError, match=r"no stand-in for mmcv\._ext\.nms; install the full mmcv"):
-        extension.nms()
+    with pytest.raises(NotImplementedError, match=r"no stand-in for mmcv\._ext\.softnms; install the full mmcv"):
+        extension.softnms()
     assert importlib.import_module("mmcv.ops").conv2d is accelops.conv2d_gradfix.conv2d
     for package in "torch_utils.ops", "vendored.torch_utils.ops":
         assert __import__(package, fromlist=["conv2d_gradfix"]).conv2d_gradfix is accelops.conv2d_gradfix

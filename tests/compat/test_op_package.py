@@ -297,12 +297,6 @@ def test_basicsrs_extension_is_served_unless_it_is_installed(program, installed)
     assert _stand_in.is_ours(module.native) == is_served(module.fused_leaky_relu) == (not installed)
 
 
-def test_basicsr_jit_builds_its_other_extension_only_at_the_first_call(program):
-    (module,) = program({"vendor/ops/dcn/deform_conv.py": "BASICSR_JIT = 1" + LOAD}, "vendor.ops.dcn.deform_conv")
-    assert module.native != "built"
-    assert module.native.upper() == "BUILT"
-
-
 @pytest.mark.parametrize("name", ["upfirdn2d", "bias_act", "filtered_lrelu"])
 @pytest.mark.parametrize("full", [False, True])
 def test_mmcv_2s_functions_run_ours_on_the_cpu_unless_it_is_the_full_mmcv(program, name, full):
@@ -328,7 +322,7 @@ def load(program, tmp_path):
 def test_load_knows_an_extension_by_its_content_even_where_it_could_be_built(load, extension, monkeypatch):
     monkeypatch.setattr(_loading, "_has_toolkit", lambda module: True)
     module = load(extension, "__global__", "#include <cuda.h>\n/* A remark. */  __global__")
-    assert [name for name in vars(module) if not name.startswith("_")] == list(extension.entries)
+    assert {name for name in vars(module) if not name.startswith("_")} == set(extension.entries)
     assert sys.modules.get("any_name") is (module if extension.file.endswith("plugin") else None)
 
 

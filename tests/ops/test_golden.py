@@ -9,10 +9,25 @@ import torch
 from samples import EACH_DTYPE, ROOT, results
 
 import accelops
+from accelops.compat import _corr_sampler
+from accelops.compat._channelnorm_cuda import channel_norm
+from accelops.compat._resample2d_cuda import resample2d
 from accelops.compat._spatial_correlation_sampler import spatial_correlation_sample
 
 FILES = sorted((ROOT / "tests/golden").glob("*.npz"))
 assert FILES
+
+
+def stereo_lookup(fmap1, fmap2, coords, num_levels, radius):
+    volume = fmap1.permute(0, 2, 3, 1) @ fmap2.transpose(1, 2) / fmap1.shape[1] ** 0.5
+    windows = []
+    for level in range(num_levels):
+        windows += _corr_sampler.forward(volume, coords / 2**level, radius)
+        volume = (volume[..., :-1:2] + volume[..., 1::2]) / 2
+    return torch.cat(windows, 1)
+
+
+STAND_INS = {each.__name__: each for each in (spatial_correlation_sample, stereo_lookup, resample2d, channel_norm)}
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
@@ -31,8 +46,8 @@ def test_matches_the_original_implementation(device, path, dtype):
         assert list(function.state_dict()) == list(state)
         if "query" in call["inputs"]:
             function = lambda x, query, layer=function: layer(x, query=query)  # noqa: E731
-    elif target == "spatial_correlation_sample":
-        function = partial(spatial_correlation_sample, **kwargs)
+    elif target in STAND_INS:
+        function = partial(STAND_INS[target], **kwargs)
     else:
         function = lambda *x: getattr(accelops, target)(**dict(zip(call["inputs"], x, strict=True)), **kwargs)  # noqa: E731
     actual = results(function, recorded["grad_output"], [recorded[name] for name in call["inputs"]])
