@@ -157,12 +157,13 @@ struct Neighbours {
   int inside;  // a bit for each
   S distance;  // from the anchor. The weights come from this alone, since adding the anchor would round it.
 
-  static DEVICE Neighbours locate(int anchor, S distance, int side) {
+  // On an open border, a tap at exactly -1 does not count. Otherwise it has the slope from the right.
+  static DEVICE Neighbours locate(int anchor, S distance, int side, bool open_border = true) {
     constexpr S kFar = 1 << 24;  // outside any map; fmax sends NaN there too
     distance = fmin(fmax(distance, -kFar), kFar);
     const S cell = floor(distance);
     const int first = anchor + int(cell);
-    const bool counts = first >= 0 || distance != cell;  // exactly at -1, it does not
+    const bool counts = !open_border || first >= 0 || distance != cell;
     return {first, (within(first, side) ? 1 : 0) | (counts && within(first + 1, side) ? 2 : 0), distance};
   }
 
