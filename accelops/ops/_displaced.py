@@ -1,6 +1,6 @@
 """The portable sampler's layout for taps that are displaced in pixels from a convolution's grid.
 
-Each tap is a slot of its own, so the pairs are `(N, Ho, Wo, K, G, 1, 2)`.
+Each tap is a slot of its own, so the sums are `(N, Ho, Wo, G, K, D)`.
 """
 
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ from ._taps import Taps
 class Displaced(_sampler.Bordered):
     """By default, each pixel has one tap, which starts at that pixel."""
 
+    as_columns = True
+
     kernel_size: Pair = (1, 1)
     stride: Pair = (1, 1)
     origin: Pair = (0, 0)
@@ -30,9 +32,7 @@ class Displaced(_sampler.Bordered):
         distances = pairs.new_empty(pairs.shape, dtype=precision(pairs)).copy_(pairs)
         y, x = (self._edges(distances, axis, pixels[axis]) for axis in (0, 1))
         both = torch.broadcast_tensors(y[:, None, :, None], x[None, :, None, :])
-        edges = torch.stack(both if self.y_first else both[::-1]).reshape(2, 1, len(y), len(x), -1, 1, 1)
-        if len(pixels) > 2:
-            edges = edges[:, :, :, :, pixels[2]]
+        edges = torch.stack(both if self.y_first else both[::-1]).reshape(2, 1, len(y), len(x), 1, -1)
         return self.located(distances, edges, numbers.mT if self.y_first else numbers, 1, self.open_border)
 
     def _edges(self, like: Tensor, axis: int, span: slice) -> Tensor:

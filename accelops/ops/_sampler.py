@@ -9,7 +9,7 @@ What a tap has twice, such as its x and y, lies along a first axis, so that the 
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -31,6 +31,7 @@ class Layout(ABC):
 
     border: tuple[int, int]  # This many zeros go before and after each axis of a map's pixels.
     cost: int  # A tap needs the memory of this many sums, apart from the rows that it gathers.
+    as_columns = False  # Each tap is then a slot of its own, and a box of slots has all groups.
 
     @abstractmethod
     def place(self, pairs: Tensor, pixels: Box, numbers: Tensor) -> Taps:
@@ -82,9 +83,10 @@ class Bordered(Layout):
         down, right = numbers.stride()[2:]
         # The pitch is read from the numbers, since an Ascend computes `add` with an `alpha` in float32.
         firsts = x.addcmul_(y, numbers[0, 0, 1, 0]) if right == 1 else y.addcmul_(x, numbers[0, 0, 0, 1])
-        first_corners = numbers[:, :, 1:3, 1:3].reshape(batch, *[1] * (firsts.dim() - 3), groups, 4, 1)
-        rows = first_corners + firsts.unsqueeze(-2)
-        return Taps(rows.view(-1, 4 * firsts.shape[-1]), weights, scale, shifts=(0, right, down, down + right))
+        per_slot = 1 if self.as_columns else firsts.shape[-1]
+        first_corners = numbers[:, :, 1:3, 1:3].reshape(batch, 1, groups, 1, 4, 1)
+        rows = first_corners + firsts.view(batch, -1, groups, firsts.shape[-1] // per_slot, 1, per_slot)
+        return Taps(rows.view(-1, 4 * per_slot), weights, scale, shifts=(0, right, down, down + right))
 
 
 def counted(like: Tensor, first: int, step: int, count: int) -> Tensor:
@@ -107,13 +109,19 @@ def neighbours(distances: Tensor) -> tuple[Tensor, Tensor]:
 
 def sample(layout: Layout, maps: Tensor, pairs: Tensor, mask: Tensor, out: Tensor) -> None:
     """`maps` and `out` are `(N, ..., G, D)`, `pairs` is `(N, ..., G, P, 2)`, and `mask` is `(N, ..., G, P)`."""
+    for box, sums in sampled(layout, maps, pairs, mask):
+        out[box].copy_(sums.view_as(out[box]))
+        del sums  # The next box can then have its memory.
+
+
+def sampled(layout: Layout, maps: Tensor, pairs: Tensor, mask: Tensor) -> Iterator[tuple[Box, Tensor]]:
+    """Boxes of slots, each with its sums `(slots, D)`."""
     for whole, boxes in _boxes(layout, maps, mask):
         for box in boxes:
-            out[box].copy_(sums(layout, maps[whole], pairs, mask, box).view_as(out[box]))
+            yield box, _sums(layout, maps[whole], pairs, mask, box)
 
 
-def sums(layout: Layout, maps: Tensor, pairs: Tensor, mask: Tensor, box: Box) -> Tensor:
-    """Those of a box of slots, as `(slots, D)`, given only the box's maps."""
+def _sums(layout: Layout, maps: Tensor, pairs: Tensor, mask: Tensor, box: Box) -> Tensor:
     taps = layout.taps(maps, pairs, box)
     rows, weights = taps.rows, taps.by_slot(mask[box])
     del taps
@@ -121,9 +129,17 @@ def sums(layout: Layout, maps: Tensor, pairs: Tensor, mask: Tensor, box: Box) ->
 
 
 def gradients(
-    layout: Layout, grad: Tensor, maps: Tensor, pairs: Tensor, mask: Tensor, needs: Sequence[bool]
+    layout: Layout,
+    grad: Tensor | Callable[[Box, Taps, Tensor], Tensor],
+    maps: Tensor,
+    pairs: Tensor,
+    mask: Tensor,
+    needs: Sequence[bool],
 ) -> Tensors:
-    """Those of the maps, the pairs and the mask, where they are needed."""
+    """Those of the maps, the pairs and the mask, where they are needed.
+
+    If the sums' gradient is too large to hold, `grad(box, taps, table)` gives it for each box.
+    """
     for_maps = None  # It is allocated last, since a table and its gradient are each as large.
     for_pairs = pairs.new_empty(pairs.shape) if needs[1] else None
     for_mask = mask.new_empty(mask.shape) if needs[2] else None
@@ -131,10 +147,13 @@ def gradients(
         total = None
         for box in boxes:
             taps = layout.taps(maps[whole], pairs, box)
-            grads = grad[box].to(precision(maps)).contiguous().flatten(0, -2)
+            table = layout.table(maps[whole]) if callable(grad) or needs[1] or needs[2] else maps
+            grads = grad[box] if isinstance(grad, Tensor) else grad(box, taps, table)
+            grads = grads.to(precision(maps)).contiguous().flatten(0, -2)
             if needs[1] or needs[2]:
                 parts = (None if each is None else each[box] for each in (for_pairs, for_mask))
-                from_dots(_taps.dots(taps.rows, layout.table(maps[whole]), grads), taps, mask[box], *parts)
+                from_dots(_taps.dots(taps.rows, table, grads), taps, mask[box], *parts)
+            del table
             if needs[0]:
                 spread = taps.spread(mask[box], grads, length=math.prod(layout.shape(maps[whole])))
                 total = spread if total is None else total.add_(spread)
@@ -162,16 +181,16 @@ def _boxes(layout: Layout, maps: Tensor, mask: Tensor) -> Iterator[tuple[Box, li
     """Boxes of whole maps, each with the boxes of its slots. There is one of each, unless memory demands more."""
     batch, *pixels, groups, taps = mask.shape
     depth = maps.shape[-1]
-    of_slot = taps * layout.cost + depth
+    of_slot = taps * max(layout.cost, 2 * depth) if layout.as_columns else taps * layout.cost + depth
     of_map = math.prod(pixels) * of_slot + 2 * math.prod(layout.shape(maps)[2:]) * depth
-    for samples, some_groups in cut(maps, (batch, groups), cost=of_map):
+    for samples, some_groups in _cut(maps, (batch, groups), cost=of_map, only_first=layout.as_columns):
         count = (samples.stop - samples.start) * (some_groups.stop - some_groups.start)
-        whole = samples, *[slice(None)] * (maps.dim() - 3), some_groups
-        yield whole, [(samples, *part, some_groups) for part in cut(maps, pixels, cost=count * of_slot)]
+        whole = samples, *[slice(None)] * len(pixels), some_groups
+        yield whole, [(samples, *part, some_groups) for part in _cut(maps, pixels, cost=count * of_slot)]
 
 
-def cut(like: Tensor, sizes: Sequence[int], cost: int) -> Iterator[Box]:
+def _cut(like: Tensor, sizes: Sequence[int], cost: int, only_first: bool = False) -> Iterator[Box]:
     """An accelerator cuts only the first axis, since an Ascend would write any other box on its slow AI CPU."""
-    units = [1] * len(sizes) if like.is_cpu else [1, *sizes[1:]]
+    units = [1] * len(sizes) if like.is_cpu and not only_first else [1, *sizes[1:]]
     for spans in chunks(like, sizes, units, cost * math.prod(units), pieces=1):
         yield tuple(slice(span.start, span.stop) for span in spans)

@@ -54,15 +54,16 @@ class Taps(NamedTuple):
         """With shifts, the CPU sorts only each tap's first corner."""
         if self.shifts is None or not has_bags(grads):
             return spread(self.rows, self.by_slot(mask), grads, length)
-        return _spread_in_bags(self.rows[:, : mask.shape[-1]], self.by_corner(mask), grads, length, self.shifts)
+        firsts = self.rows.chunk(4, 1)[0]
+        return _spread_in_bags(firsts, self.by_corner(mask), grads, length, self.shifts)
 
 
-def sums(rows: Tensor, weights: Tensor, table: Tensor, pieces: int = _FORWARD_PIECES) -> Tensor:
+def sums(rows: Tensor, weights: Tensor, table: Tensor) -> Tensor:
     """Each slot's sum of its rows times their weights."""
     if has_bags(table):
         return F.embedding_bag(rows, table, mode="sum", per_sample_weights=weights)
     result = table.new_empty(len(rows), table.shape[1])
-    for slots, gathered in _gathered(rows, table, pieces):
+    for slots, gathered in _gathered(rows, table, _BACKWARD_PIECES if rows.shape[1] == _CORNERS else _FORWARD_PIECES):
         if rows.shape[1] == _CORNERS:
             torch.sum(gathered.mul_(weights[slots, :, None]), 1, out=result[slots])
         else:

@@ -46,5 +46,6 @@ class Portable(Backend):
 @lru_cache(maxsize=1024)
 def portable_kernel(plan: Plan) -> Callable[[Plan, Tensors, Backend], tuple[Tensors, str]] | None:
     """Like calls share a plan, so a kernel's `when` is asked once for them."""
+    plan.operator.load(Portable.name)
     kernel = plan.operator.kernel_for(plan, Portable.name)
     return None if kernel is None else kernel.run

@@ -32,8 +32,8 @@ def _maps(tensor: Tensor) -> Tensor:
 
 
 def _slots(tensor: Tensor) -> Tensor:
-    """The sampler's `(N, H, W, 1, 1, 1, C)`."""
-    return tensor.permute(0, 2, 3, 1)[:, :, :, None, None, None]
+    """The sampler's `(N, H, W, 1, 1, C)`."""
+    return tensor.permute(0, 2, 3, 1)[:, :, :, None, None]
 
 
 def _placed(input: Tensor, flow: Tensor, metric: Tensor | None, options: Options) -> tuple[_taps.Taps, Tensor]:
