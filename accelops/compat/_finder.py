@@ -163,7 +163,7 @@ class _Finder(Amender):
         package = name.partition(".")[0]
         if _replacement(name):
             wanted = True
-        elif "splat" in name.rpartition(".")[2].lower() and (spec := self._splatting(name, path, target)):
+        elif self._may_need_cupy(name) and (spec := self._file_with_cupy(name, path, target)):
             return spec
         elif name == "_ext" and not self._files_for(name):
             wanted = _dcnv2_is_importing() and (self.force or not self._installed(name, path))
@@ -178,7 +178,12 @@ class _Finder(Amender):
             wanted = self.force or not self._installed(name, path)
         return ModuleSpec(name, self, origin=ORIGIN, is_package=True) if wanted else None  # type: ignore[arg-type]
 
-    def _splatting(self, name: str, path: Sequence[str] | None, target: ModuleType | None) -> ModuleSpec | None:
+    def _may_need_cupy(self, name: str) -> bool:
+        last = name.rpartition(".")[2].lower()
+        is_alias = name in self.files and name not in _STAND_INS
+        return ("splat" in last or last == "correlation") and not is_alias
+
+    def _file_with_cupy(self, name: str, path: Sequence[str] | None, target: ModuleType | None) -> ModuleSpec | None:
         """Whatever has such a name keeps it, even under `force`. Only its source can tell whether it is a copy."""
         if spec := self.ask_the_others(name, path, target):
             from . import _without_cupy  # It would slow the start of every Python.

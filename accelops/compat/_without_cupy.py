@@ -1,5 +1,6 @@
-"""Runs a program's own copy of `softsplat.py` without cupy, and then gives it our kernels. Its edits and extras stay.
+"""Runs a program's copy of sniklaus' `softsplat.py` or `correlation.py` without cupy, and then gives it our kernels.
 
+Such a file holds its CUDA as strings, by which it is known. The rest of it stays, with any edits and additions.
 Like the finder, this file imports neither torch nor accelops.
 """
 
@@ -12,66 +13,107 @@ from importlib import import_module
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import find_spec
 from types import ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import _sources
 
-#: For each `autograd.Function`, the kernels of its output and of its two gradients.
-_KERNELS = {
-    "softsplat_func": ["softsplat_out", "softsplat_ingrad", "softsplat_flowgrad"],
-    "_FunctionSoftsplat": [f"kernel_Softsplat_update{each}" for each in ("Output", "GradInput", "GradFlow")],
-}
-_SCATTER = ["atomicAdd"] * 4  # A fork that keeps the largest value, or has other corners, is another operator.
-#: The digest of the three together, in each version that their author has published.
-_PUBLISHED = "09cd9a8cc1 9514dd590a eafe5ea70d c1abf01388 0b4c1050bb"
+
+class _File(NamedTuple):
+    function: str  #: This is its `autograd.Function`, which takes two tensors.
+    kernels: str  #: The names of that function's kernels match this.
+    published: str  #: The digest of those kernels together, in each version that their author has published.
+    stand_in: str  #: This file here has the `amend` for it.
+
+
+_FILES = [
+    _File("softsplat_func", "softsplat_(out|ingrad|flowgrad)", "1d49c5a768 0831496435", "_softsplat"),
+    _File("_FunctionSoftsplat", r"kernel_Softsplat_update\w+", "28387e6fae dc39090057 97d0a09edd", "_softsplat"),
+    _File(
+        "_FunctionCorrelation",
+        r"kernel_Correlation_\w+",
+        "665a40d419 f08cb0184d 91a241a1ec 8ddca3ef1d",
+        "_pwc_correlation",
+    ),
+]
+#: The published functions make their tensors with these alone, and leave all arithmetic to the kernels.
+_PLAIN_CALLS = {"contiguous", "float", "new_empty", "new_zeros", "size"}
 
 
 def serve(spec: ModuleSpec, force: bool) -> None:
-    """Give the spec our loader if its file is such a copy. Edited kernels are an original that wins, given cupy."""
+    """Give the spec our loader if its file is such a copy. An edited one is an original that wins, if cupy is there."""
     if type(spec.loader) is not SourceFileLoader:
         return
     try:
         source = spec.loader.get_source(spec.name) or ""
-        if "cupy" not in source or "softsplat" not in source.lower():
+        if "cupy" not in source or not any(each.function in source for each in _FILES):
             return
         tree = ast.parse(source, spec.loader.path)
     except (ImportError, SyntaxError, ValueError):  # The import itself reports these.
         return
-    for node, names in _KERNELS.items():
-        kernels = _kernels(tree, names)
-        if not (_has_function(tree, node) and len(kernels) == 3 and re.findall(r"atomic\w+", kernels[0]) == _SCATTER):
+    for file in _FILES:
+        methods, kernels = _methods(tree, file.function), _kernels(tree, file.kernels)
+        if "forward" not in methods or len(methods["forward"].args.args) != 3:
             continue
-        is_trusted = force or _sources.digest("".join(kernels)) in _PUBLISHED.split()
-        if is_trusted or not find_spec("cupy"):
-            spec.loader = _Loader(spec.name, spec.loader.path, tree, node, is_trusted)
+        is_published = _sources.digest("".join(kernels)) in file.published.split()
+        if not (is_published or _is_splatting(kernels)) or not all(map(_only_launches, methods.values())):
+            continue
+        if is_published or force or not find_spec("cupy"):
+            spec.loader = _Loader(spec.name, spec.loader.path, tree, file, warns=not (is_published or force))
             return
 
 
-def _kernels(tree: ast.Module, names: list[str]) -> list[str]:
+def _methods(tree: ast.Module, name: str) -> dict[str, ast.FunctionDef]:
+    classes = [each for each in tree.body if isinstance(each, ast.ClassDef) and each.name == name]
+    return {method.name: method for each in classes for method in each.body if isinstance(method, ast.FunctionDef)}
+
+
+def _kernels(tree: ast.Module, names: str) -> list[str]:
     texts = [each.value for each in ast.walk(tree) if isinstance(each, ast.Constant) and isinstance(each.value, str)]
-    found = [text for name in names for text in texts if re.search(rf"__global__[^{{;]*\b{name}\s*\(", text)]
-    return [_sources.without_comments(text) for text in found]
+    named = [(found[1], text) for text in texts if (found := re.search(rf"__global__[^{{;]*\b({names})\s*\(", text))]
+    return [_sources.without_comments(text) for _, text in sorted(named)]
 
 
-def _has_function(tree: ast.Module, node: str) -> bool:
-    """Whether that class is there, and takes just a map and a flow."""
-    methods = [
-        method for each in tree.body if isinstance(each, ast.ClassDef) and each.name == node for method in each.body
-    ]
-    return any(
-        isinstance(each, ast.FunctionDef) and each.name == "forward" and len(each.args.args) == 3 for each in methods
-    )
+def _is_splatting(kernels: list[str]) -> bool:
+    """A fork that keeps the largest value, has other corners or lacks a gradient is another operator."""
+    return len(kernels) == 3 and re.findall(r"atomic\w+", "".join(kernels)) == ["atomicAdd"] * 4
+
+
+def _only_launches(method: ast.FunctionDef) -> bool:
+    """Whether the method's arguments and results pass between its caller and its kernels unchanged."""
+    returned = [each.value for each in ast.walk(method) if isinstance(each, ast.Return) and each.value]
+    parts = [part for value in returned for part in (value.elts if isinstance(value, ast.Tuple) else [value])]
+    if not all(isinstance(part, ast.Name) for part in parts):
+        return False
+    tensors = {each.arg for each in method.args.args[1:]} | set(map(ast.unparse, parts))
+    for statement in ast.walk(method):
+        match statement:
+            case ast.Assign(targets=[ast.Name(id=name)], value=value) if name in tensors:
+                if not all(map(_is_plain, ast.walk(value))):
+                    return False
+            case (
+                ast.AugAssign(target=ast.Name(id=name))
+                | ast.Subscript(value=ast.Name(id=name), ctx=ast.Store())
+                | ast.Expr(value=ast.Call(func=ast.Attribute(value=ast.Name(id=name))))
+            ) if name in tensors:
+                return False
+    return True
+
+
+def _is_plain(part: ast.AST) -> bool:
+    if isinstance(part, ast.Call):
+        return getattr(part.func, "attr", None) in _PLAIN_CALLS
+    return not isinstance(part, ast.BinOp | ast.UnaryOp)
 
 
 class _Loader(SourceFileLoader):
-    def __init__(self, name: str, path: str, tree: ast.Module, node: str, is_trusted: bool) -> None:
+    def __init__(self, name: str, path: str, tree: ast.Module, file: _File, warns: bool) -> None:
         super().__init__(name, path)
         self.tree = tree
-        self.node = node
-        self.is_trusted = is_trusted
+        self.file = file
+        self.warns = warns
 
     def exec_module(self, module: ModuleType) -> None:
-        if not self.is_trusted:
+        if self.warns:
             warnings.warn(
                 f"accelops stands in for the kernels of {self.path}, which need cupy. They differ from every version "
                 "that accelops knows, and the stand-in computes what those do. Install cupy to run the file itself; "
@@ -81,7 +123,7 @@ class _Loader(SourceFileLoader):
             )
         tree = _WithoutCupy(vars(module)).visit(self.tree)
         exec(compile(tree, self.path, "exec", dont_inherit=True), vars(module))
-        import_module("accelops.compat._softsplat").amend(module, self.node)
+        import_module(f"accelops.compat.{self.file.stand_in}").amend(module, self.file.function)
 
 
 class _WithoutCupy(ast.NodeTransformer):
@@ -120,5 +162,5 @@ def _cupy() -> Any:
     try:
         return import_module("cupy")
     except ImportError as error:
-        message = "accelops stands in only for the splatting of this file; install cupy for its other code"
+        message = "accelops stands in only for this file's published function; install cupy for its other code"
         raise ModuleNotFoundError(message, name="cupy") from error
