@@ -138,7 +138,7 @@ def hand_over(module: ModuleType, node: Any, ours: Ours) -> None:
         result = ours(*args, **kwargs)
         return theirs(*args, **kwargs) if result is None else result
 
-    def apply(cls: type, *args: object, **kwargs: object) -> Tensor:
+    def apply(cls: type, /, *args: object, **kwargs: object) -> Tensor:
         return (served if cls is node else super(node, cls).apply)(*args, **kwargs)
 
     aliases = [name for name, value in vars(module).items() if type(value) is type(theirs) and value == theirs]

@@ -1,5 +1,6 @@
 """FlowNet2's `resample2d_cuda`: backward warping that repeats the border. It is DCNv3 with one tap, kept on the map."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,14 +17,13 @@ _ONE_TAP = 1, 1, 0, 1, 1, 1.0, False
 
 class _Call(NamedTuple):
     operands: tuple[Tensor, Tensor, Tensor]
-    moves: Tensor  # Where this is false, the tap rests on the border, whatever the flow does.
+    moves: list[Tensor]  # Along x and y. Where one is false, the tap rests on the border, whatever the flow does.
 
 
-def _channels_last(tensor: Tensor, size: tuple[int, int]) -> Tensor:
-    """At that size, to which it is padded or cropped."""
-    if tensor.shape[2:] != size:
-        tensor = F.pad(tensor, (0, size[1] - tensor.shape[3], 0, size[0] - tensor.shape[2]))
-    return tensor.permute(0, 2, 3, 1)
+def _padded(tensor: Tensor, size: Sequence[int]) -> Tensor:
+    """The operator has one size for its input and its offsets."""
+    margins = 0, size[1] - tensor.shape[3], 0, size[0] - tensor.shape[2]
+    return F.pad(tensor, margins) if any(margins) else tensor
 
 
 def _channels_first(tensor: Tensor, like: Tensor) -> Tensor:
@@ -41,13 +41,16 @@ def _translate(input: Tensor, flow: Tensor, kernel_size: int) -> _Call:
     if flow.dim() != 4 or flow.shape[:2] != (input.shape[0], 2):
         raise ValueError(f"input2 has shape {tuple(flow.shape)}; pass a flow ({input.shape[0]}, 2, H, W)")
     size = max(input.shape[2], flow.shape[2]), max(input.shape[3], flow.shape[3])
-    flow = _channels_last(flow.to(sum_dtype(input.dtype)), size)
+    flow = _padded(flow.to(sum_dtype(input.dtype)), size)
     rows, columns = (torch.arange(side, device=flow.device, dtype=flow.dtype) for side in size)
-    to_first = torch.stack(torch.broadcast_tensors(-columns, -rows[:, None]), 2)
-    to_last = torch.stack(torch.broadcast_tensors(input.shape[3] - 1 - columns, input.shape[2] - 1 - rows[:, None]), 2)
-    moves = (flow >= to_first) & (flow < to_last)
-    offset = torch.where(moves, flow, flow.detach().clamp(to_first, to_last))
-    return _Call((_channels_last(input, size), offset, torch.ones_like(offset[..., :1])), moves)
+    offsets, moves = [], []
+    for along, anchors, side in (flow[:, 0], columns, input.shape[3]), (flow[:, 1], rows[:, None], input.shape[2]):
+        to_first, to_last = -anchors, side - 1 - anchors
+        moves.append((along >= to_first) & (along < to_last))
+        offsets.append(torch.where(moves[-1], along, along.detach().clamp(to_first, to_last)))
+    offset = torch.stack(offsets, 1).permute(0, 2, 3, 1)
+    mask = offset.new_ones(*offset.shape[:3], 1)
+    return _Call((_padded(input, size).permute(0, 2, 3, 1), offset, mask), moves)
 
 
 def resample2d(input1: Tensor, input2: Tensor, kernel_size: int = 1, bilinear: bool = True) -> Tensor:
@@ -75,8 +78,9 @@ def backward(
     bilinear: bool = True,
 ) -> int:
     operands, moves = _translate(input1, input2, kernel_size)
-    grad = _channels_last(grad_output, (moves.shape[1], moves.shape[2]))
+    grad = _padded(grad_output, moves[0].shape[1:]).permute(0, 2, 3, 1)
     grad_input, grad_offset, _ = _native.backward("dcnv3", grad, operands, _ONE_TAP, needs=(True, True, False))
-    grads = _channels_first(grad_input, input1), _channels_first(torch.where(moves, grad_offset, 0), input2)
+    grad_flow = torch.where(torch.stack(moves, 3), grad_offset, 0)
+    grads = _channels_first(grad_input, input1), _channels_first(grad_flow, input2)
     _native.fill([grad_input1, grad_input2], grads)
     return 1

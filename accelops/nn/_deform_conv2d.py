@@ -155,7 +155,7 @@ def _watch_for_parents() -> None:
 
     def adopt(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         if isinstance(child, DeformConv2dPack):
-            parent.register_load_state_dict_pre_hook(functools.partial(_take_old_keys, name))  # type: ignore[no-untyped-call]
+            parent.register_load_state_dict_pre_hook(functools.partial(_take_old_keys, name))
 
     nn.modules.module.register_module_module_registration_hook(adopt)
 

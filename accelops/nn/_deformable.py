@@ -23,8 +23,9 @@ def predict(layer: nn.Module, features: Tensor) -> Tensor:
     if dtype.itemsize == 2 and type(layer) is nn.Linear and not hooked:
         return F.linear(features.float(), layer.weight.float(), layer.bias.float())
     if dtype.itemsize == 2 and type(layer) is nn.Conv2d and layer.bias is not None and not hooked:
-        return layer._conv_forward(features.float(), layer.weight.float(), layer.bias.float())
-    output: Tensor = layer(features.to(dtype))
+        output: Tensor = layer._conv_forward(features.float(), layer.weight.float(), layer.bias.float())
+    else:
+        output = layer(features.to(dtype))
     return output.to(sum_dtype(dtype))
 
 
