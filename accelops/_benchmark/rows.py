@@ -190,11 +190,22 @@ def _runs(work: Work, entry: Record) -> bool:
 
 
 def overhead(operator: Operator[object], device: torch.device) -> Record:
-    """A tiny call, beside a tiny `F.conv2d`."""
+    """A tiny call and a tiny training step, each beside those of `F.conv2d`."""
     assert operator.suite.tiny is not None
     case, call = operator.suite.tiny
     sample = draw(operator, case, torch.float32, 0).on(device)
-    inputs = [sample.operands[slot.name] for slot in sample.slots if not slot.optional]
-    image, weight = torch.ones(1, 4, 8, 8, device=device), torch.ones(4, 4, 3, 3, device=device)
-    ours, conv2d = measure.seconds([lambda: call(*inputs), lambda: F.conv2d(image, weight)], device)
-    return {"op": operator.name, "seconds": ours, "conv2d_seconds": conv2d, "ratio": ours / conv2d}
+    inputs = {slot.name: sample.operands[slot.name] for slot in sample.slots if not slot.optional}
+    of_conv2d = torch.ones(1, 4, 8, 8, device=device), torch.ones(4, 4, 3, 3, device=device)
+    ours, conv2d = measure.seconds([partial(call, *inputs.values()), partial(F.conv2d, *of_conv2d)], device)
+    record: Record = {"op": operator.name, "seconds": ours, "conv2d_seconds": conv2d, "ratio": ours / conv2d}
+    leaves = [tensor.detach().requires_grad_(name in sample.variables) for name, tensor in inputs.items()]
+    if isinstance(output := call(*leaves), Tensor) and output.requires_grad:
+        steps = [_step(call, leaves), _step(F.conv2d, [tensor.detach().requires_grad_() for tensor in of_conv2d])]
+        ours, conv2d = measure.seconds(steps, device)
+        record |= {"step_seconds": ours, "conv2d_step_seconds": conv2d, "step_ratio": ours / conv2d}
+    return record
+
+
+def _step(function: Callable[..., Tensor], leaves: Sequence[Tensor]) -> Work:
+    grad = torch.ones_like(function(*leaves))
+    return lambda: function(*leaves).backward(grad)

@@ -10,6 +10,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from . import torch_private
+
 _FENCE = 64  # elements on each side of an output; this keeps the allocator's alignment
 
 
@@ -64,3 +66,13 @@ def allocator(
     _, channels, height, width = shape
     strides = height * width * channels, 1, width * channels, channels
     return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+
+
+def real_allocator(
+    shape: Sequence[int], dtype: torch.dtype, layout: torch.memory_format, device: torch.device
+) -> Callable[[], Tensor]:
+    """As `allocator`, for real outputs. The CPU's take a way that is three times as quick, and that no mode sees."""
+    if device.type != "cpu" or torch_private.empty_on_the_cpu is None:
+        return allocator(shape, dtype, layout, device)
+    strides = allocator(shape, dtype, layout, torch.device("meta"))().stride()
+    return partial(torch_private.empty_on_the_cpu, tuple(shape), strides, dtype)

@@ -15,10 +15,11 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import backends, torch_private
-from .checks import plan_for
+from .checks import direct_plan
 from .entry import Entry, outputs_of
 from .execution import execute
 from .gradients import has_tangent, rule_of, split
+from .protocol import Plan
 from .signature import Call, Tensors
 
 _NOTHING = nullcontext()
@@ -36,17 +37,18 @@ class Autograd:
         # These classes only give `grad_fn` its name.
         self.nodes: list[Any] = [type(each.name.title().replace("_", ""), (_Node,), {}) for each in self.entries]
         self.has_constants = not all(slot.gradient for slot in self.signature.operands)
+        self.refuses_some = any(slot.refuses_gradient for slot in self.signature.operands)
+        self.varies = [slot.gradient for slot in self.signature.operands]
 
     def call(self, call: Call) -> Tensors:
         """By the shortest way. The call's options must be checked ones."""
-        if torch_private.unobserved(call.tensors):
-            return self.directly(call)
+        if (plan := direct_plan(self.operator, call)) is not None:
+            return self.directly(call, plan)
         entry = self.entries[call.needs is not None]
         return outputs_of(entry.op(*entry.arguments_of(call)))
 
-    def directly(self, call: Call) -> Tensors:
+    def directly(self, call: Call, plan: Plan) -> Tensors:
         """Without the dispatcher, for a call that nothing else observes."""
-        plan = plan_for(self.operator, call)
         if torch.is_grad_enabled():
             for tensor in call.tensors:
                 if tensor is not None and tensor.requires_grad:
@@ -97,9 +99,9 @@ class Autograd:
         """With None for the constants. A saved result is one, since the rules derive it from the operands again."""
         if not (self.has_constants or self.signature.saved):
             return tensors
-        if torch.is_grad_enabled():
+        if self.refuses_some and torch.is_grad_enabled():
             self._refuse_changes(call, lambda tensor: tensor.requires_grad)
-        varies = [slot.gradient for slot in self.signature.per_tensor(self.signature.operands, call.lengths)]
+        varies = self.signature.per_tensor(self.varies, call.lengths)
         if call.needs is not None:
             varies = [*[True] * len(self.signature.visible), *varies, *[False] * len(self.signature.saved)]
         return [tensor if each else None for tensor, each in zip(tensors, varies, strict=True)]

@@ -1,12 +1,14 @@
 """The checks that every call passes before a kernel runs. They are the same on every backend, and end in a Plan."""
 
+import marshal
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from . import torch_private
 from .definition import DTYPES, sum_dtype
 from .inference import infer
 from .parameters import Slot
@@ -17,6 +19,37 @@ MAX_ELEMENTS = 2**40  # This is the limit of any one tensor.
 _STRIDED = torch.strided
 _MOST_PLANS = 1024
 _plans: dict[object, Plan] = {}
+_guarded: dict[object, tuple[Callable[..., bool], Plan]] = {}
+
+
+def direct_plan(operator: Declaration, call: Call) -> Plan | None:
+    """The Plan of a call that nothing observes, and None for any other.
+
+    Asking each tensor about itself takes a third of a tiny call. So a call is first tried against the guard of the last
+    one that had the same options and first shape.
+    """
+    tensors, options, lengths, needs = call
+    state = torch_private.dispatch_state(tensors)
+    if state is None:
+        return None
+    present: Sequence[Any] = [tensor for tensor in tensors if tensor is not None]
+    absent = () if len(present) == len(tensors) else [tensor is None for tensor in tensors]
+    facts = tuple(options), absent, lengths, needs
+    try:
+        text = marshal.dumps(facts, 2)  # As `repr` does, it tells 1 from 1.0 and from True.
+        key = operator, state, text, present[0].shape
+        known = _guarded.get(key)
+    except (ValueError, TypeError, RuntimeError, AttributeError, IndexError):  # An option or a shape is not plain.
+        return plan_for(operator, call) if torch_private.unobserved(tensors) else None
+    if known is not None and known[0](*present):
+        return known[1]
+    if not torch_private.unobserved(tensors):
+        return None
+    plan = plan_for(operator, call)
+    # A NumPy scalar is marshalled as its bare bytes, which one of another type may have too.
+    if repr(marshal.loads(text)) == repr(facts) and (guard := torch_private.guard_of(present)):
+        _guarded[key] = guard, plan
+    return plan
 
 
 def plan_for(operator: Declaration, call: Call) -> Plan:
@@ -34,6 +67,7 @@ def plan_for(operator: Declaration, call: Call) -> Plan:
 
 def forget_plans() -> None:
     _plans.clear()
+    _guarded.clear()
 
 
 def make_plan(operator: Declaration, call: Call, real: bool = False) -> Plan:

@@ -212,7 +212,7 @@ class Plan:
 
     @cached_property
     def _allocators(self) -> list[Callable[[], Tensor] | None]:
-        return [None if spec is None else audit.allocator(*spec, self.device) for spec in self.outputs]
+        return [None if spec is None else audit.real_allocator(*spec, self.device) for spec in self.outputs]
 
     @cached_property
     def routes(self) -> dict[int, Route]:

@@ -128,11 +128,8 @@ def only_the_device_is_left(keyset: Any) -> bool:
     return _CAN_SKIP and keyset.raw_repr() & ~_IDLE in _DEVICES
 
 
-def unobserved(tensors: Sequence[object]) -> bool:
-    """Whether no compiler, mode, subclass, transform, profiler or tangent has a part in a call on these tensors.
-
-    The dispatcher then has nothing to add, and passing through it takes as long as all the rest of a tiny call.
-    """
+def dispatch_state(tensors: Sequence[object]) -> int | None:
+    """The keys that this thread adds to a call. It is None where something observes the call from outside them."""
     if (
         torch.compiler.is_dynamo_compiling()
         or not _CAN_SKIP
@@ -140,14 +137,41 @@ def unobserved(tensors: Sequence[object]) -> bool:
         or forward_ad._current_level >= 0
         or profiler._is_profiler_enabled
     ):
+        return None
+    keys: int = _included_keys().raw_repr()
+    return keys
+
+
+def unobserved(tensors: Sequence[object]) -> bool:
+    """Whether no compiler, mode, subclass, transform, profiler or tangent has a part in a call on these tensors.
+
+    The dispatcher then has nothing to add, and passing through it takes as long as all the rest of a tiny call.
+    """
+    keys = dispatch_state(tensors)
+    if keys is None:
         return False
-    keys = _included_keys().raw_repr()
     for tensor in tensors:
         if isinstance(tensor, Tensor):
             keys |= _keys_of(tensor).raw_repr()
         elif tensor is not None:
             return False
     return keys & ~(_IDLE | _excluded_keys().raw_repr() & ~_DEVICE_BITS) in _DEVICES
+
+
+_TensorGuards = _find("torch._C:_dynamo.guards.TensorGuards")
+empty_on_the_cpu = _find("torch._C:_dynamo.guards._empty_strided_cpu")  # It takes a shape, strides and a dtype.
+
+
+def guard_of(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
+    """A quick test of whether other tensors have these ones' types, dtypes, devices, shapes, strides and dispatch keys.
+
+    Compiled graphs are guarded with it. It also fails for one tensor in two places.
+    """
+    if _TensorGuards is None:
+        return None
+    shapes, strides = [list(each.shape) for each in tensors], [list(each.stride()) for each in tensors]
+    guard: Callable[..., bool] = _TensorGuards(*tensors, dynamic_dims_sizes=shapes, dynamic_dims_strides=strides).check
+    return guard
 
 
 # What surrounds a call.

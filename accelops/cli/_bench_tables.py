@@ -29,10 +29,13 @@ def print_tables(report: Record) -> None:
     ]
     print_table(("step", "dtype", "peer", "ms", "peer's ms", "our speed-up"), lines, text_columns=3)
 
-    lines = [
-        [r["op"], *_times(r, ("seconds", "conv2d_seconds"), 1e6), f"{r['ratio']:.2f}x"] for r in report["overhead"]
-    ]
-    print_table(("tiny call", "us", "F.conv2d us", "ours over it"), lines, text_columns=1)
+    lines = []
+    for r in report["overhead"]:
+        for name, prefix in ("call", ""), ("training step", "step_"):
+            if f"{prefix}ratio" in r:
+                times = _times(r, (f"{prefix}seconds", f"conv2d_{prefix}seconds"), 1e6)
+                lines.append([r["op"], name, *times, f"{r[f'{prefix}ratio']:.2f}x"])
+    print_table(("operator", "tiny", "us", "F.conv2d us", "ours over it"), lines, text_columns=2)
 
     growth = "operations", "time", "memory"
     lines = [[*_cells(r, (*key, "grown")), *(f"{r[name]:.1f}x" for name in growth)] for r in report["scaling"]]

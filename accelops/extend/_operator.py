@@ -11,8 +11,8 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
-from .._core import backends, torch_private
-from .._core.checks import forget_plans, plan_for
+from .._core import backends
+from .._core.checks import direct_plan, forget_plans, plan_for
 from .._core.definition import DTYPES, Gradient
 from .._core.dispatcher import Registration
 from .._core.execution import execute
@@ -208,8 +208,8 @@ class Operator(Declaration, Generic[R_co]):
 
     def __call__(self, *args: object, **kwargs: object) -> R_co:
         call = self.signature.bind(args, kwargs)
-        if torch_private.unobserved(call.tensors):
-            results = self._registration.autograd.directly(call)
+        if (plan := direct_plan(self, call)) is not None:
+            results = self._registration.autograd.directly(call, plan)
         else:
             results = self._registration.observed(call)
         packed: R_co = results[0] if self.signature.returns_one else self.signature.packed(results)  # type: ignore[assignment]
@@ -282,7 +282,8 @@ class Operator(Declaration, Generic[R_co]):
 
         With `needs` it is a backward call. The tensors are in the order of `Plan.inputs`, and none is in a list.
         """
-        return execute(plan_for(self, Call(tensors, options, (), needs and tuple(needs))), tensors)
+        call = Call(tensors, options, (), needs and tuple(needs))
+        return execute(direct_plan(self, call) or plan_for(self, call), tensors)
 
     def parse(self, *values: object, **named: object) -> Options:
         """The options as a NamedTuple, checked and in their usual form."""

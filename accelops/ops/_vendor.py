@@ -9,6 +9,8 @@ from torch import Tensor
 
 from accelops.extend import Pair, Plan, converted
 
+_convolution_backward = torch.ops.aten.convolution_backward.default
+
 
 def convolution(
     plan: Plan, inputs: Sequence[Any], groups: int, transposed: bool = False, output_padding: Pair = (0, 0)
@@ -100,17 +102,20 @@ def _backward(plan: Plan, inputs: Sequence[Any], layout: torch.memory_format, ge
         strides = _strides(tensor, layout)
         return tensor if tensor.stride() == strides else tensor.new_empty_strided(tensor.shape, strides)
 
-    def backward(input: Tensor, weight: Tensor, *mask: bool) -> Sequence[Tensor]:
-        sizes = [grad_output.shape[1]]
-        return torch.ops.aten.convolution_backward.default(grad_output, input, weight, sizes, *geometry, mask)  # type: ignore[no-any-return]
-
     grad_input = grad_weight = grad_bias = None
-    if for_input:
-        grad_input = backward(unread(input), canonical(weight, layout), True, False, False)[0]
-        grad_input = grad_input.contiguous(memory_format=layout)
-    if for_weight:
-        _, grad_weight, grad_bias = backward(canonical(input, layout), unread(weight), False, True, for_bias)
-        grad_weight = grad_weight.contiguous(memory_format=layout)
-    if for_bias and grad_bias is None:
+    if for_input or for_weight:
+        grad_input, grad_weight, grad_bias = _convolution_backward(
+            grad_output,
+            canonical(input, layout) if for_weight else unread(input),
+            canonical(weight, layout) if for_input else unread(weight),
+            [grad_output.shape[1]],
+            *geometry,
+            (for_input, for_weight, for_weight and for_bias),
+        )
+    if for_bias and not for_weight:
         grad_bias = grad_output.sum((0, 2, 3))
-    return [grad_input, grad_weight, grad_bias if for_bias else None]
+    return [
+        grad_input.contiguous(memory_format=layout) if for_input and grad_input is not None else None,
+        grad_weight.contiguous(memory_format=layout) if for_weight and grad_weight is not None else None,
+        grad_bias if for_bias else None,
+    ]

@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple
 ACCELOPS = sys.executable, "-m", "accelops"
 _WITH_KERNELS = (
     *("dcnv4", "correlation", "ms_deform_attn", "dcnv3", "depthwise_conv2d", "dynamic_conv1d"),
-    *("filtered_lrelu", "upfirdn2d", "bias_act"),
+    *("flow_lookup", "deform_conv2d", "softsplat", "filtered_lrelu", "upfirdn2d", "bias_act"),
 )
 _TESTS = (
     "backends/test_gpu",

@@ -258,6 +258,33 @@ def test_a_good_call_does_not_let_its_equal_through(twin):
         accelops.correlation(ones(MAP), ones(MAP), stride=twin)
 
 
+def test_a_numpy_scalar_does_not_let_another_with_its_bytes_through():
+    accelops.correlation(ones(MAP), ones(MAP), padding=np.int64(0))
+    with pytest.raises(TypeError, match="padding is"):
+        accelops.correlation(ones(MAP), ones(MAP), padding=np.float64(0))
+
+
+@pytest.mark.parametrize(
+    "other",
+    [ones(MAP).double(), ones(1, 2, 4, 6), ones(MAP[1:]), ones(MAP, device="meta"), ones(MAP).to_sparse(), None, 1],
+    ids=["dtype", "shape", "rank", "device", "layout", "None", "int"],
+)
+def test_a_good_call_does_not_let_another_tensor_through(other):
+    accelops.correlation(ones(MAP), ones(MAP))
+    with pytest.raises((TypeError, ValueError), match="input2"):
+        accelops.correlation(ones(MAP), other)
+
+
+def test_a_call_does_not_take_the_strides_or_the_places_of_the_one_before():
+    x, f = torch.randn(1, 2, 4, 4), torch.randn(2)
+    for second in x.clone(), x.mT.contiguous().mT, torch._neg_view(-x):
+        torch.testing.assert_close(accelops.correlation(x, second), accelops.correlation(x, x))
+    for filters in (f, None), (None, f):
+        with accelops.use_backend("reference"):
+            expected = accelops.filtered_lrelu(x.double(), *filters)
+        torch.testing.assert_close(accelops.filtered_lrelu(x, *filters), expected.float())
+
+
 def test_sizes_may_be_lists_or_numpy_integers():
     input = torch.randn(MAP)
     expected = accelops.correlation(input, input, 2, (1, 2))

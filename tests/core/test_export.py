@@ -28,6 +28,7 @@ class Everything(nn.Module):
         self.light = accelops.nn.LightconvLayer(3, 2, num_heads=3, bias=True)
         self.packed = accelops.nn.DCNv4(3, group=1)
         self.attention = accelops.nn.MSDeformAttn(3, n_levels=2, n_heads=1, n_points=2)
+        self.dense = nn.Parameter(torch.empty(2, 2, 1, 1))
         self.bias = nn.Parameter(torch.empty(2))
         self.register_buffer("taps", torch.tensor([0.25, 0.5, 0.375]))
         self.register_buffer("levels", torch.tensor([[2, 5], [5, 2]]))
@@ -37,6 +38,9 @@ class Everything(nn.Module):
     def forward(self, x):
         x = accelops.bias_act(accelops.upfirdn2d(x, self.taps, padding=1), self.bias, act="lrelu", clamp=1)
         x = accelops.filtered_lrelu(x, self.taps, self.taps, self.bias, up=2, down=2, padding=2)
+        x = accelops.deform_conv2d(x, x.cos(), self.dense, self.bias)
+        x = accelops.softsplat(x, x.sin() / 2, x[:, :1].cos())
+        x = accelops.flow_lookup(x, x.cos(), x.sin() + 1.5, num_levels=2, radius=0)
         x = self.depthwise(accelops.conv2d_gradfix.conv_transpose2d(x, self.up, stride=2))
         x = self.deformable(self.correlation(x, x.sin())[:, :, 0].permute(0, 2, 3, 1))
         x = self.packed(x.flatten(1, 2), (4, 5))

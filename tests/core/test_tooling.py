@@ -125,6 +125,7 @@ def test_inference_mode(device, operator):
 def test_whatever_watches_a_call_without_gradients_sees_the_operator(operator):
     """Such a call skips the dispatcher only when nothing could tell."""
     call, _, inputs = sample(operator, dtype=torch.float32)
+    call(*inputs)  # A like call then meets its guard first.
     seen = []
 
     def note(self, function, types, args=(), kwargs=None):
