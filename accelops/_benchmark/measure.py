@@ -9,9 +9,12 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch.autograd.profiler_util import FunctionEvent
+
+from ..extend import Backend
 
 Work = Callable[[], object]
 
@@ -19,6 +22,12 @@ _ROUNDS = 9
 _TURN_SECONDS, _QUEUE_SECONDS = 0.04, 0.01
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _FREE = "empty", "new_empty", "resize", "resolve", "result_type", "_unsafe_view", "as_strided_", "_reshape_alias"
+
+
+@runtime_checkable
+class Loading(Protocol):
+    def load_from_cache(self) -> int:
+        """Load scattered cache lines on every thread, and return their bytes."""
 
 
 def prepare() -> None:
@@ -112,8 +121,8 @@ def _only_calls_others(event_name: str) -> bool:
     return True
 
 
-def machine_limits(device: torch.device) -> dict[str, float]:
-    """Bytes a second that a large copy reads and writes, and operations a second of a matmul, at their best."""
+def machine_limits(backend: Backend, device: torch.device) -> dict[str, float]:
+    """The best rates of a large copy, of a matmul, and where the backend can measure it, of loads from the cache."""
     source, square = torch.ones(2**26, device=device), torch.ones(2048, 2048, device=device)
     target = torch.empty_like(source)
     products: list[Work] = [lambda: square @ square]
@@ -121,4 +130,8 @@ def machine_limits(device: torch.device) -> dict[str, float]:
         pixels = square.view(1, 32, 64, -1).permute(0, 3, 1, 2)
         products.append(lambda: torch.conv2d(pixels, square[..., None, None]))
     copy, *times = map(min, _samples([lambda: target.copy_(source), *products], device))
-    return {"bytes_per_second": 2 * source.nbytes / copy, "operations_per_second": 2 * 2048**3 / min(times)}
+    limits = {"bytes_per_second": 2 * source.nbytes / copy, "operations_per_second": 2 * 2048**3 / min(times)}
+    if isinstance(backend, Loading):
+        (loads,) = _samples([backend.load_from_cache], device)
+        limits["cache_bytes_per_second"] = backend.load_from_cache() / min(loads)
+    return limits

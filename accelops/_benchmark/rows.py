@@ -90,14 +90,13 @@ class Bench:
             with audit.audit() as record:
                 ours()
             plans = [sample.plan(), sample.backward_plan()] if index else [sample.plan().unrecorded]
-            moved = sum(sum(compulsory_bytes(plan)) for plan in plans)
-            operations = sum(map(operations_of, plans))
-            least = max(moved / limits["bytes_per_second"], operations / limits["operations_per_second"])
-            least *= self.operator.suite.timed_calls
+            least = self.least_seconds(plans, limits)
+            bound = max(least, key=least.__getitem__)
             figures = {
                 "seconds": seconds,
                 "peak_bytes": measure.peak_bytes(ours, self.device),
-                "share_of_limit": least / seconds,
+                "share_of_limit": least[bound] * self.operator.suite.timed_calls / seconds,
+                "limit": bound,
                 "aten_calls": measure.aten_calls(ours),
             }
             flipped = {"choices": time_choices(ours, choices, self.device)} if choices else {}
@@ -105,6 +104,17 @@ class Bench:
             facts = {"family": family, "pass": name, "kernels": record.kernels}
             records.append({**self.key, **facts, **figures, "peers": entries, **flipped})
         return records
+
+    def least_seconds(self, plans: Sequence[Plan], limits: dict[str, float]) -> dict[str, float]:
+        """The time that each of the machine's limits allows these calls."""
+        operations = sum(map(operations_of, plans))
+        least = {
+            "memory": sum(sum(compulsory_bytes(plan)) for plan in plans) / limits["bytes_per_second"],
+            "arithmetic": operations / limits["operations_per_second"],
+        }
+        if self.operator.suite.gathers and "cache_bytes_per_second" in limits:
+            least["cache"] = operations / 2 * plans[0].precision.itemsize / limits["cache_bytes_per_second"]
+        return least
 
     def scale(self) -> list[Record]:
         """Forward and backward at ten times the size, over the same at the row's own. Only a drawn case can grow."""

@@ -23,6 +23,11 @@ from ..testing._parity import dtype_name
 from . import _files, _report, _selection, _terminal
 from ._bench_tables import print_counts, print_tables
 
+_UNITS = {
+    "bytes_per_second": "GB/s",
+    "operations_per_second": "GFLOP/s",
+    "cache_bytes_per_second": "GB/s from the cache",
+}
 _UNFINISHED = "bench was cut off, so some rows are missing"
 
 
@@ -92,8 +97,8 @@ def _saving(benches: Sequence[Bench], report: Record, path: Path | None) -> Iter
 def _time_rows(benches: Iterable[Bench], target: _report.Target, args: argparse.Namespace, report: Record) -> None:
     backend, device = target
     choices = backend if args.choices and isinstance(backend, Choosing) else None
-    limits = report["limits"] = measure.machine_limits(device)
-    print(f"limits: {limits['bytes_per_second'] / 1e9:.0f} GB/s, {limits['operations_per_second'] / 1e9:.0f} GFLOP/s")
+    limits = report["limits"] = measure.machine_limits(backend, device)
+    print("limits:", ", ".join(f"{rate / 1e9:.0f} {_UNITS[name]}" for name, rate in limits.items()))
     copies = report["batch_factor"] = 1 if device.type == "cpu" else ACCELERATOR_BATCH
     if copies > 1:
         print(f"each row that has a batch axis runs at {copies} times its batch")

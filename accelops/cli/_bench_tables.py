@@ -101,7 +101,7 @@ def _contenders(record: Record) -> Iterator[list[str]]:
             continue
         cost = f"{entry['seconds'] * 1e3:.2f}", f"{entry['peak_bytes'] / 2**20:.1f}", entry["aten_calls"]
         if entry is record:
-            yield [*key, "accelops", *cost, "", f"{record['share_of_limit']:.0%}"]
+            yield [*key, "accelops", *cost, "", f"{record['share_of_limit']:.0%} of {record['limit']}"]
         else:
             yield [*[""] * len(key), entry["name"], *cost, f"{entry['ratio']:.2f}x", ""]
 

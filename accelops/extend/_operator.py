@@ -310,6 +310,7 @@ class Operator(Declaration, Generic[R_co]):
         tiny: tuple[Case, Callable[..., Any]] | None = None,
         through: Callable[..., object] | None = None,
         calls: int = 1,
+        gathers: bool = False,
     ) -> None:
         """Say what `accelops bench` times.
 
@@ -320,5 +321,9 @@ class Operator(Declaration, Generic[R_co]):
             tiny: A case whose time is all overhead, and a function that calls the operator on its tensors alone.
             through: As for `cases`, whose function is the default.
             calls: `through` and each peer make this many calls, as a model does after it has prepared them once.
+            gathers: Each multiply-add of `operations` loads a value of its own, as a bilinear sampler's does. The rate
+                of loads from the cache then limits the rows too.
         """
-        self.suite.declared_benchmark = Benchmark(list(rows), list(peers), tiny and Tiny(*tiny), through, calls)
+        self.suite.declared_benchmark = Benchmark(
+            list(rows), list(peers), tiny and Tiny(*tiny), through, calls, gathers
+        )

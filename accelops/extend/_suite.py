@@ -57,6 +57,7 @@ class Benchmark(NamedTuple):
     tiny: Tiny | None = None
     through: Callable[..., object] | None = None
     calls: int = 1
+    gathers: bool = False
 
 
 class Suite:
@@ -123,6 +124,10 @@ class Suite:
     @property
     def timed_calls(self) -> int:
         return self._benchmark.calls
+
+    @property
+    def gathers(self) -> bool:
+        return self._benchmark.gathers
 
     @property
     def timed_once(self) -> Callable[..., object] | None:

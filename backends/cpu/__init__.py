@@ -1,5 +1,6 @@
 """The SIMD kernels of `csrc_cpu`, in the best instruction set that this processor has."""
 
+import ctypes
 import os
 import platform
 import re
@@ -86,6 +87,12 @@ class Cpu(Backend):
     def describe(self, device: torch.device) -> dict[str, str | None]:
         model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
         return {"device_name": model[1] if model else platform.machine(), "isa": self.isa, **self.library.describe()}
+
+    def load_from_cache(self) -> int:
+        """`accelops bench` times this. It returns the bytes that were loaded."""
+        function = self.library.symbols.accelops_cpu_load_from_cache
+        function.restype = ctypes.c_int64
+        return int(function(torch.get_num_threads()))
 
     def supports(self, plan: Plan) -> bool:
         return self.library.has(plan.kernel)

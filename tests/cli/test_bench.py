@@ -133,4 +133,19 @@ def test_the_report_holds_both_sides_of_each_ratio(tmp_path):
         assert f"{peer['ratio']:.2f}x" in process.stdout
     assert report["results"][0]["peak_bytes"] == 4 * 81 * 24 * 28 * 4
     assert [record["memory"] for record in report["scaling"]] == [10, 10]
-    assert [record["op"] for record in report["overhead"]] == ["correlation"]
+    (tiny,) = report["overhead"]
+    assert tiny["op"] == "correlation"
+    assert tiny["step_ratio"] == pytest.approx(tiny["step_seconds"] / tiny["conv2d_step_seconds"])
+    assert report["limits"].keys() == {"bytes_per_second", "operations_per_second", "cache_bytes_per_second"}
+
+
+def test_only_a_samplers_rows_are_limited_by_loads_from_the_cache():
+    limits = dict.fromkeys(["bytes_per_second", "operations_per_second", "cache_bytes_per_second"], 1.0)
+
+    def least(name):
+        operator = OPERATORS[name]
+        bench = Bench(operator, operator.suite.tiny.case, torch.float32, torch.device("cpu"), seed=0)
+        return bench.least_seconds([bench.sample(bench.row).plan()], limits)
+
+    assert least("dcnv3")["cache"] == 8 * 8 * 9 * 4 * 4 * 4  # pixels, taps, corners, channels and bytes
+    assert "cache" not in least("correlation")

@@ -83,4 +83,6 @@ PEERS = [
     Peer("compiled gather", compiled(_gather)),
 ]
 TINY = case("tiny", (1, 4, 8, 8))
-op.benchmark([*ROWS, *ACCELERATOR_ROWS], [*PEERS, Peer("DCNv3", _original, requires="DCNv3")], tiny=(TINY, dcnv3))
+op.benchmark(
+    [*ROWS, *ACCELERATOR_ROWS], [*PEERS, Peer("DCNv3", _original, requires="DCNv3")], tiny=(TINY, dcnv3), gathers=True
+)

@@ -28,4 +28,5 @@ op.benchmark(
     rows=map(packed, [*ROWS, *ACCELERATOR_ROWS]),
     peers=[*map(_unpacking, PEERS), Peer("DCNv4", _original, requires="DCNv4")],
     tiny=(packed(TINY, padded=False), dcnv4),
+    gathers=True,
 )

@@ -46,5 +46,6 @@ op.benchmark(
     ROWS,
     PEERS,
     tiny=(_TINY, lambda value, locations, weights: ms_deform_attn(value, _LEVELS, locations, weights, (2, 2))),
+    gathers=True,
     through=lambda value, at, weights, _, options: ms_deform_attn(value, options.levels(), at, weights, options[0]),
 )
