@@ -53,10 +53,10 @@ def test_corr_sampler_at_whole_pixels_at_the_ends_and_nowhere(device, dtype):
     grad = torch.randn(1, 3, 1, 5).to(device, dtype)
     output, grad_volume, _ = results(lambda *x: module.forward(*x, 1)[0], grad, [volume, coords])
     assert output.dtype == dtype
-    assert output[0, :, 0].T.tolist() == [[0, 1, 2], [3, 2, 0], [0, 0, 0.25], [0, 0, 0], [0, 0, 0]]
+    assert output[0, :, 0].cpu().T.tolist() == [[0, 1, 2], [3, 2, 0], [0, 0, 0.25], [0, 0, 0], [0, 0, 0]]
     assert_close(module.backward(volume, coords, grad, 1), [grad_volume])
     slopes = results(lambda x: module.forward(volume, x, 0)[0], torch.ones_like(grad[:, :1]), [coords])[1]
-    assert slopes.flatten().tolist() == [1, -4, 0, 0, 0]
+    assert slopes.cpu().flatten().tolist() == [1, -4, 0, 0, 0]
 
 
 @pytest.mark.parametrize("size", [(4, 5), (6, 3)], ids=str)
