@@ -120,15 +120,16 @@ def _means(theirs: Any, names: Names, splat: Callable[..., Tensor]) -> bool:
 
 def _fused(theirs: Any, names: Names, splat: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Any unusual call still goes to the copy's function, which takes it or refuses it as before."""
-    parameters = list(inspect.signature(theirs).parameters)
+    parameters = [(each.name, each.default) for each in inspect.signature(theirs).parameters.values()]
 
     @functools.wraps(theirs)
     def served(*args: Any, **kwargs: Any) -> Tensor:
-        given = [*args, *(kwargs[name] for name in parameters[len(args) :] if name in kwargs)]
-        if len(given) == len(args) + len(kwargs) == 4 and given[3] in names:
+        rest = dict(parameters[len(args) :])
+        given = [*args, *(kwargs.get(name, default) for name, default in rest.items())]
+        if len(given) == 4 and all(name in rest for name in kwargs) and given[3] in names:
             input, flow, metric, name = given
             mode, eps = names[name]
-            has_metric = isinstance(metric, Tensor) and metric.shape == flow[:, :1].shape
+            has_metric = isinstance(metric, Tensor) and metric.shape == input[:, :1].shape
             if has_metric if mode in ("linear", "soft") else metric is None:
                 return splat(input, flow, metric, mode, eps)
         result: Tensor = theirs(*args, **kwargs)

@@ -21,13 +21,15 @@ from . import _sources
 class _File(NamedTuple):
     function: str  #: This is its `autograd.Function`, which takes two tensors.
     kernels: str  #: The names of that function's kernels match this.
-    published: str  #: The digest of those kernels together, in each version that their author has published.
+    published: str  #: The digest of those kernels together, in their author's versions and in SplatFlow's.
     stand_in: str  #: This file here has the `amend` for it.
 
 
 _FILES = [
     _File("softsplat_func", "softsplat_(out|ingrad|flowgrad)", "1d49c5a768 0831496435", "_softsplat"),
-    _File("_FunctionSoftsplat", r"kernel_Softsplat_update\w+", "28387e6fae dc39090057 97d0a09edd", "_softsplat"),
+    _File(
+        "_FunctionSoftsplat", r"kernel_Softsplat_update\w+", "28387e6fae dc39090057 97d0a09edd 2c67ca95f3", "_softsplat"
+    ),
     _File(
         "_FunctionCorrelation",
         r"kernel_Correlation_\w+",
@@ -36,7 +38,7 @@ _FILES = [
     ),
 ]
 #: The published functions make their tensors with these alone, and leave all arithmetic to the kernels.
-_PLAIN_CALLS = {"contiguous", "float", "new_empty", "new_zeros", "size"}
+_PLAIN_CALLS = {"contiguous", "double", "float", "new_empty", "new_zeros", "size"}
 
 
 def serve(spec: ModuleSpec, force: bool) -> None:
@@ -82,9 +84,10 @@ def _only_launches(method: ast.FunctionDef) -> bool:
     """Whether the method's arguments and results pass between its caller and its kernels unchanged."""
     returned = [each.value for each in ast.walk(method) if isinstance(each, ast.Return) and each.value]
     parts = [part for value in returned for part in (value.elts if isinstance(value, ast.Tuple) else [value])]
-    if not all(isinstance(part, ast.Name) for part in parts):
+    results = {ast.unparse(part).removesuffix(".float()") for part in parts}
+    if "None" in results or not all(name.isidentifier() for name in results):
         return False
-    tensors = {each.arg for each in method.args.args[1:]} | set(map(ast.unparse, parts))
+    tensors = {each.arg for each in method.args.args[1:]} | results
     for statement in ast.walk(method):
         match statement:
             case ast.Assign(targets=[ast.Name(id=name)], value=value) if name in tensors:

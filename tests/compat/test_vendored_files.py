@@ -250,6 +250,7 @@ def test_edited_kernels_are_a_warning_without_cupy_and_win_with_it(imported):
         ("first.contiguous()", "first * 2"),
         ("first = first.contiguous()", "second[:, 0] = 0"),
         ("return output", "return output.relu()"),
+        ("return output", "return None"),
     ],
 )
 def test_another_operator_of_that_name_stays_untouched_even_if_forced(imported, old, new):
