@@ -5,8 +5,9 @@ in this device's backward pass aborts the process. Import it before accelops, in
 
     python ci/npu_mock.py verify --backend npu     # with TORCH_NPU_WHEEL at an unpacked torch-npu wheel
 
-That takes the portable kernels. With `ci/mock_vendor` on PYTHONPATH the vendor's fused attention is installed, and with
-TRITON_INTERPRET=1 and any Triton on PYTHONPATH the Triton kernels run.
+That takes the portable kernels, and the deformable convolution of `npu_deformable.py`. With `ci/mock_vendor` on
+PYTHONPATH the vendor's fused attention is installed, and with TRITON_INTERPRET=1 and any Triton on PYTHONPATH the
+Triton kernels run.
 """
 
 import os
@@ -22,6 +23,7 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+import npu_deformable
 import npu_views
 import torch
 from torch import Tensor
@@ -30,7 +32,7 @@ from torch.utils.backend_registration import _DummyBackendModule, _setup_private
 
 KEYS, aten = torch._C.DispatchKey, torch.ops.aten
 refusals: list[str] = []
-ASCEND_910A, ASCEND_910B, ASCEND_950 = 101, 220, 260
+ASCEND_910A, ASCEND_910B, ASCEND_A3, ASCEND_950 = 101, 220, 250, 260
 state = SimpleNamespace(
     soc=ASCEND_910B,
     bfloat16=True,
@@ -225,6 +227,8 @@ def _torch_npu() -> ModuleType:
         npu=npu,
         get_npu_format=lambda tensor: tensor.npu_format,
         npu_format_cast=_format_cast,
+        npu_deformable_conv2d=npu_deformable.npu_deformable_conv2d,
+        npu_deformable_conv2dbk=npu_deformable.npu_deformable_conv2dbk,
         _C=SimpleNamespace(_npu_getOption=_option),
     )
     return module

@@ -30,15 +30,17 @@ class Displaced(_sampler.Bordered):
 
     def place(self, pairs: Tensor, pixels: _sampler.Box, numbers: Tensor) -> Taps:
         distances = pairs.new_empty(pairs.shape, dtype=precision(pairs)).copy_(pairs)
-        y, x = (self._edges(distances, axis, pixels[axis]) for axis in (0, 1))
-        both = torch.broadcast_tensors(y[:, None, :, None], x[None, :, None, :])
-        edges = torch.stack(both if self.y_first else both[::-1]).reshape(2, 1, len(y), len(x), 1, -1)
+        edges = self._edges(distances, pixels)
         return self.located(distances, edges, numbers.mT if self.y_first else numbers, 1, self.open_border)
 
-    def _edges(self, like: Tensor, axis: int, span: slice) -> Tensor:
-        """The distances to -1 from the anchors along an axis, by output pixel and then by tap."""
-        sizes = span.stop - span.start, self.kernel_size[axis]
-        steps = self.stride[axis] * (sizes[0] > 1), self.dilation[axis] * (sizes[1] > 1)
-        first = self.origin[axis] + span.start * self.stride[axis]
-        count = (sizes[0] - 1) * steps[0] + (sizes[1] - 1) * steps[1] + 1
-        return _sampler.counted(like, -1 - first, -1, count).as_strided(sizes, steps)
+    def _edges(self, like: Tensor, pixels: _sampler.Box) -> Tensor:
+        """The distances to -1 from the taps' anchors, as `(2, 1, Ho, Wo, 1, K)`. Both axes are views of one count."""
+        shape = *(span.stop - span.start for span in pixels), *self.kernel_size
+        steps = [step if size > 1 else 0 for step, size in zip((*self.stride, *self.dilation), shape, strict=True)]
+        firsts = [self.origin[axis] + pixels[axis].start * self.stride[axis] for axis in (0, 1)]
+        lasts = [firsts[axis] + sum((shape[each] - 1) * steps[each] for each in (axis, 2 + axis)) for axis in (0, 1)]
+        least = min(firsts)
+        count = _sampler.counted(like, -1 - least, -1, max(lasts) - least + 1)
+        y = count.as_strided(shape, (steps[0], 0, steps[2], 0), firsts[0] - least)
+        x = count.as_strided(shape, (0, steps[1], 0, steps[3]), firsts[1] - least)
+        return torch.stack([y, x] if self.y_first else [x, y]).view(2, 1, *shape[:2], 1, -1)

@@ -10,6 +10,7 @@ What a tap has twice, such as its x and y, lies along a first axis, so that the 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -123,39 +124,45 @@ def sampled(layout: Layout, maps: Tensor, pairs: Tensor, mask: Tensor) -> Iterat
 
 def _sums(layout: Layout, maps: Tensor, pairs: Tensor, mask: Tensor, box: Box) -> Tensor:
     taps = layout.taps(maps, pairs, box)
-    rows, weights = taps.rows, taps.by_slot(mask[box])
+    rows, weights = taps.rows, _taps.by_slot(taps.weighted(mask[box]))
     del taps
     return _taps.sums(rows, weights, layout.table(maps))
 
 
 def gradients(
     layout: Layout,
-    grad: Tensor | Callable[[Box, Taps, Tensor], Tensor],
+    grad: Tensor | Callable[[Box, Callable[[], Tensor]], Tensor],
     maps: Tensor,
     pairs: Tensor,
     mask: Tensor,
     needs: Sequence[bool],
+    out: Tensors = (),
 ) -> Tensors:
-    """Those of the maps, the pairs and the mask, where they are needed.
+    """Those of the maps, the pairs and the mask, where they are needed. They go to `out`, if that is given.
 
-    If the sums' gradient is too large to hold, `grad(box, taps, table)` gives it for each box.
+    If the sums' gradient is too large to hold, `grad(box, sums)` gives it for each box. It may call `sums()`.
     """
-    for_maps = None  # It is allocated last, since a table and its gradient are each as large.
-    for_pairs = pairs.new_empty(pairs.shape) if needs[1] else None
-    for_mask = mask.new_empty(mask.shape) if needs[2] else None
+    if out:
+        for_maps, for_pairs, for_mask = out
+    else:
+        for_maps = None  # It is allocated last, since a table and its gradient are each as large.
+        for_pairs = pairs.new_empty(pairs.shape) if needs[1] else None
+        for_mask = mask.new_empty(mask.shape) if needs[2] else None
     for whole, boxes in _boxes(layout, maps, mask):
         total = None
         for box in boxes:
             taps = layout.taps(maps[whole], pairs, box)
-            table = layout.table(maps[whole]) if callable(grad) or needs[1] or needs[2] else maps
-            grads = grad[box] if isinstance(grad, Tensor) else grad(box, taps, table)
-            grads = grads.to(precision(maps)).contiguous().flatten(0, -2)
+            table, weights = layout.table(maps[whole]), taps.weighted(mask[box])
+            if isinstance(grad, Tensor):
+                grads = grad[box].to(precision(maps)).contiguous().flatten(0, -2)
+            else:
+                grads = grad(box, partial(_taps.sums, taps.rows, _taps.by_slot(weights), table)).flatten(0, -2)
             if needs[1] or needs[2]:
                 parts = (None if each is None else each[box] for each in (for_pairs, for_mask))
                 from_dots(_taps.dots(taps.rows, table, grads), taps, mask[box], *parts)
             del table
             if needs[0]:
-                spread = taps.spread(mask[box], grads, length=math.prod(layout.shape(maps[whole])))
+                spread = taps.spread(weights, grads, length=math.prod(layout.shape(maps[whole])))
                 total = spread if total is None else total.add_(spread)
         if total is not None:
             for_maps = maps.new_empty(maps.shape) if for_maps is None else for_maps
@@ -165,16 +172,27 @@ def gradients(
 
 def from_dots(dots: Tensor, taps: Taps, mask: Tensor, for_pairs: Tensor | None, for_mask: Tensor | None) -> None:
     """Write the gradients that follow from the corners' dot products, which are in the order of `taps.rows`."""
-    dots = torch.stack(dots.chunk(4, 1)).view_as(taps.weights)
+    dots = (dots.T if dots.shape[1] == 4 else torch.stack(dots.chunk(4, 1))).view_as(taps.weights)
     (left, top), (right, bottom) = taps.weights
-    upper, lower = (dots[:, 0] * left).addcmul_(dots[:, 1], right)
+    upper, lower = torch.mul(dots[:, 0], left, out=dots.new_empty(dots.shape[1:])).addcmul_(dots[:, 1], right)
     if for_mask is not None:
-        torch.addcmul(upper * top, lower, bottom, out=for_mask)
+        _write(for_mask, torch.addcmul, upper * top, lower, bottom)
     if for_pairs is not None:
-        slopes = dots[:, 1] - dots[:, 0]  # They are along x in each row, and then become those along x and along y.
+        # They are along x in each row, and then become those along x and along y.
+        slopes = torch.sub(dots[:, 1], dots[:, 0], out=dots.new_empty(dots.shape[1:]))
         slopes[0].mul_(top).addcmul_(slopes[1], bottom)
         torch.sub(lower, upper, out=slopes[1])
-        torch.mul(slopes.mul_(mask).movedim(0, -1), taps.scale, out=for_pairs)
+        if isinstance(taps.scale, Tensor) or taps.scale != 1:
+            torch.mul(slopes.mul_(mask).movedim(0, -1), taps.scale, out=for_pairs)
+        else:
+            _write(for_pairs, torch.mul, slopes.movedim(0, -1), mask.unsqueeze(-1))
+
+
+def _write(out: Tensor, function: Callable[..., Tensor], *operands: Tensor) -> None:
+    """The axes are in the order in which `out` is stored. In any other, an Ascend writes a box on its slow AI CPU."""
+    order = sorted(range(out.dim()), key=out.stride, reverse=True)
+    out, *ordered = (each.permute(order).squeeze() for each in torch.broadcast_tensors(out, *operands))
+    function(*ordered, out=out)
 
 
 def _boxes(layout: Layout, maps: Tensor, mask: Tensor) -> Iterator[tuple[Box, list[Box]]]:

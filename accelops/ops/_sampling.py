@@ -165,10 +165,16 @@ def grid_sampled(map: Tensor, y: Tensor, x: Tensor, weights: Tensor) -> Tensor:
     _, height, width, groups, depth = map.shape
     _, queries, _, taps = weights.shape
     planes = map.permute(0, 3, 4, 1, 2).reshape(-1, depth, height, width)
-    grid = torch.stack([x, y], 4).transpose(1, 2).reshape(-1, queries, taps, 2)
-    grid = torch.where(grid.abs() < 4, 2 * grid - 1, 7)  # GridSample does not say what it reads at a NaN
-    samples = F.grid_sample(planes, grid, align_corners=False) * weights.transpose(1, 2).reshape(-1, 1, queries, taps)
+    y, x, weights = (each.transpose(1, 2).reshape(-1, queries, taps) for each in (y, x, weights))
+    samples = grid_samples(planes, y, x) * weights.unsqueeze(1)
     return samples.sum(3).reshape(-1, groups * depth, queries).transpose(1, 2)
+
+
+def grid_samples(planes: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    """For ONNX: the samples `(N, D, Q, P)` of planes `(N, D, H, W)` at taps `(N, Q, P)` that span them from 0 to 1."""
+    grid = torch.stack([x, y], 3)
+    grid = torch.where(grid.abs() < 4, 2 * grid - 1, 7)  # GridSample does not say what it reads at a NaN
+    return F.grid_sample(planes, grid, align_corners=False)
 
 
 def check_sides(name: str, shape: Sequence[int], padding: Sequence[int] = (0, 0)) -> None:

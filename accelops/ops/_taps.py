@@ -21,6 +21,7 @@ from accelops.extend import chunks
 # The gathered rows are held in this many pieces, so that they need about as much memory as `grid_sample` does.
 _FORWARD_PIECES = 3
 _BACKWARD_PIECES = 2
+_CORNER_PIECES = 2
 _CORNERS = 4  # A slot with only one tap has too few rows for the matrix units.
 _INT32_ROWS = 2**30  # A shorter table has 32-bit indices. The spare bit is for marking corners as outside.
 
@@ -41,21 +42,24 @@ class Taps(NamedTuple):
     scale: Tensor | float  # A position grows with its (x, y) pair at this rate.
     shifts: Sequence[int] | None = None  # Where a table has borders, each corner is this far from a tap's first.
 
-    def by_corner(self, mask: Tensor) -> Tensor:
-        """The corners' weights, as `(4, slots, P)`."""
+    def weighted(self, mask: Tensor) -> Tensor:
+        """The corners' weights, as `(4, slots, P)`. If a slot has one tap, they are stored in the order of `rows`."""
         xs, ys = self.weights.unbind(1)
-        return torch.mul((ys * mask).unsqueeze(1), xs, out=torch.empty_like(self.weights)).view(4, len(self.rows), -1)
+        weights = torch.mul((ys * mask).unsqueeze(1), xs, out=torch.empty_like(self.weights)).view(
+            4, len(self.rows), -1
+        )
+        return weights if weights.shape[2] > 1 else torch.cat(weights.unbind(), 1).T.unsqueeze(2)
 
-    def by_slot(self, mask: Tensor) -> Tensor:
-        """The same, in the order of `rows`."""
-        return torch.cat(self.by_corner(mask).unbind(), 1)
-
-    def spread(self, mask: Tensor, grads: Tensor, length: int) -> Tensor:
-        """With shifts, the CPU sorts only each tap's first corner."""
+    def spread(self, weights: Tensor, grads: Tensor, length: int) -> Tensor:
+        """By the `weighted` corners. With shifts, the CPU sorts only each tap's first one."""
         if self.shifts is None or not has_bags(grads):
-            return spread(self.rows, self.by_slot(mask), grads, length)
-        firsts = self.rows.chunk(4, 1)[0]
-        return _spread_in_bags(firsts, self.by_corner(mask), grads, length, self.shifts)
+            return spread(self.rows, by_slot(weights), grads, length)
+        return _spread_in_bags(self.rows[:, : weights.shape[2]], weights.flatten(1), grads, length, self.shifts)
+
+
+def by_slot(weights: Tensor) -> Tensor:
+    """The `weighted` corners, in the order of `rows`."""
+    return torch.cat(weights.unbind(), 1) if weights.shape[2] > 1 else weights.squeeze(2).T
 
 
 def sums(rows: Tensor, weights: Tensor, table: Tensor) -> Tensor:
@@ -63,7 +67,7 @@ def sums(rows: Tensor, weights: Tensor, table: Tensor) -> Tensor:
     if has_bags(table):
         return F.embedding_bag(rows, table, mode="sum", per_sample_weights=weights)
     result = table.new_empty(len(rows), table.shape[1])
-    for slots, gathered in _gathered(rows, table, _BACKWARD_PIECES if rows.shape[1] == _CORNERS else _FORWARD_PIECES):
+    for slots, gathered in _gathered(rows, table, _CORNER_PIECES if rows.shape[1] == _CORNERS else _FORWARD_PIECES):
         if rows.shape[1] == _CORNERS:
             torch.sum(gathered.mul_(weights[slots, :, None]), 1, out=result[slots])
         else:
@@ -87,7 +91,7 @@ def dots(rows: Tensor, table: Tensor, grads: Tensor) -> Tensor:
 def spread(rows: Tensor, weights: Tensor, grads: Tensor, length: int, pieces: int = _BACKWARD_PIECES) -> Tensor:
     """The gradient of a table of `length` rows."""
     if has_bags(grads):
-        return _spread_in_bags(rows, weights, grads, length, shifts=[0])
+        return _spread_in_bags(rows, weights.view(1, -1), grads, length, shifts=[0])
     table = grads.new_zeros(length, grads.shape[1])
     for slots in _pieces(rows, table, pieces):
         terms = weights[slots, :, None] * grads[slots, None]
@@ -101,7 +105,12 @@ def _spread_in_bags(keys: Tensor, weights: Tensor, grads: Tensor, length: int, s
     rows, order = keys.flatten().sort(stable=True)
     counts = torch.bincount(rows, minlength=length)
     starts = counts.cumsum(0).sub_(counts)
-    weights = weights.view(len(shifts), -1).index_select(1, order)
+    # If a tap's weights lie together, one read finds them all.
+    weights = (
+        weights.index_select(1, order)
+        if weights.is_contiguous()
+        else torch.stack(weights.T.index_select(0, order).unbind(1))
+    )
     slots = order.floor_divide_(keys.shape[1]) if keys.shape[1] > 1 else order
     bags = partial(F.embedding_bag, slots, grads, mode="sum")
     table = bags(offsets=starts, per_sample_weights=weights[0])

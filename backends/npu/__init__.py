@@ -19,7 +19,8 @@ from ..runtime._fused import Fused, package_folder, triton_compiles_for, triton_
 from . import _cube, _mx_driving
 
 _DEVICES = Path("/dev")
-_A2, _FIRST_A3 = range(220, 240), 250  # These are torch-npu's numbers for the chips.
+_A2, _A3 = range(220, 240), range(250, 260)  # These are torch-npu's numbers for the chips.
+_OWN = "torch_npu"  # This path has torch-npu's own fused operators.
 _NCHW, _ND, _NC1HWC0 = 0, 2, 3
 _PLAIN_FORMATS = _NCHW, 1, _ND, 30  # with NHWC and NCDHW: those that store elements as their strides say
 
@@ -27,7 +28,7 @@ _PLAIN_FORMATS = _NCHW, 1, _ND, 30  # with NHWC and NCDHW: those that store elem
 class Npu(Fused):
     name = "npu"
     automatic = True
-    looks_up: Sequence[str] = _mx_driving.PATH, "triton", "portable"
+    looks_up: Sequence[str] = _mx_driving.PATH, _OWN, "triton", "portable"
     has_channels_last = False
 
     def probe(self) -> str | None:
@@ -55,12 +56,18 @@ class Npu(Fused):
         paths: dict[str, str | None] = {}
         if chip in _A2:
             paths[_mx_driving.PATH] = None if package_folder(_mx_driving.PATH) else "install mx_driving"
-        if chip in _A2 or chip >= _FIRST_A3:
+        if chip in _A2 or chip in _A3:  # Later chips call them by names that mx_driving's library also exports.
+            paths[_OWN] = None
+        if chip in _A2 or chip >= _A3.start:
             paths["triton"] = None if triton_compiles_for("ascend") else "install triton-ascend"
         return {path: remedy for path, remedy in paths.items() if path in self.looks_up}
 
     def label(self, path: str) -> str:
-        return f"vendor_{path}" if path == _mx_driving.PATH else path
+        return f"vendor_{path}" if path in (_mx_driving.PATH, _OWN) else path
+
+    def can_capture(self, path: str) -> bool:
+        """torch-npu compiles its own fused operators as they are called, which it refuses during a capture."""
+        return path != _OWN
 
     def present(self) -> bool:
         return any(_DEVICES.glob("davinci[0-9]*")) or bool(_pci.products(_pci.HUAWEI, _pci.ACCELERATOR))

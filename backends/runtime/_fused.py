@@ -45,6 +45,10 @@ class Fused(Portable):
         """The path as it stands before a kernel's name."""
         return path
 
+    def can_capture(self, path: str) -> bool:
+        """Whether the path's kernels may run while a graph is captured."""
+        return True
+
     @cached_property
     def _ready(self) -> tuple[str, ...]:
         lacking = self.lacks()
@@ -81,9 +85,10 @@ class Fused(Portable):
         """The outputs, or None if the next path must serve the call."""
         path, kernel, kind = candidate
         try:
+            # The check waits for the device, which a capture forbids.
+            if not (kind in self._faults and self.can_capture(path)) and _is_capturing(plan.device):
+                return None
             if kind not in self._faults:
-                if _is_capturing(plan.device):  # The check waits for the device, which a capture forbids.
-                    return None
                 wrong = fault_of(kernel, plan, inputs, self)
                 self._faults[kind] = wrong and f"{_subject(path, plan)} differs from `portable`: {wrong}"
             fault = self._faults[kind]

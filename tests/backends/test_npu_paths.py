@@ -1,7 +1,10 @@
-"""The fused paths of the `npu` backend on the mock NPU, and beside the real mx_driving. `ci/leg npu-mock` runs them."""
+"""The fused paths of the `npu` backend on the mock NPU, and beside the real modules. `ci/leg npu-mock` runs them."""
 
 import os
 import sys
+from functools import partial
+from mmap import ACCESS_READ, mmap
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +14,8 @@ import accelops
 from accelops._core import backends
 from accelops._core.audit import audit as audited
 from accelops.extend import Extent
+from accelops.ops._deform_conv2d import cases as layers
+from accelops.ops._deform_conv2d import torch_npu
 from accelops.ops._ms_deform_attn import mx_driving
 from accelops.ops._ms_deform_attn.cases import case
 from accelops.testing._parity import Trial, determinism
@@ -40,9 +45,9 @@ def vendor(mock_npu, monkeypatch):
     mx_driving._library.cache_clear()
 
 
-def paths(backend, case, dtype=torch.float32):
+def paths(backend, case, dtype=torch.float32, operator=ATTENTION):
     """Those of the forward and the backward pass of a case, which must agree with the CPU."""
-    result, _ = Trial(ATTENTION, case, dtype, 0).run(backend, backend.device)
+    result, _ = Trial(operator, case, dtype, 0).run(backend, backend.device)
     assert result.status == "pass", f"{case.name}: {result.message}"
     return [kernel.partition(":")[2].partition("/")[0] for kernel in result.kernels[:2]]
 
@@ -176,6 +181,121 @@ def test_triton_takes_what_the_vendor_does_not(vendor, device):
     assert chosen(started(triton.OnNpu), (1, 3, 8, 8)) == ["triton"] * 2
     with determinism():
         assert chosen(backend, (1, 3, 9, 8)) == ["triton", "portable"]
+
+
+convolution_paths = partial(paths, operator=OPERATORS["deform_conv2d"])
+FUSED = ["vendor_torch_npu"] * 2
+
+
+def layer(extent=(1, 64, 5, 6), **options):
+    return layers.case("layer", extent, 2, **{"open_border": True} | options)
+
+
+@on_an_npu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(layer(offsets=layers._edges), id="edges"),
+        pytest.param(layer(offsets=layers._wild), id="non-finite offsets"),
+        pytest.param(layer(offsets=partial(layers._normal, sigma=0)), id="zero offsets"),
+        pytest.param(layer(offsets=partial(layers._normal, sigma=1e-7)), id="offsets that a position would lose"),
+        pytest.param(layer(bias=False, mask=False), id="DCNv1"),
+        pytest.param(layer(kernel_size=(2, 3), stride=(2, 1), padding=(0, 2), dilation=(2, 1), groups=2), id="uneven"),
+        pytest.param(layer(channels_last=True), id="channels last"),
+        pytest.param(layer().replace(mixed=True, layout="sliced"), id="float32 offsets, sliced"),
+        pytest.param(layer().replace(spoiled="input"), id="NaN in the input"),
+    ],
+)
+def test_torch_npus_convolution_agrees(mock_npu, backend, case, dtype):
+    assert convolution_paths(backend, case, dtype) == FUSED
+
+
+@on_an_npu
+@pytest.mark.parametrize(
+    ("case", "refusal"),
+    [
+        (layer((1, 56, 3, 3)), None),  # The mock has the fewest cores, and the limit leaves a margin.
+        (layer((1, 48, 3, 3)), "enough channels"),
+        (layer((1, 68, 3, 3)), "multiples of 8"),
+        (layer((1, 2048, 1, 1)), "unified buffer"),
+        (layer((1, 1408, 1, 1), kernel_size=7, padding=3), "65535 terms"),
+        (layer((1, 64, 1, 1022), kernel_size=1), None),
+        (layer((1, 128, 3, 3), offset_groups=2), "an offset of shape"),
+    ],
+)
+def test_a_convolution_past_a_limit_takes_the_next_path(mock_npu, backend, case, refusal):
+    assert convolution_paths(backend, case) == ["portable"] * 2
+    if refusal is not None:
+        sample = draw(OPERATORS["deform_conv2d"], case, torch.float32, 0).on(backend.device)
+        with pytest.raises(RuntimeError, match=refusal):
+            torch_npu.forward(*sample.call().tensors, case.options)
+
+
+@on_an_npu
+def test_the_vendors_backward_serves_neither_a_closed_border_nor_deterministic_mode(mock_npu, backend):
+    for each in layer(offsets=layers._edges, open_border=False), layer().replace(deterministic=True):
+        assert convolution_paths(backend, each) == ["vendor_torch_npu", "portable"]
+
+
+@on_an_npu
+@pytest.mark.parametrize(("chip", "fused"), [("910A", False), ("910B", True), ("A3", True), ("950", False)])
+def test_only_some_chips_get_torch_npus_convolution(mock_npu, monkeypatch, chip, fused):
+    monkeypatch.setattr(mock_npu.state, "soc", getattr(mock_npu, f"ASCEND_{chip}"))
+    assert convolution_paths(started(npu.Npu), layer()).count("vendor_torch_npu") == 2 * fused
+
+
+@on_an_npu
+def test_torch_npus_convolution_gives_way_during_a_capture_alone(mock_npu, backend, monkeypatch):
+    for capturing in False, True, False:
+        monkeypatch.setattr(mock_npu.state, "capturing", capturing)
+        assert convolution_paths(backend, layer()) == (["portable"] * 2 if capturing else FUSED)
+
+
+@on_an_npu
+def test_a_convolution_that_swaps_x_and_y_is_found_even_by_a_new_layer(mock_npu, device, monkeypatch):
+    monkeypatch.delenv("ACCELOPS_STRICT")
+    columns = mock_npu.npu_deformable._columns
+
+    def swapped(input, offset, *geometry):
+        dx, dy, mask = offset.chunk(3, 1)
+        return columns(input, torch.cat([dy, dx, mask], 1), *geometry)
+
+    monkeypatch.setattr(mock_npu.npu_deformable, "_columns", swapped)
+    inputs = torch.ones(1, 64, 3, 3), torch.zeros(1, 18, 1, 1), torch.ones(1, 64, 3, 3)
+    with backends.using(started(npu.Npu)), pytest.warns(RuntimeWarning, match="torch_npu kernel .* differs"):
+        assert accelops.deform_conv2d(*(each.to(device) for each in inputs)).cpu() == 64 * 9
+
+
+REAL_CONVOLUTION = """
+import inspect, torch, torch_npu, npu_deformable
+from accelops.ops._deform_conv2d.torch_npu import _Geometry
+
+for name, results in ("npu_deformable_conv2d", 2), ("npu_deformable_conv2dbk", 4):
+    assert callable(getattr(torch_npu, name))
+    schema = getattr(torch.ops.npu, name).default._schema
+    real = {each.name: each.default_value for each in schema.arguments}
+    mocked = inspect.signature(getattr(npu_deformable, name)).parameters
+    assert [*real] == [*mocked] and [*real][-7:] == [*_Geometry._fields] and len(schema.returns) == results, schema
+    assert all(real[each] == mocked[each].default for each in [*real][-3:]), schema
+print("same")
+"""
+
+
+@needs("CANN_STUBS", "npu-mock")
+def test_the_real_torch_npu_has_the_mocks_convolution_and_mx_driving_hides_none_of_its_operators():
+    wheel = os.environ["TORCH_NPU_WHEEL"]
+    environment = {"PYTHONPATH": f"{wheel}:{ROOT / 'ci'}", "LD_LIBRARY_PATH": os.environ["CANN_STUBS"]}
+    process = python("-c", REAL_CONVOLUTION, TORCH_DEVICE_BACKEND_AUTOLOAD="0", **environment)
+    assert "same" in process.stdout, process.stderr[-3000:]
+    with (
+        open(f"{wheel}/torch_npu/lib/libtorch_npu.so", "rb") as file,
+        mmap(file.fileno(), 0, access=ACCESS_READ) as code,
+    ):
+        assert code.find(b"DeformableOffsetsGrad") >= 0
+    theirs = {path.stem for path in Path(wheel, "mx_driving").rglob("kernel/config/*/*.json")}
+    assert "deformable_conv2d" in theirs
+    assert not theirs & {"deformable_offsets", "deformable_offsets_grad", "conv2d"}
 
 
 REAL = """

@@ -16,7 +16,9 @@ from accelops._benchmark.measure import aten_calls, peak_bytes
 from accelops._benchmark.rows import ACCELERATOR_BATCH, Bench
 from accelops._benchmark.rows import work as timed_work
 from accelops._core.audit import audit as audited
+from accelops._core.checks import make_plan
 from accelops._core.execution import execute
+from accelops._core.signature import Call
 from accelops.extend import _chunks, chunks
 from accelops.ops._correlation.cases import case as correlation_case
 from accelops.testing._parity import dtype_name
@@ -28,7 +30,9 @@ from ci import npu_views
 pytestmark = pytest.mark.accel("portable")
 
 MOST_CALLS = {"forward": 40, "inference": 40, "backward": 60}
-WITH_KERNELS = {name: op for name, op in OPERATORS.items() if any("portable" in each.backends for each in op.kernels)}
+WITH_KERNELS = {
+    name: op for name, op in OPERATORS.items() if any(each.declares("portable") for each in (op, *op.parts))
+}
 CONVOLUTIONS = "depthwise_conv2d", "conv2d_gradfix"  # The device's library computes them, as it does their peers.
 ROWS = [(op, row) for op in OPERATORS.values() for row in op.suite.rows]
 CPU_ROWS = [(op, row) for op, row in ROWS if row.on_cpu]
@@ -65,8 +69,10 @@ def test_any_chunking_gives_the_exact_result(backend, name, monkeypatch, bound):
         assert_agrees(backend, operator, case, torch.bfloat16)
 
 
-@pytest.mark.parametrize("name", WITH_KERNELS)
+@pytest.mark.parametrize("name", [name for name in WITH_KERNELS if name != "flow_lookup"])
 def test_temporaries_do_not_grow_with_the_batch_beyond_the_bound(backend, name, monkeypatch):
+    """The lookup is left out, since it prepares the pyramid of the whole batch."""
+
     def temporaries(batch):
         call, grad_output, inputs = sample(operator, dtype=torch.bfloat16, extent=(batch, 16, 32, 32))
         peak = peak_bytes(lambda: results(call, grad_output, inputs), backend.device)
@@ -124,15 +130,20 @@ def repeated(operator, row, dtype, device, copies=1):
         return Bench(operator, row, dtype, torch.device(device), seed=0).sample(row, copies=row.extent.batch * copies)
 
 
-def passes(drawn):
-    """Forward and backward, each without the dispatcher, which would only infer the shapes of meta tensors."""
+def passes(drawn, detached=("coords",)):
+    """One call forward and one backward, without the dispatcher, which would only infer the shapes of meta tensors.
+
+    The lookup's rows detach `coords`, as RAFT does.
+    """
     operands = drawn.call().tensors
     saved = execute(drawn.plan(), operands)[len(drawn.grads) :] if drawn.operator.signature.saved else []
     with_grads = drawn.operator.signature.joined([*drawn.grads.values(), *saved], operands)
+    needs = tuple(slot.name not in detached for slot in drawn.slots)
+    backward = make_plan(drawn.operator, Call(with_grads, drawn.case.options, drawn.lengths, needs))
     return {
         **({"inference": partial(execute, drawn.plan().unrecorded, operands)} if saved else {}),
         "forward": partial(execute, drawn.plan(), operands),
-        "backward": partial(execute, drawn.backward_plan(), with_grads),
+        "backward": partial(execute, backward, with_grads),
     }
 
 

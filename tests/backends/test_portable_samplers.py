@@ -4,14 +4,17 @@ import math
 
 import pytest
 import torch
-from samples import OPERATORS, assert_agrees, drawn, named, results_on
+from samples import OPERATORS, assert_agrees, drawn, named, python, results_on
 from test_portable import MOST_CALLS, assert_lean, bound_chunks, passes, repeated
 
 from accelops._benchmark.measure import peak_bytes
 from accelops._benchmark.rows import ACCELERATOR_BATCH
-from accelops.ops import _taps
+from accelops._core.audit import audit as audited
+from accelops._core.signature import Call
+from accelops.ops import _deform_columns, _taps
 from accelops.ops._dcnv3.cases import case as dcnv3_case
 from accelops.ops._dcnv4.cases import packed
+from accelops.ops._flow_lookup.cases import case as lookup_case
 from accelops.ops._ms_deform_attn.cases import case as attention_case
 
 pytestmark = pytest.mark.accel("portable")
@@ -39,7 +42,7 @@ def test_options_and_shapes_on_the_device_are_lean_too(backend, name):
 
 
 @pytest.mark.parametrize("int32_rows", [2**30, 0], ids=["int32", "int64"])
-@pytest.mark.parametrize("name", UNLIKE_THE_ROWS)
+@pytest.mark.parametrize("name", [*UNLIKE_THE_ROWS, "flow_lookup", "deform_conv2d", "softsplat"])
 def test_each_form_is_exact_with_either_type_of_index(backend, form, monkeypatch, name, int32_rows):
     monkeypatch.setattr(_taps, "_INT32_ROWS", int32_rows)
     assert_agrees(backend, OPERATORS[name], named(OPERATORS[name], "edges-exact"), torch.float32)
@@ -71,3 +74,42 @@ def test_temporaries_stay_within_twice_the_bound_of_a_piece(backend, form, monke
     tensors = drawn(OPERATORS[name], case, torch.float32, seed=0)
     peak = peak_bytes(lambda: results_on(backend, OPERATORS[name], tensors, case.options), backend.device)
     assert peak - sum(tensor.nbytes for tensor in tensors) <= 2 * bound
+
+
+def test_a_lookup_stays_lean_with_the_gradient_of_its_coords(backend):
+    operator = OPERATORS["flow_lookup"]
+    sample = repeated(operator, operator.suite.rows[0], torch.bfloat16, "meta", ACCELERATOR_BATCH)
+    assert_lean(passes(sample, detached=())["backward"], MOST_CALLS["backward"] + 15)
+
+
+def test_a_lookup_never_holds_the_volume(backend, form):
+    operator, case = OPERATORS["flow_lookup"], lookup_case("volume", (1, 4, 48, 48), num_levels=2, radius=1)
+    tensors = drawn(operator, case, torch.float32, seed=0)
+    volume = 48**2 * (48**2 + 24**2) * 4
+    assert peak_bytes(lambda: results_on(backend, operator, tensors, case.options), backend.device) < volume / 2
+
+
+@pytest.mark.parametrize("masked", [True, False])
+def test_the_columns_alone_equal_their_definition(backend, form, masked):
+    """A device that has no backend gets them in the tiles of the whole. `portable` itself never asks for them."""
+    operator, options = _deform_columns.op, _deform_columns.Options((2, 3), (2, 1), origin=(3, -2), dilation=(1, 2))
+    shapes = (3, 12, 2, 6, 5), (3, 2, 9, 6, 5), (3, 24, 3, 4), (3, 12, 3, 4)
+    grad, input, offset, mask = (torch.randint(-8, 9, shape) / 4 for shape in shapes)
+    operands, needs = [input, offset, mask if masked else None], (True, True, masked)
+    with audited(True) as audit:
+        found = [*operator.run(operands, options), *operator.run([grad, *operands], options, needs)]
+    assert audit.kernels == ["portable:deform_columns", "portable:deform_columns_backward"]
+    expected = operator.results(Call(operands, options), torch.float32)
+    grads = operator.gradients(Call([grad, *operands], options, needs=needs), torch.float32)
+    torch.testing.assert_close(found, [*expected, *grads], rtol=0, atol=0)
+
+
+def test_the_sparse_tensors_inside_give_no_warning_and_work_in_inference_mode(backend):
+    script = """
+import torch, accelops, warnings
+warnings.simplefilter("error")
+with torch.inference_mode(), torch.sparse.check_sparse_tensor_invariants():
+    print(accelops.flow_lookup(*torch.ones(2, 1, 4, 6, 6), torch.zeros(1, 2, 6, 6), 1, 1).sum().item())
+"""
+    process = python("-c", script, ACCELOPS_BACKEND="portable")
+    assert process.stdout.strip() == str(36 * 4 * 2.0), process.stderr

@@ -1,6 +1,6 @@
 """The portable columns, which are the bilinear sampler's slots."""
 
-from collections.abc import Sequence
+import math
 
 from torch import Tensor
 
@@ -17,29 +17,30 @@ def layout(options: Options) -> Displaced:
     )
 
 
-def operands(input: Tensor, offset: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """The sampler's maps, pairs and mask."""
-    groups = input.shape[1]
-    pairs = offset.movedim(1, 3).unflatten(3, (groups, -1, 2))
-    if mask is None:
-        return input.movedim(1, 3), pairs, offset.new_ones(()).expand(pairs.shape[:5])
-    return input.movedim(1, 3), pairs, mask.movedim(1, 3).unflatten(3, (groups, -1))
+def views(input: Tensor | None, offset: Tensor | None, mask: Tensor | None, options: Options) -> Tensors:
+    """The operands or their gradients, as the sampler's maps, pairs and mask."""
+    taps = math.prod(options.kernel_size)
+    return (
+        None if input is None else input.movedim(1, 3),
+        None if offset is None else offset.movedim(1, 3).unflatten(3, (-1, taps, 2)),
+        None if mask is None else mask.movedim(1, 3).unflatten(3, (-1, taps)),
+    )
 
 
-def as_channels(gradient: Tensor | None) -> Tensor | None:
-    """The sampler's gradient of an operand, with that operand's channels as the second axis."""
-    return None if gradient is None else gradient.flatten(3).movedim(3, 1)
+def operands(input: Tensor, offset: Tensor, mask: Tensor | None, options: Options) -> tuple[Tensor, Tensor, Tensor]:
+    maps, pairs, factors = views(input, offset, mask, options)
+    assert maps is not None
+    assert pairs is not None
+    return maps, pairs, pairs.new_ones(()).expand(pairs.shape[:5]) if factors is None else factors
 
 
 @op.kernel("portable")
 def forward(input: Tensor, offset: Tensor, mask: Tensor | None, options: Options, out: Tensor) -> None:
-    _sampler.sample(layout(options), *operands(input, offset, mask), out.unflatten(1, offset.shape[2:]))
+    _sampler.sample(layout(options), *operands(input, offset, mask, options), out.unflatten(1, offset.shape[2:]))
 
 
 @op.kernel("portable", backward=True)
-def backward(
-    grad: Tensor, input: Tensor, offset: Tensor, mask: Tensor | None, options: Options, needs: Sequence[bool]
-) -> Tensors:
-    grad = grad.unflatten(1, offset.shape[2:])
-    for_maps, *others = _sampler.gradients(layout(options), grad, *operands(input, offset, mask), needs)
-    return None if for_maps is None else for_maps.movedim(3, 1), *map(as_channels, others)
+def backward(grad: Tensor, input: Tensor, offset: Tensor, mask: Tensor | None, options: Options, out: Tensors) -> None:
+    tensors = grad.unflatten(1, offset.shape[2:]), *operands(input, offset, mask, options)
+    needs = [each is not None for each in out]
+    _sampler.gradients(layout(options), *tensors, needs, views(out[0], out[1], out[2], options))

@@ -155,10 +155,42 @@ def _terms(
     return [Terms(magnitude, number) for magnitude, number in zip(magnitudes, numbers, strict=True)]
 
 
+def _onnx(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    options: Options,
+    precision: Precision,
+) -> Tensor:
+    """GridSample and MatMul. DeformConv needs opset 19, and an operator is not told which opset it is exported to."""
+    (_, channels, height, width), (_, _, rows, columns) = input.shape, offset.shape
+    outputs, depth, kh, kw = map(int, weight.shape)
+    groups, offset_groups = int(channels) // depth, int(offset.shape[1]) // (2 * kh * kw)
+    pairs = offset.to(precision).reshape(-1, kh, kw, 2, rows, columns)
+    places = []
+    for axis, (taps, pixels, side) in enumerate([(kh, rows, height), (kw, columns, width)]):
+        steps = torch.arange(taps, device=input.device).reshape(-1, *[1] * (3 - axis)) * options.dilation[axis]
+        starts = torch.arange(pixels, device=input.device).reshape(-1, *[1] * (1 - axis)) * options.stride[axis]
+        anchors = (steps + starts - options.padding[axis]).to(precision) + 0.5
+        places.append(((anchors + pairs[:, :, :, axis]) / side).reshape(-1, kh * kw, rows * columns))
+    planes = input.to(precision).reshape(-1, groups * depth // offset_groups, height, width)
+    samples = _sampling.grid_samples(planes, places[0], places[1])
+    if mask is not None:
+        samples = samples * mask.to(precision).reshape(-1, 1, kh * kw, rows * columns)
+    filters = weight.to(precision).reshape(groups, outputs // groups, -1)
+    output = (filters @ samples.reshape(-1, groups, depth * kh * kw, rows * columns)).reshape(
+        -1, outputs, rows, columns
+    )
+    return output if bias is None else output + bias.to(precision)[:, None, None]
+
+
 @operator(
     "accelops::deform_conv2d",
     tolerance=_terms,
     shape=output_shape,
+    onnx=_onnx,
     operations=_operations,
     parts=[_deform_columns.op],
     package=__name__,

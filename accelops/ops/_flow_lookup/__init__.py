@@ -11,6 +11,7 @@ from accelops.extend import Operand, Precision, Shape, Terms, operator
 from .. import _pyramid_lookup as lookup
 from .. import _sampling
 from .._pyramid_lookup import Coords, Levels, Radius
+from .._pyramid_lookup._onnx import by_volumes
 
 First = Annotated[Tensor, Operand("N C H W", fold=0, permuted=(0, 2, 3, 1))]
 Second = Annotated[Tensor, Operand("N C H2 W2", fold=0, permuted=(0, 2, 3, 1))]
@@ -95,10 +96,16 @@ def _terms(
     return [Terms(magnitude, number) for magnitude, number in zip(magnitudes, numbers, strict=True)]
 
 
+def _onnx(fmap1: Tensor, fmap2: Tensor, coords: Tensor, options: Options, precision: Precision) -> Tensor:
+    features = lookup.prepared(fmap1, fmap2, options.num_levels)
+    return by_volumes(*features, coords, options.of_lookup(fmap1.shape[1]), precision)
+
+
 @operator(
     "accelops::flow_lookup",
     tolerance=_terms,
     shape=output_shape,
+    onnx=_onnx,
     operations=lambda fmap1, fmap2, coords, options: lookup.operations(math.prod(coords) // 2, fmap1[1], *options),
     parts=[lookup.op],
     package=__name__,

@@ -5,7 +5,7 @@ The CPU computes only the windows' products with that table. An accelerator's ma
 so it multiplies a piece of the queries by the whole table, and gathers the windows from that.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -18,8 +18,7 @@ from accelops.extend import Tensors, chunks
 from .. import _sampler, _taps
 from . import Options, level_sizes, op
 
-_FORWARD_PIECES = 4
-_BACKWARD_PIECES = 3
+_PIECES = 3  # More pieces of an accelerator's products would take too many calls.
 _PRODUCT_COST = 10  # A product has its row and its blends, and the CPU sorts the rows.
 _X, _Y = 2, 3  # These are the axes of windows `(N, L, x, y, H, W)`, which is the output's order.
 
@@ -41,27 +40,35 @@ def _table(fine: Tensor, coarse: Tensor | None) -> Tensor:
     return torch.cat([zeros, fine.flatten(1, 2), *([] if coarse is None else [coarse])], 1)
 
 
-def _levels(fine: Tensor, num_levels: int, dtype: torch.dtype) -> Tensor:
-    """Each level's width, height, first row and reduction. They are picked from a count, since a copy would wait."""
+def _counts(fine: Tensor, options: Options, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """A window's shifts along an axis, and each level's width, height, first row and reduction.
+
+    All are picked from one count on the device, since a copy from the host would wait.
+    """
+    num_levels, radius, _ = options
     heights, widths = zip(*level_sizes(fine.shape[1], fine.shape[2], num_levels), strict=True)
     firsts = accumulate(map(int.__mul__, heights[:-1], widths[:-1]), initial=1)
     numbers = [*widths, *heights, *firsts, *(2**level for level in range(num_levels))]
-    count = torch.arange(max(numbers) + 1, dtype=dtype, device=fine.device)
-    return torch.stack([count[number] for number in numbers]).view(4, num_levels, 1)
+    count = torch.arange(-radius, max(*numbers, radius + 1) + 1, dtype=dtype, device=fine.device)
+    return count[: 2 * radius + 2], torch.stack([count[radius + number] for number in numbers]).view(4, num_levels, 1)
 
 
 def _placed(coords: Tensor, fine: Tensor, length: int, options: Options) -> _Windows:
     """In tables of this length. The CPU numbers the rows of all samples' tables together."""
     batch, _, height, width = coords.shape
-    levels = _levels(fine, options.num_levels, _taps.index_dtype(batch * length))
+    shifts, levels = _counts(fine, options, _taps.index_dtype(batch * length))
     sizes, firsts, reductions = levels[:2].view(2, 1, 1, -1, 1), levels[2], levels[3].unsqueeze(2)
     centres = fine.new_empty(2, batch, options.num_levels, height, width)
     torch.div(coords.transpose(0, 1).unsqueeze(2), reductions, out=centres)
-    (cells, _), weights = _sampler.neighbours(centres.nan_to_num_(2 * _sampler.FAR))
+    cells = centres.nan_to_num_(2 * _sampler.FAR).floor()
 
-    side = 2 * options.radius + 2
+    side = len(shifts)
     wholes = fine.new_empty(2, batch, height * width, options.num_levels, side)
-    torch.add(cells.flatten(3).mT.unsqueeze(4), _sampler.counted(fine, -options.radius, 1, side), out=wholes)
+    torch.add(cells.flatten(3).mT.unsqueeze(4), shifts, out=wholes)
+    weights = centres.new_empty(2, *centres.shape)
+    torch.sub(wholes[..., options.radius + 1].mT.view_as(centres), centres, out=weights[0])
+    torch.sub(centres, cells, out=weights[1])
+
     # Whatever is before a level moves beyond its other end, where one test finds it.
     outside = torch.threshold_(wholes, -1, _sampler.FAR) >= sizes
     indices = wholes.to(levels.dtype)
@@ -90,21 +97,21 @@ def _boxes(queries: Tensor, options: Options) -> Iterator[_sampler.Box]:
         yield tuple(slice(span.start, span.stop) for span in spans)
 
 
-def _volumes(queries: Tensor, table: Tensor, pieces: int) -> Iterator[tuple[_sampler.Box, Tensor]]:
+def _volumes(queries: Tensor, table: Tensor) -> Iterator[tuple[_sampler.Box, Tensor]]:
     """Pieces of the queries `(N, Q, C)`, each with room for its products with the table. They share a buffer."""
     buffer = None
-    for samples, some in chunks(queries, queries.shape[:2], (1, 1), cost=table.shape[1], pieces=pieces):
+    for samples, some in chunks(queries, queries.shape[:2], (1, 1), cost=table.shape[1], pieces=_PIECES):
         size = len(samples) * len(some) * table.shape[1]
         buffer = queries.new_empty(size) if buffer is None else buffer
         piece = slice(samples.start, samples.stop), slice(some.start, some.stop)
         yield piece, buffer[:size].view(len(samples), len(some), -1)
 
 
-def _products(queries: Tensor, table: Tensor, rows: Tensor, pieces: int) -> Tensor:
+def _products(queries: Tensor, table: Tensor, rows: Tensor) -> Tensor:
     if _taps.has_bags(table):
         return _taps.dots(rows.flatten(0, 1), table.flatten(0, 1), queries.flatten(0, 1))
     products = table.new_empty(rows.shape)
-    for piece, volume in _volumes(queries, table, pieces):
+    for piece, volume in _volumes(queries, table):
         torch.bmm(queries[piece], table[piece[0]].mT, out=volume)
         torch.gather(volume, 2, rows[piece], out=products[piece])
     return products
@@ -121,7 +128,7 @@ def _fill_from_products(
         if for_table is not None:
             for_table += _taps.spread(*matrix, queries.flatten(0, 1), len(table) * table.shape[1]).view_as(table)
         return
-    for piece, volume in _volumes(queries, table, _BACKWARD_PIECES):
+    for piece, volume in _volumes(queries, table):
         volume.zero_().scatter_(2, rows[piece], grads[piece])  # A query repeats no row but the one of zeros.
         if for_queries is not None:
             torch.bmm(volume, table[piece[0]], out=for_queries[piece])
@@ -136,11 +143,12 @@ def forward(
     table, side = _table(fine, coarse), 2 * options.radius + 1
     for samples, some in _boxes(queries, options):
         windows = _placed(coords[samples, :, some], fine, table.shape[1], options)
-        products = _products(queries[samples, some].flatten(1, 2), table[samples], windows.rows, _FORWARD_PIECES)
-        products = windows.in_output_order(products).contiguous()
+        products = _products(queries[samples, some].flatten(1, 2), table[samples], windows.rows)
+        products = windows.in_output_order(products)
+        products = torch.mul(products, options.scale, out=products.new_empty(products.shape))
         xs, ys = windows.weights.unbind(1)
         target = out[samples, :, some].unflatten(1, (-1, side, side))
-        _blended(_blended(products, _X, *xs), _Y, *ys * options.scale, out=target)
+        _blended(_blended(products, _X, *xs), _Y, *ys, out=target)
 
 
 @op.kernel("portable", backward=True)
@@ -151,12 +159,11 @@ def backward(
     coarse: Tensor | None,
     coords: Tensor,
     options: Options,
-    needs: Sequence[bool],
-) -> Tensors:
+    out: Tensors,
+) -> None:
     table, side = _table(fine, coarse), 2 * options.radius + 1
-    for_queries = queries.new_empty(queries.shape) if needs[0] else None
-    for_table = torch.zeros_like(table) if needs[1] or needs[2] else None
-    for_coords = coords.new_empty(coords.shape) if needs[3] else None
+    for_queries, for_fine, for_coarse, for_coords = out
+    for_table = None if for_fine is None and for_coarse is None else torch.zeros_like(table)
     for samples, some in _boxes(queries, options):
         windows = _placed(coords[samples, :, some], fine, table.shape[1], options)
         factors = queries[samples, some].flatten(1, 2), table[samples], windows.rows
@@ -165,7 +172,7 @@ def backward(
         by_row = _blended(padded.mul_(options.scale), _Y, bottom, top)
         if for_queries is not None or for_table is not None:
             grads = table.new_empty(windows.rows.shape)
-            windows.in_output_order(grads).copy_(_blended(by_row, _X, right, left))
+            _blended(by_row, _X, right, left, out=windows.in_output_order(grads))
             _fill_from_products(
                 grads,
                 *factors,
@@ -173,13 +180,14 @@ def backward(
                 for_table=None if for_table is None else for_table[samples],
             )
         if for_coords is not None:
-            products = windows.in_output_order(_products(*factors, _BACKWARD_PIECES))
+            products = windows.in_output_order(_products(*factors))
             slopes = products.new_empty(2, *products.shape)
             torch.sub(by_row[:, :, :-1], by_row[:, :, 1:], out=slopes[0])
             _blended(padded[:, :, :, :-1] - padded[:, :, :, 1:], _X, right, left, out=slopes[1])
             by_level = slopes.mul_(products).sum((1 + _X, 1 + _Y)).div_(windows.reductions)
             torch.sum(by_level.transpose(0, 1), 2, out=for_coords[samples, :, some])
-    if for_table is None:
-        return for_queries, None, None, for_coords
-    pixels = fine.shape[1] * fine.shape[2]
-    return for_queries, for_table[:, 1 : 1 + pixels].view_as(fine), for_table[:, 1 + pixels :], for_coords
+    if for_table is not None:
+        parts = for_table[:, 1:].tensor_split([fine.shape[1] * fine.shape[2]], 1)
+        for target, part in zip((for_fine, for_coarse), parts, strict=True):
+            if target is not None:
+                target.copy_(part.view_as(target))

@@ -121,15 +121,36 @@ def _terms(
     return [Terms(magnitude, number) for magnitude, number in zip(magnitudes, numbers, strict=False)]
 
 
+def _onnx(input: Tensor, flow: Tensor, metric: Tensor | None, options: Options, precision: Precision) -> Tensor:
+    """A ScatterElements adds each corner to the planes of all samples. Their first element takes what falls outside."""
+    _, _, height, width = input.shape
+    values, flow = input.to(precision), flow.to(precision)
+    if options.mode != "sum":
+        importance = options.importance(None if metric is None else metric.to(precision), flow)
+        values = torch.cat([values * importance, importance], 1)
+    planes = values.transpose(0, 1).flatten(1)
+    sums = torch.zeros_like(torch.cat([planes[:, :1], planes], 1))
+    for corner in _targets(flow, precision):
+        terms = planes * (corner.y.weight * corner.x.weight).reshape(1, -1)
+        sums = sums.scatter_add(1, corner.row.reshape(1, -1).expand_as(terms), terms)
+    sums = sums[:, 1:].reshape(values.shape[1], -1, height, width).transpose(0, 1)
+    return sums if options.mode == "sum" else sums[:, :-1] / options.divisor(sums[:, -1:])
+
+
 @operator(
     "accelops::softsplat",
     tolerance=_terms,
     shape=output_shape,
+    onnx=_onnx,
     operations=lambda input, flow, metric, options: 8 * math.prod(input),
     package=__name__,
 )
 def op(input: Input, flow: Flow, metric: Metric, options: Options, precision: Precision) -> Tensor:
-    importance, targets = options.importance(metric, flow), _targets(flow, precision)
+    targets = _targets(flow, precision)
+    if metric is not None:  # A pixel that lands nowhere has zero gradients, even if its importance is not finite.
+        lands = targets[0].inside | targets[1].inside | targets[2].inside | targets[3].inside
+        metric = torch.where(lands.reshape(metric.shape), metric, 0)
+    importance = options.importance(metric, flow)
     sums = _splatted(input, importance, targets)
     if options.mode == "sum":
         return sums

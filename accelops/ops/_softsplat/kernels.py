@@ -58,7 +58,7 @@ def _splatted(input: Tensor, flow: Tensor, metric: Tensor | None, options: Optio
     """`P(m*input)`, and then `P(m)` as one more channel if the mode divides by it."""
     taps, importance = _placed(input, flow, metric, options)
     length = torch.Size(_LAYOUT.shape(_maps(input))).numel()
-    rows, weights = taps.rows, taps.by_slot(importance)
+    rows, weights = taps.rows, _taps.by_slot(taps.weighted(importance))
     del taps
     table = _taps.spread(rows, weights, _values(input, ones=options.mode != "sum"), length, _PIECES)
     return _LAYOUT.without_border(table, _maps(input)).squeeze(3).permute(0, 3, 1, 2)
@@ -95,7 +95,7 @@ def _fill_gradients(
     """The gradient of the divisor is a sum of the corners' dot products, so the output is not computed again."""
     for_input, for_flow, for_metric = out
     taps, importance = _placed(input, flow, metric, options)
-    table, weights = _LAYOUT.table(_maps(grad)), taps.by_slot(importance)
+    table, weights = _LAYOUT.table(_maps(grad)), _taps.by_slot(taps.weighted(importance))
 
     def summed(terms: Tensor) -> Tensor:
         """Each corner gets the sum of the terms in its row."""
