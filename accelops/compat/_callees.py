@@ -3,17 +3,18 @@
 from collections.abc import Callable
 from functools import cache, partial
 from inspect import signature
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .._core.capture import is_captured
 from .._core.warning import report_fault
 from ..ops import _deform_conv2d
 from ..ops._ms_deform_attn import check_starts, ms_deform_attn
 from . import _raft
-from ._rebinding import Substitute, is_foreign, rebound
+from ._rebinding import Substitute, View, is_foreign, rebound
 from ._trial import Operator, random_source, train_alike
 
 
@@ -62,6 +63,8 @@ def _maker(value: Any) -> Callable[[Any], object] | None:
 
 def _or_theirs(ours: Operator, theirs: Operator) -> Operator:
     def served(*args: object, **kwargs: object) -> Tensor:
+        if any(map(is_captured, [*args, *kwargs.values()])):
+            return theirs(*args, **kwargs)
         try:
             return ours(*args, **kwargs)
         except (TypeError, ValueError) as refusal:
@@ -108,6 +111,13 @@ def _for_deform_conv2d(theirs: Operator) -> Operator:
         partial(convolve, theirs), partial(convolve, deform_conv2d), inputs
     )
     return _or_theirs(deform_conv2d, theirs) if is_same else theirs
+
+
+def amend_basicsr(module: ModuleType) -> None:
+    """For `install`. EDVR and BasicVSR++ pass BasicSR's extension by, and are built from a file of settings."""
+    vision = module.torchvision
+    operators = View(vision.ops, {"deform_conv2d": _for_deform_conv2d(vision.ops.deform_conv2d)})
+    vars(module)["torchvision"] = View(vision, {"ops": operators})
 
 
 def _parameters(function: Operator) -> list[tuple[str, object]]:

@@ -79,20 +79,20 @@ class _Twin:
     ) -> dict[str, object]:
         changes = {}
         for name in sorted(names & namespace.keys()):
-            value = namespace[name]
+            value = found._viewed if type(found := namespace[name]) is View else found
             ours = self.substitute(name, value)
             if ours is value and type(value) is FunctionType and follow_calls and is_foreign(value):
                 ours = self._of_function(value, follow_calls=False)
             elif ours is value and type(value) is ModuleType and depth and value is not torch:
                 inner = self._changes(vars(value), names, follow_calls, depth - 1)
                 self._note(vars(value), inner)
-                ours = _View(value, inner) if inner else value
+                ours = View(value, inner) if inner else value
             if ours is not value:
                 changes[name] = ours
         return changes
 
 
-class _View:
+class View:
     """A module with a few other attributes."""
 
     def __init__(self, module: ModuleType, changes: Mapping[str, object]) -> None:
