@@ -142,6 +142,18 @@ bool sums_in_workspace(const Launch& launch, Scalars<S> grad_input) {
   return grad_input.data && is_half(grad_input) && !launch.call.deterministic;
 }
 
+// Calls add(sums) to add the map's gradient to zeros, which are null if it is not wanted.
+template <class S, class Add>
+void with_sums(Launch& launch, Scalars<S> grad_input, Index elements, void* workspace, Add add) {
+  const bool rounds = sums_in_workspace(launch, grad_input);
+  S* const sums = static_cast<S*>(rounds ? workspace : grad_input.data);
+  if (sums) launch.fill(sums, 0, elements * sizeof(S));
+  add(sums);
+  if constexpr (sizeof(S) == 4) {
+    if (rounds) narrow(launch, sums, grad_input, elements);
+  }
+}
+
 // The map's, if it has data, and those of the taps that the sites have room for.
 template <class SitesOf, class S>
 Method gradients(Launch& launch, SitesOf sites_of, const Features<S>& features, Scalars<S> grad_input,
@@ -155,14 +167,9 @@ Method gradients(Launch& launch, SitesOf sites_of, const Features<S>& features, 
     run(nullptr);
     return Method::kLists;
   }
+  Method method{};
   const Index elements = features.map.batch * features.map.sample_stride;
-  const bool rounds = sums_in_workspace(launch, grad_input);
-  S* const sums = static_cast<S*>(rounds ? workspace : grad_input.data);
-  if (sums) launch.fill(sums, 0, elements * sizeof(S));
-  const Method method = run(sums);
-  if constexpr (sizeof(S) == 4) {
-    if (rounds) narrow(launch, sums, grad_input, elements);
-  }
+  with_sums(launch, grad_input, elements, workspace, [&](S* sums) { method = run(sums); });
   return method;
 }
 
