@@ -1,6 +1,7 @@
 """The three matrix products of a tile of columns, by the platform's fastest GEMM."""
 
 import math
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -8,6 +9,9 @@ from torch import Tensor
 from accelops.extend import Plan
 
 from .._resampler import may_round
+
+_GEOMETRY = (1, 1), (0, 0), (1, 1), False, (0, 0), 1  # These are the arguments of a convolution with one tap.
+_backward: Callable[..., Sequence[Tensor]] = torch.ops.aten.convolution_backward.default
 
 
 class Products:
@@ -56,8 +60,6 @@ class Products:
 class OneDnnProducts(Products):
     """By a channels-last convolution with one tap. MKL's `matmul` leaves half of an AMD processor's AVX-512 unused."""
 
-    _GEOMETRY = (1, 1), (0, 0), (1, 1), False, (0, 0), 1
-
     @staticmethod
     def serves(plan: Plan) -> bool:
         input, _, weight, *_ = plan.inputs[plan.backward :]
@@ -67,28 +69,29 @@ class OneDnnProducts(Products):
         has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
         return bool(has_onednn) and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
-    def _weight(self) -> Tensor:
-        return self.filters.reshape(-1).view(-1, 1, 1, self.filters.shape[2]).movedim(3, 1)
-
     def arranged(self, grad: Tensor) -> Tensor:
         return _as_map(grad.contiguous(memory_format=torch.channels_last).movedim(1, 3), grad.shape[1])
 
     def output(self, columns: Tensor) -> Tensor:
-        rows = _as_map(columns, self.filters.shape[2])
-        return torch.convolution(rows, self._weight(), None, *self._GEOMETRY)[0, :, 0]
-
-    def _backward(self, grads: Tensor, rows: Tensor, needs: tuple[bool, bool, bool]) -> list[Tensor]:
-        backward = torch.ops.aten.convolution_backward.default
-        return list(backward(grads, rows, self._weight(), None, *self._GEOMETRY, needs))
+        terms = self.filters.shape[2]
+        return torch.convolution(_as_map(columns, terms), _as_weight(self.filters, terms), None, *_GEOMETRY)[0, :, 0]
 
     def grad_filters(self, grads: Tensor, columns: Tensor) -> Tensor:
-        rows = _as_map(columns, self.filters.shape[2])
-        return self._backward(grads, rows, (False, True, False))[1].view(self.filters.shape)
+        """oneDNN is up to twice as fast when the columns are its outputs' gradient, so this is a transposed view."""
+        _, outputs, terms = self.filters.shape
+        unread = _as_weight(self.filters, outputs)
+        found = _backward(_as_map(columns, terms), grads, unread, None, *_GEOMETRY, (False, True, False))
+        return found[1].view(1, terms, outputs).mT
 
     def grad_columns(self, grads: Tensor, samples: int) -> Tensor:
-        unread = _as_map(grads.new_empty(grads.shape[3] * self.filters.shape[2]), self.filters.shape[2])
-        rows = self._backward(grads, unread, (True, False, False))[0].movedim(1, 3)
-        return rows.reshape(samples, -1, self._offset_groups, self._taps, self._depth)
+        terms = self.filters.shape[2]
+        unread = _as_map(grads.new_empty(grads.shape[3] * terms), terms)
+        found = _backward(grads, unread, _as_weight(self.filters, terms), None, *_GEOMETRY, (True, False, False))
+        return found[0].movedim(1, 3).reshape(samples, -1, self._offset_groups, self._taps, self._depth)
+
+
+def _as_weight(rows: Tensor, channels: int) -> Tensor:
+    return rows.reshape(-1).view(-1, 1, 1, channels).movedim(3, 1)
 
 
 def _as_map(rows: Tensor, channels: int) -> Tensor:

@@ -82,12 +82,13 @@ class _Call:
         needs = [each is not None for each in (grad_input, grad_offset, grad_mask)]
         precision = self.plan.precision
         grad_maps = torch.zeros_like(self.maps, dtype=precision) if needs[0] else None
-        grad_filters = torch.zeros_like(self.products.filters, dtype=precision)
+        grad_filters = None
         for tile in self._tiles(scatters=needs[0]):
             operands, part = self._operands(tile), grad[tile.outputs]
             grads = self.products.arranged(part.to(self.platform.dtype))
             if grad_weight is not None:
-                grad_filters += self.products.grad_filters(grads, _columns(operands, tile))
+                more = self.products.grad_filters(grads, _columns(operands, tile))
+                grad_filters = more.to(precision) if grad_filters is None else grad_filters.add_(more)
             if any(needs):
                 found = sampler.run([self.products.grad_columns(grads, len(part)), *operands], tile.options, needs)
                 if grad_maps is not None:
