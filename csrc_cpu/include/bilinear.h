@@ -210,10 +210,10 @@ struct Channels {
     }
   }
 
-  // The tap's corners += their weights times `grad`.
+  // The tap's corners += their weights times `grad`. It returns the sum of that one's vectors.
   template <bool Guarded>
-  static ACCELOPS_INLINE void scatter(const Corners<T>& corners, Index channel, const Taps<T>& taps, Index tap,
-                                      const T* grad) {
+  static ACCELOPS_INLINE V scatter(const Corners<T>& corners, Index channel, const Taps<T>& taps, Index tap,
+                                   const T* grad) {
     V grads[Count];
     unroll<Count>([&](int v) ACCELOPS_LAMBDA { grads[v] = opaque(load_as<V>(grad + v * Lanes)); });
     const T* weights = opaque(taps.weights + tap);
@@ -222,6 +222,8 @@ struct Channels {
       unroll<Count>([&](int v)
                         ACCELOPS_LAMBDA { store(pixel(v * Lanes), load_as<V>(pixel(v * Lanes)) + weight * grads[v]); });
     });
+    unroll<Count - 1>([&](int v) ACCELOPS_LAMBDA { grads[0] += grads[v + 1]; });
+    return grads[0];
   }
 };
 

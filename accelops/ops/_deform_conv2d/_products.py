@@ -13,6 +13,21 @@ from .._resampler import may_round
 _GEOMETRY = (1, 1), (0, 0), (1, 1), False, (0, 0), 1  # These are the arguments of a convolution with one tap.
 _backward: Callable[..., Sequence[Tensor]] = torch.ops.aten.convolution_backward.default
 
+# A CPU's cache holds only so many lines that lie a multiple of a page apart.
+_PAGE_BYTES, _PLANES_AT_ONCE = 4096, 16
+
+
+def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A view with its channels last as a contiguous tensor of this dtype."""
+    if tensor.dtype == dtype and tensor.is_contiguous():
+        return tensor
+    copy = tensor.new_empty(tensor.shape, dtype=dtype)
+    if not tensor.is_cpu or tensor.stride(-1) * tensor.itemsize % _PAGE_BYTES:
+        return copy.copy_(tensor)
+    for target, source in zip(copy.split(_PLANES_AT_ONCE, -1), tensor.split(_PLANES_AT_ONCE, -1), strict=True):
+        target.copy_(source)
+    return copy
+
 
 class Products:
     """By `matmul`. Columns are `(n, pixels, Gd, K, D)`, and outputs and their gradients are `(n, O, rows, columns)`.
@@ -63,14 +78,15 @@ class OneDnnProducts(Products):
     @staticmethod
     def serves(plan: Plan) -> bool:
         input, _, weight, *_ = plan.inputs[plan.backward :]
-        assert input is not None and weight is not None
+        assert input is not None
+        assert weight is not None
         if plan.precision != torch.float32 or input.shape[1] != weight.shape[1] or may_round(plan):
             return False
         has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
         return bool(has_onednn) and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
     def arranged(self, grad: Tensor) -> Tensor:
-        return _as_map(grad.contiguous(memory_format=torch.channels_last).movedim(1, 3), grad.shape[1])
+        return _as_map(dense(grad.movedim(1, 3), grad.dtype), grad.shape[1])
 
     def output(self, columns: Tensor) -> Tensor:
         terms = self.filters.shape[2]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from accelops.extend import Tensors, ceil_div, chunks, sum_dtype
+from accelops.extend import ceil_div, chunks, sum_dtype
 
 from .._deform_columns import Options
 
@@ -24,9 +24,7 @@ class Tile(NamedTuple):
     outputs: tuple[slice, ...]  # This selects its part of the output, the offsets and the mask.
     inputs: tuple[slice, ...]  # This selects the rows of the maps that it may read.
     options: Options
-
-    def operands(self, maps: Tensor, offset: Tensor, mask: Tensor | None) -> Tensors:
-        return maps[self.inputs], offset[self.outputs], None if mask is None else mask[self.outputs]
+    is_last: bool  # No further tile has any of its samples.
 
 
 def tiles(
@@ -57,6 +55,7 @@ def tiles(
             outputs=(samples, slice(None), rows, columns),
             inputs=(samples, slice(None), slice(top, bottom)),
             options=options._replace(origin=(y - top, x)),
+            is_last=(rows.stop, columns.stop) == sizes[1:],
         )
 
 

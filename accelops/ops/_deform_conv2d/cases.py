@@ -85,6 +85,8 @@ _SCATTERING = [  # A GPU sums their input's gradient another way when it must re
     case("plain", (2, 16, 7, 9), 6, offset_groups=2),
     case("edges", (2, 6, 5, 6), 3, _edges, offset_groups=3),
     case("collisions", (1, 8, 10, 12), 2, partial(_towards, lambda side: [1.25, 1.5, 1.75])),
+    case("odd-depth", (1, 3, 5, 5), 2, mask=False),
+    case("one-pixel", (70, 8, 1, 1), 2, partial(_normal, sigma=0.5)),
 ]
 
 CASES = [
@@ -102,7 +104,18 @@ CASES = [
         case("rectangular", (1, 3, 7, 9), 2, kernel_size=(2, 4), stride=(1, 2), padding=(0, 3)),
         case("kernel1", (2, 24, 4, 5), 3, kernel_size=1, padding=0),
         case("kernel-over-the-map", (1, 2, 2, 3), 2, kernel_size=11, padding=5),
-        case("one-pixel", (70, 4, 1, 1), 2, partial(_normal, sigma=0.5)),
+        case(  # This is the only kind of call that torch_npu's fused kernel takes.
+            "one-deep-group",
+            (2, 64, 5, 6),
+            4,
+            kernel_size=(3, 2),
+            groups=2,
+            stride=(1, 2),
+            padding=(1, 2),
+            dilation=(1, 2),
+            open_border=True,
+        ),
+        case("long-rows", (1, 8, 2, 90), 2, kernel_size=(1, 2), padding=0),
         case("empty-batch", (0, 4, 4, 5)),
         case("float32-offsets", (1, 16, 6, 7), 4, offset_groups=2).replace(mixed=True),
         case("channels-last", (2, 16, 5, 6), 4, offset_groups=2, channels_last=True),

@@ -9,7 +9,7 @@ from accelops.extend import Backend, Plan, Tensors, converted
 
 from .._deform_columns import op as sampler
 from . import by_group, op
-from ._products import OneDnnProducts, Products
+from ._products import OneDnnProducts, Products, dense
 from ._tiles import Tile, tiles
 
 
@@ -37,36 +37,36 @@ def _run(plan: Plan, inputs: Tensors, backend: Backend | None, platform: _Platfo
     with torch.no_grad(), plan.without_autocast():
         call = _Call(plan, inputs[plan.backward :], platform)
         outputs = call.backward(inputs[0]) if plan.backward else call.forward()
-    rounds = platform.dtype != plan.precision or (platform.dtype == torch.float32 and _rounds_products(plan, backend))
-    return outputs, f"vendor_{plan.kernel}" if rounds else plan.kernel
-
-
-def _rounds_products(plan: Plan, backend: Backend | None) -> bool:
-    """Whether the user has let float32 matmul round its factors."""
-    return bool(backend and getattr(backend, "rounds_products", lambda device: False)(plan.device))
+    lowered = platform.dtype == torch.float32 and backend is not None and backend.rounds_products(plan.device)
+    return outputs, f"vendor_{plan.kernel}" if lowered or platform.dtype != plan.precision else plan.kernel
 
 
 class _Call:
     def __init__(self, plan: Plan, operands: Tensors, platform: _Platform) -> None:
         input, offset, weight, self.bias, self.mask = operands
-        assert input is not None and offset is not None and weight is not None
-        self.plan, self.platform = plan, platform
+        assert input is not None
+        assert offset is not None
+        assert weight is not None
+        self.plan, self.dtype = plan, platform.dtype
         self.offset, self.weight = offset, weight
-        self.maps = _dense(by_group(input, offset, weight), platform.dtype)
-        self.products = platform.products(weight.to(platform.dtype), self.maps, plan.options.channels_last)
-
-    def _tiles(self, scatters: bool) -> list[Tile]:
-        options = self.plan.options.of_columns(self.weight.shape)
-        return [*tiles(self.maps, self.offset, self.weight, options, on_host=self.platform.on_host, scatters=scatters)]
+        self.maps = dense(by_group(input, offset, weight), self.dtype)
+        self.products = platform.products(weight.to(self.dtype), self.maps, plan.options.channels_last)
+        options = plan.options.of_columns(weight.shape)
+        scatters = plan.backward and plan.needs[0]
+        self.tiles = [*tiles(self.maps, offset, weight, options, on_host=platform.on_host, scatters=scatters)]
 
     def _operands(self, tile: Tile) -> Tensors:
-        operands = tile.operands(self.maps, self.offset, self.mask)
-        return operands if self.platform.dtype == self.plan.dtype else converted(operands, self.platform.dtype)
+        operands = (
+            self.maps[tile.inputs],
+            self.offset[tile.outputs],
+            None if self.mask is None else self.mask[tile.outputs],
+        )
+        return operands if self.dtype == self.plan.dtype else converted(operands, self.dtype)
 
     def forward(self) -> Tensors:
         (output,) = self.plan.allocate()
         assert output is not None
-        for tile in self._tiles(scatters=False):
+        for tile in self.tiles:
             target = output[tile.outputs]
             sums = self.products.output(_columns(self._operands(tile), tile))
             sums = sums.unflatten(1, (len(target), *target.shape[2:])).transpose(0, 1)
@@ -81,37 +81,45 @@ class _Call:
         grad_input, grad_offset, grad_weight, grad_bias, grad_mask = outputs = self.plan.allocate()
         needs = [each is not None for each in (grad_input, grad_offset, grad_mask)]
         precision = self.plan.precision
-        grad_maps = torch.zeros_like(self.maps, dtype=precision) if needs[0] else None
-        grad_filters = None
-        for tile in self._tiles(scatters=needs[0]):
+        grad_filters: Tensor | None = None
+        grad_maps: Tensor | None = None
+        for tile in self.tiles:
             operands, part = self._operands(tile), grad[tile.outputs]
-            grads = self.products.arranged(part.to(self.platform.dtype))
+            grads = self.products.arranged(part.to(self.dtype))
             if grad_weight is not None:
                 more = self.products.grad_filters(grads, _columns(operands, tile))
                 grad_filters = more.to(precision) if grad_filters is None else grad_filters.add_(more)
-            if any(needs):
-                found = sampler.run([self.products.grad_columns(grads, len(part)), *operands], tile.options, needs)
-                if grad_maps is not None:
-                    grad_maps[tile.inputs] += found[0]
-                for whole, some in zip((grad_offset, grad_mask), found[1:], strict=True):
-                    if whole is not None:
-                        whole[tile.outputs] = some
-        if grad_input is not None:
-            by_group(grad_input, self.offset, self.weight).copy_(grad_maps)
-        if grad_weight is not None:
+            if not any(needs):
+                continue
+            of_maps, *of_taps = sampler.run(
+                [self.products.grad_columns(grads, len(part)), *operands], tile.options, needs
+            )
+            for whole, some in zip((grad_offset, grad_mask), of_taps, strict=True):
+                if whole is not None and some is not None:
+                    whole[tile.outputs].copy_(some)
+            if grad_input is not None and of_maps is not None:
+                grad_maps = self._summed(grad_maps, of_maps, tile)
+                if tile.is_last:
+                    by_group(grad_input[tile.inputs[0]], self.offset, self.weight).copy_(grad_maps)
+                    grad_maps = None
+            del of_maps, of_taps
+        if grad_weight is not None and grad_filters is not None:
             grad_weight.copy_(self.products.as_weight(grad_filters, self.weight))
         if grad_bias is not None:
             grad_bias.copy_(grad.sum((0, 2, 3), dtype=precision))
         return outputs
+
+    def _summed(self, before: Tensor | None, more: Tensor, tile: Tile) -> Tensor:
+        """The gradient of the maps of a tile's samples, with what this tile adds to that of the tiles before it."""
+        if before is None:
+            if tile.is_last:
+                return more
+            before = more.new_zeros((len(more), *self.maps.shape[1:]), dtype=self.plan.precision)
+        before[:, :, tile.inputs[2]].add_(more)
+        return before
 
 
 def _columns(operands: Tensors, tile: Tile) -> Tensor:
     (columns,) = sampler.run(operands, tile.options)
     assert columns is not None
     return columns
-
-
-def _dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    if tensor.dtype == dtype and tensor.is_contiguous():
-        return tensor
-    return tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)

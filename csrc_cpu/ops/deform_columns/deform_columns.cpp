@@ -10,15 +10,21 @@ namespace accelops::deform_columns {
 using bilinear::Channels;
 using bilinear::Corners;
 
+// A sum of all that a loop has met shows whether that was finite. If it overflows, some work is only done twice.
+template <class T, class V>
+bool is_finite(V total) {
+  T lanes[sizeof total / sizeof(T)];
+  store(lanes, total);
+  return all_finite(lanes, std::size(lanes));
+}
+
 template <class T>
 struct Columns {
   Block<T> block;
 
   void operator()(Index index) {
-    const Problem& problem = block.problem;
-    block.select(index);
-    block.look_ahead(problem.input);
-    const Map<const T> map = problem.map_of<const T>(problem.input, block.map, problem.y.whole());
+    if (!block.select(index)) return;
+    const Map<const T> map = block.template map_in<const T>(block.problem.input, block.problem.y.whole());
     if (!gather<false>(map)) gather<true>(map);
   }
 
@@ -30,13 +36,11 @@ struct Columns {
     bool finite = true;
     each_width<Channels, T, Guarded ? 1 : 4>(block.problem.depth, [&](auto width, Index channel) ACCELOPS_LAMBDA {
       const Corners<const T> corners(map, channel);
-      typename decltype(width)::V total{};  // If this overflows, the block is only done twice.
+      typename decltype(width)::V total{};
       block.each_tap(channel, [&](Index tap, T* column) ACCELOPS_LAMBDA {
         total += width.template sample<Guarded>(corners, taps, tap, column);
       });
-      T lanes[sizeof total / sizeof(T)];
-      store(lanes, total);
-      for (const T lane : lanes) finite &= lane - lane == 0;
+      finite &= Guarded || is_finite<T>(total);
     });
     return finite;
   }
@@ -46,28 +50,30 @@ template <class T>
 struct GradTaps {
   Block<T> block;
   const Tensor &grad_offset, &grad_mask;
-  Buffer<T> dots{4 * kCapacity};
+  Buffer<T> dots{4 * kCapacity};  // zeros between two blocks
 
   void operator()(Index index) {
-    const Problem& problem = block.problem;
-    const Range rows = problem.y.whole();
-    block.select(index);
-    block.look_ahead(problem.input);
-    block.look_ahead(grad_offset, 2);
-    block.look_ahead(grad_mask, 1);
-    const Map<const T> map = problem.map_of<const T>(problem.input, block.map, rows);
-    block.locate(rows, [&, taps = block.placed.view()](Index tap, T*, const Cells<T>& ys, const Cells<T>& xs)
-                           ACCELOPS_LAMBDA { taps.place(tap, ys, xs, map); });
+    if (!block.select(index)) return;
+    const Range rows = block.problem.y.whole();
+    const Map<const T> map = block.template map_in<const T>(block.problem.input, rows);
+    block.template weigh<false>(map, rows);
+    differentiate(map);
+  }
+
+  // For a block whose taps are placed.
+  void differentiate(const Map<const T>& map) {
+    block.look_ahead(grad_offset, grad_mask);
     dot(map);
     T *sums = dots, *masks = block.masks;
-    const bool keeps_masks = !grad_mask;  // which may be the ones that stand for no mask
-    block.locate(rows, [&](Index tap, T* dy, const Cells<T>& ys, const Cells<T>& xs) ACCELOPS_LAMBDA {
-      const auto grads = bilinear::tap_gradients<T>(sums + 4 * tap, ys, xs, load(masks + tap));
-      unroll<4>([&](int i) ACCELOPS_LAMBDA { store(sums + 4 * tap + i * kLanes<T>, Vec<T>{}); });
-      store(dy, grads.y);
-      store(dy + kBlockPixels, grads.x);
-      if (!keeps_masks) store(masks + tap, grads.mask);
-    });
+    const bool for_masks = bool(grad_mask);  // Otherwise they may be the ones that stand for no mask.
+    block.locate(block.problem.y.whole(),
+                 [&](Index tap, T* dy, const Cells<T>& ys, const Cells<T>& xs) ACCELOPS_LAMBDA {
+                   const auto grads = bilinear::tap_gradients<T>(sums + 4 * tap, ys, xs, load(masks + tap));
+                   unroll<4>([&](int i) ACCELOPS_LAMBDA { store(sums + 4 * tap + i * kLanes<T>, Vec<T>{}); });
+                   store(dy, grads.y);
+                   store(dy + kBlockPixels, grads.x);
+                   if (for_masks) store(masks + tap, grads.mask);
+                 });
     block.write_taps(grad_offset, grad_mask);
   }
 
@@ -86,7 +92,7 @@ struct Owners {
   Index channels, bands = 1;
 
   Owners(const Problem& problem, const Launch& launch) : channels(problem.depth) {
-    const Index two_lines = 2 * kCacheLine / problem.input.element_bytes();  // which a core fetches together
+    const Index two_lines = 2 * kCacheLine / problem.input.element_bytes();  // A task keeps whole lines.
     while (!launch.balanced(tasks(problem)) && channels % two_lines == 0) channels /= 2;
     while (!launch.balanced(tasks(problem)) && bands < problem.y.size) ++bands;
   }
@@ -96,50 +102,53 @@ struct Owners {
 
 template <class T>
 struct GradInput {
-  Block<T> block;
+  GradTaps<T> of_taps;
   const Owners& owners;
   const Tensor& grad_input;
+  bool fused;  // whether it also gives the taps' gradients
 
   void operator()(Index task) {
-    const Problem& problem = block.problem;
+    const Problem& problem = of_taps.block.problem;
     const Range band = piece(problem.y.size, owners.bands, peel(task, owners.bands));
     const Range channels = next_piece(task, problem.depth, owners.channels);
-    const Index origin = (task * problem.y.size + band.begin) * grad_input.strides[2] + channels.begin;
-    const Tile owned{origin, band.size() * problem.x.size, problem.depth, channels.size(), 1};
     // Most of a map's taps miss a band, and only the guarded loop skips them.
-    if (owners.bands == 1) {
-      sum<false>(task, band, channels, owned);
-      if (finite(owned)) return;
-    }
-    sum<true>(task, band, channels, owned);
+    if (owners.bands > 1 || !sum<false>(task, band, channels)) sum<true>(task, band, channels);
   }
 
-  bool finite(Tile tile) const {
-    if (tile.columns == tile.row_stride) tile = {tile.origin, 1, 0, tile.rows * tile.columns, 1};
-    const T* first = static_cast<T*>(grad_input.data) + tile.origin;
-    for (Index row = 0; row < tile.rows; ++row) {
-      if (!all_finite(first + row * tile.row_stride, tile.columns)) return false;
+  // Returns whether all that it has added is finite.
+  template <bool Guarded>
+  bool sum(Index index, Range band, Range channels) {
+    Block<T>& block = of_taps.block;
+    const Problem& problem = block.problem;
+    const Index origin = (index * problem.y.size + band.begin) * problem.x.size * problem.depth + channels.begin;
+    grad_input.clear({origin, band.size() * problem.x.size, problem.depth, channels.size(), 1});
+    const Index blocks = problem.blocks_per_map();
+    bool finite = true;
+    for (Index i = 0; i < blocks; ++i) {
+      if (!block.select(index * blocks + i)) continue;
+      const Map<T> map = block.template map_in<T>(grad_input, band);
+      if (block.template weigh<Guarded>(map, band)) finite &= scatter<Guarded>(map, channels);
+      if (fused && !Guarded) of_taps.differentiate(block.template map_in<const T>(problem.input, band));
     }
-    return true;
+    return finite;
   }
 
   template <bool Guarded>
-  ACCELOPS_NOINLINE void sum(Index index, Range band, Range channels, const Tile& owned) {
-    const Map<T> map = block.problem.template map_of<T>(grad_input, index, band);
+  ACCELOPS_NOINLINE bool scatter(const Map<T> map, Range channels) {
+    Block<T>& block = of_taps.block;
     const bilinear::Taps<T> taps = block.placed.view();
-    const Index blocks = block.problem.blocks_per_map();
-    grad_input.clear(owned);
-    for (Index i = 0; i < blocks; ++i) {
-      block.select(index * blocks + i);
-      block.template weigh<Guarded>(map, band);
-      if (!Guarded) block.look_ahead(grad_input);
-      each_width<Channels, T, 4>(channels.size(), [&](auto width, Index channel) ACCELOPS_LAMBDA {
-        const Corners<T> corners(map, channels.begin + channel);
-        block.each_tap(channels.begin + channel, [&](Index tap, const T* grad) ACCELOPS_LAMBDA {
-          if (!Guarded || taps.reads[tap]) width.template scatter<Guarded>(corners, 0, taps, tap, grad);
-        });
+    bool finite = true;
+    each_width<Channels, T, Guarded ? 2 : 4>(channels.size(), [&](auto width, Index channel) ACCELOPS_LAMBDA {
+      const Corners<T> corners(map, channels.begin + channel);
+      typename decltype(width)::V total{};
+      block.each_tap(channels.begin + channel, [&](Index tap, const T* grad) ACCELOPS_LAMBDA {
+        if (Guarded && !taps.reads[tap]) return;
+        const T weight = taps.weights[tap];
+        total += weight * width.template scatter<Guarded>(corners, 0, taps, tap, grad);
       });
-    }
+      finite &= Guarded || is_finite<T>(total);
+    });
+    return finite;
   }
 };
 
@@ -160,7 +169,7 @@ const char* forward(Launch& launch, const ForwardArguments& arguments) {
   const Problem problem(arguments, arguments.output);
   prepare<T>(launch, problem);
   launch.parallel_runs(problem.maps * problem.blocks_per_map(), [&] { return Columns<T>{Block<T>(problem)}; });
-  return "deform_columns_direct";
+  return "deform_columns_blocks";
 }
 
 template <class T>
@@ -168,15 +177,17 @@ const char* backward(Launch& launch, const BackwardArguments& arguments) {
   const Problem problem(arguments, arguments.grad_output);
   const Tensor grad_input = arguments.grad_input, grad_offset = arguments.grad_offset, grad_mask = arguments.grad_mask;
   prepare<T>(launch, problem);
-  if (grad_offset || grad_mask) {
-    launch.parallel_runs(problem.maps * problem.blocks_per_map(),
-                         [&] { return GradTaps<T>{Block<T>(problem), grad_offset, grad_mask}; });
-  }
-  if (grad_input) {
-    const Owners owners(problem, launch);
-    launch.parallel(owners.tasks(problem), [&] { return GradInput<T>{Block<T>(problem), owners, grad_input}; });
-  }
-  return "deform_columns_backward_direct";
+  const Owners owners(problem, launch);
+  const bool for_taps = grad_offset || grad_mask;
+  // Where a task has a whole map, one placement and one read of the columns serve all the gradients.
+  const bool alike =
+      problem.input.strides[2] == grad_input.strides[2] && problem.input.strides[3] == grad_input.strides[3];
+  const bool fused = for_taps && grad_input && alike && owners.tasks(problem) == problem.maps;
+  const auto of_taps = [&] { return GradTaps<T>{Block<T>(problem), grad_offset, grad_mask}; };
+  if (for_taps && !fused) launch.parallel_runs(problem.maps * problem.blocks_per_map(), of_taps);
+  if (grad_input)
+    launch.parallel(owners.tasks(problem), [&] { return GradInput<T>{of_taps(), owners, grad_input, fused}; });
+  return fused ? "deform_columns_backward_fused" : "deform_columns_backward_split";
 }
 
 }  // namespace accelops::deform_columns
