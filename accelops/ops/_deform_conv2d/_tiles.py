@@ -30,7 +30,7 @@ class Tile(NamedTuple):
 def tiles(
     maps: Tensor, offset: Tensor, weight: Tensor, options: Options, *, on_host: bool, scatters: bool
 ) -> Iterator[Tile]:
-    """A pass that `scatters` gives the gradient of the maps. Only `on_host` may it look at the offsets, to crop them."""
+    """A pass that `scatters` gives the gradient of the maps. `on_host`, it looks at the offsets to crop them."""
     batch, groups, height, width, depth = maps.shape
     sizes = batch, *offset.shape[2:]
     pixel = groups * depth * math.prod(options.kernel_size)
@@ -48,7 +48,7 @@ def tiles(
         y = options.origin[0] + rows.start * options.stride[0]
         x = options.origin[1] + columns.start * options.stride[1]
         top, bottom = 0, height
-        if reach is not None:
+        if reach is not None and len(box[1]) < sizes[1]:
             top = min(max(y - reach, 0), height - 1)
             bottom = max(y + (len(box[1]) - 1) * options.stride[0] + span + reach, top) + 1
         yield Tile(
