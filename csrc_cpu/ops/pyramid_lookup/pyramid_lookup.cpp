@@ -65,13 +65,13 @@ class Worker {
       : inputs_(inputs),
         channels_(inputs.queries.shape[3]),
         pitch_(round_up(channels_, kN)),
-        side_(2 * inputs.radius + 1),
+        planes_((2 * inputs.radius + 1) * (2 * inputs.radius + 1)),
         scale_(T(inputs.scale)),
         patch_(inputs.radius),
         by_pixel_(kN * pitch_),
-        by_channel_(kN * pitch_, {}),
-        samples_(side_ * side_ * kN),
-        slopes_(side_ * side_ * kN, {}) {
+        by_word_(kN * pitch_, {}),
+        samples_(planes_ * kN),
+        slopes_(planes_ * kN, {}) {
     for (int lane = 0; lane < kN; ++lane) pixels_[lane] = {by_pixel_ + lane * pitch_, lane};
   }
 
@@ -84,43 +84,45 @@ class Worker {
     rows_ = next_piece(tile, inputs_.queries.shape[1], kHeight);
     n_ = tile;
     std::fill_n(coords_, 2 * kN, std::numeric_limits<T>::quiet_NaN());  // A lane without a pixel reads nothing.
-    read_planes(inputs_.coords, 0, 2, 1, coords_);
+    read_planes(inputs_.coords, 0, 2, coords_);
   }
 
   void look_up(const Pyramid<T>& pyramid, const Tensor& output) {
     read_queries();
-    transpose_queries();
+    transpose_words<T>(by_pixel_, pitch_, by_word_);
     for (int number = 0; number < inputs_.num_levels; ++number) {
+      look_ahead(inputs_.queries, {number, number + 1}, output, number);
       if (multiply(pyramid.level(n_, number))) {
         patch_.blend(samples_, scale_);
       } else {
-        std::fill_n(+samples_, side_ * side_ * kN, T{});
+        std::fill_n(+samples_, planes_ * kN, T{});
       }
-      write_planes(output, number * side_ * side_, side_, side_, samples_);
+      write_planes(output, number * planes_, planes_, samples_);
     }
   }
 
   void differentiate_coords(const Pyramid<T>& pyramid, const Tensor& grad, const Tensor& grad_coords) {
     read_queries();
-    transpose_queries();
+    transpose_words<T>(by_pixel_, pitch_, by_word_);
     T sums[2 * kN] = {};
     for (int number = 0; number < inputs_.num_levels; ++number) {
+      look_ahead(inputs_.queries, {number, number + 1}, grad, number);
       if (!multiply(pyramid.level(n_, number))) continue;
       read_samples(grad, number);
       for (int axis = 0; axis < 2; ++axis) {
         patch_.blend(slopes_, scale_, axis);
         Vec<T> sum{};
-        for (Index i = 0; i < side_ * side_ * kN; i += kN) sum += load(samples_ + i) * load(slopes_ + i);
+        for (Index i = 0; i < planes_ * kN; i += kN) sum += load(samples_ + i) * load(slopes_ + i);
         store(sums + axis * kN, load(sums + axis * kN) + keep(patch_.live(), sum));
       }
     }
-    write_planes(grad_coords, 0, 2, 1, sums);
+    write_planes(grad_coords, 0, 2, sums);
   }
 
   void differentiate_queries(const Pyramid<T>& pyramid, const Tensor& grad, const Tensor& grad_queries) {
     // A lane's weight for a shared cell outside its window is zero, which would still let that cell's NaN through.
-    sum_cells(pyramid, grad, /*may_share=*/true);
-    if (!all_finite<T>(by_pixel_, kN * pitch_)) sum_cells(pyramid, grad, /*may_share=*/false);
+    sum_cells(pyramid, grad, grad_queries, /*may_share=*/true);
+    if (!all_finite<T>(by_pixel_, kN * pitch_)) sum_cells(pyramid, grad, grad_queries, /*may_share=*/false);
     each_row(grad_queries, [&](const Tile& tile, T* row) { grad_queries.write(tile, row, pitch_); });
   }
 
@@ -130,8 +132,9 @@ class Worker {
     if (!all_finite<T>(by_pixel_, kN * pitch_)) patch_.place(sums, band, coords_, /*may_share=*/false);
     read_samples(grad, number);
     patch_.spread(samples_, scale_);
+    look_ahead(inputs_.queries, {0, kHeight}, grad, number, 1);
     const auto add = [&](Features<T> cells, Features<T> pixels) {
-      add_weighted<4>(cells, pixels, channels_, patch_.values());
+      add_weighted<kTargets>(cells, pixels, cells.from(kTargets), channels_, patch_.values(), lookahead_);
     };
     patch_.each_list([&](Features<T> cells) { add(cells, {pixels_, kN}); },
                      [&](int lane, Features<T> cells) { add(cells, {pixels_ + lane, 1}); });
@@ -139,33 +142,38 @@ class Worker {
 
  private:
   static constexpr int kN = kLanes<T>, kHeight = kTileHeight<T>, kWidth = kTileWidth<T>;
-  static constexpr Index kCellsAtOnce = 16;  // They stay in the first cache while each block of pixels adds them.
+  static constexpr int kTargets = 4;
+  static constexpr Index kLookaheadSteps = 12;  // The products take at least as many at RAFT's radius.
+  static constexpr Index kCellsAtOnce = kN;     // They stay in the first cache while each block of pixels adds them.
 
   // Fills the patch with the products of its cells and the queries, if any window reaches the level.
   bool multiply(const Level<T>& level) {
     if (!patch_.place(level, {0, level.height}, coords_, /*may_share=*/true)) return false;
     patch_.clear();
     T* const products = patch_.values();
-    patch_.each_list([&](Features<T> cells) { multiply_together<T>(cells, by_channel_, channels_, products); },
+    patch_.each_list([&](Features<T> cells) { multiply_together<T>(cells, by_word_, channels_, products, lookahead_); },
                      [&](int lane, Features<T> cells) { multiply_alone(cells, pixels_[lane], channels_, products); });
     return true;
   }
 
-  void sum_cells(const Pyramid<T>& pyramid, const Tensor& grad, bool may_share) {
+  void sum_cells(const Pyramid<T>& pyramid, const Tensor& grad, const Tensor& grad_queries, bool may_share) {
     std::fill_n(+by_pixel_, kN * pitch_, T{});
     for (int number = 0; number < inputs_.num_levels; ++number) {
       const Level<T> level = pyramid.level(n_, number);
       if (!patch_.place(level, {0, level.height}, coords_, may_share)) continue;
       read_samples(grad, number);
       patch_.spread(samples_, scale_);
+      const bool last = number + 1 == inputs_.num_levels;
+      look_ahead(grad_queries, {number, number + 1}, grad, last ? 0 : number + 1, last);
       const T* const weights = patch_.values();
       const auto together = [&](Features<T> cells) {
         each_piece({0, cells.count}, kCellsAtOnce, [&](Range some) {
-          add_weighted<4, T>({pixels_, kN}, {cells.first + some.begin, some.size()}, channels_, weights);
+          const Features<T> sources{&cells[some.begin], some.size()};
+          add_weighted<kTargets, T>({pixels_, kN}, sources, cells.from(some.end), channels_, weights, lookahead_);
         });
       };
       patch_.each_list(together, [&](int lane, Features<T> cells) {
-        add_weighted<1, T>({pixels_ + lane, 1}, cells, channels_, weights);
+        add_weighted<1, T>({pixels_ + lane, 1}, cells, cells, channels_, weights, lookahead_);
       });
     }
   }
@@ -185,58 +193,60 @@ class Worker {
     each_row(queries, [&](const Tile& tile, T* row) { queries.read(tile, row, pitch_); });
   }
 
-  void transpose_queries() {
-    for (Index channel = 0; channel < channels_; channel += kN) {
-      Vec<T> square[kN];
-      unroll<kN>([&](int i) ACCELOPS_LAMBDA { square[i] = load(by_pixel_ + i * pitch_ + channel); });
-      transpose<T>(square);
-      unroll<kN>([&](int i) ACCELOPS_LAMBDA { store(by_channel_ + (channel + i) * kN, square[i]); });
+  // Prefetches, during the next products, some rows of the next tile's `features` and a level's `planes`. Those are
+  // this tile's, or with `tiles` of 1 the next one's.
+  void look_ahead(const Tensor& features, Range rows, const Tensor& planes, int number, int tiles = 0) {
+    lookahead_.restart(kLookaheadSteps);
+    rows = rows.within({0, rows_.size()});
+    if (rows.size() && features.strides[2] == channels_) {
+      const Index next = features.at(n_, rows_.begin + rows.begin, columns_.end);
+      lookahead_.add_abreast(features,
+                             {next, rows.size(), features.strides[1], kWidth * channels_, features.strides[3]});
+    }
+    for (Index y = rows_.begin; y < rows_.end; ++y) {
+      const Index first = planes.at(n_, number * planes_, y, columns_.begin + tiles * kWidth);
+      lookahead_.add(planes, {first, planes_, planes.strides[1], kWidth, planes.strides[3]});
     }
   }
 
-  // Pairs the tile's elements in `slow` by `fast` planes of a tensor `(N, planes, H, W)` with the lanes of `fast` by
-  // `slow` vectors: the tensors have the shift along x as the slow index, and the patch has it as the fast one.
+  // Pairs the tile's elements in some planes of a tensor `(N, planes, H, W)` with the lanes of a vector each.
   template <class Copy>
-  ACCELOPS_INLINE void each_run(const Tensor& tensor, Index first, Index slow, Index fast, T* vectors,
-                                Copy copy) const {
+  ACCELOPS_INLINE void each_run(const Tensor& tensor, Index first, Index count, T* vectors, Copy copy) const {
     const Index rows = rows_.size(), columns = columns_.size();
     const Index plane_step = tensor.strides[1] * sizeof(T), y_step = tensor.strides[2] * sizeof(T);
     const Index x_step = tensor.strides[3] * sizeof(T);
     const bool whole = rows * columns == kN && x_step == sizeof(T);
     char* plane = static_cast<char*>(tensor.address(tensor.at(n_, first, rows_.begin, columns_.begin)));
-    for (Index i = 0; i < slow; ++i) {
-      for (Index j = 0; j < fast; ++j, plane += plane_step) {
-        T* const lanes = vectors + (j * slow + i) * kN;
-        if (whole) {
-          unroll<kHeight>([&](int y) ACCELOPS_LAMBDA { copy(plane + y * y_step, lanes + y * kWidth, kWidth); });
-          continue;
-        }
-        for (Index y = 0; y < rows; ++y) {
-          for (Index x = 0; x < columns; ++x) copy(plane + y * y_step + x * x_step, lanes + y * kWidth + x, 1);
-        }
+    for (T* lanes = vectors; lanes < vectors + count * kN; lanes += kN, plane += plane_step) {
+      if (whole) {
+        unroll<kHeight>([&](int y) ACCELOPS_LAMBDA { copy(plane + y * y_step, lanes + y * kWidth, kWidth); });
+        continue;
+      }
+      for (Index y = 0; y < rows; ++y) {
+        for (Index x = 0; x < columns; ++x) copy(plane + y * y_step + x * x_step, lanes + y * kWidth + x, 1);
       }
     }
   }
 
-  void read_planes(const Tensor& tensor, Index first, Index slow, Index fast, T* vectors) const {
-    each_run(tensor, first, slow, fast, vectors,
-             [](char* place, T* lanes, int count) ACCELOPS_LAMBDA { std::memcpy(lanes, place, count * sizeof(T)); });
+  void read_planes(const Tensor& tensor, Index first, Index count, T* vectors) const {
+    each_run(tensor, first, count, vectors,
+             [](char* place, T* lanes, int run) ACCELOPS_LAMBDA { std::memcpy(lanes, place, run * sizeof(T)); });
   }
 
-  void write_planes(const Tensor& tensor, Index first, Index slow, Index fast, T* vectors) const {
-    each_run(tensor, first, slow, fast, vectors,
-             [](char* place, T* lanes, int count) ACCELOPS_LAMBDA { std::memcpy(place, lanes, count * sizeof(T)); });
+  void write_planes(const Tensor& tensor, Index first, Index count, T* vectors) const {
+    each_run(tensor, first, count, vectors,
+             [](char* place, T* lanes, int run) ACCELOPS_LAMBDA { std::memcpy(place, lanes, run * sizeof(T)); });
   }
 
-  void read_samples(const Tensor& grad, int number) {
-    read_planes(grad, number * side_ * side_, side_, side_, samples_);
-  }
+  void read_samples(const Tensor& grad, int number) { read_planes(grad, number * planes_, planes_, samples_); }
 
   const Inputs& inputs_;
-  const Index channels_, pitch_, side_;
+  const Index channels_, pitch_;
+  const Index planes_;  // of one level in the output
   const T scale_;
   Patch<T> patch_;
-  const Buffer<T> by_pixel_, by_channel_;  // the queries, or their gradient
+  Lookahead lookahead_;
+  const Buffer<T> by_pixel_, by_word_;  // the queries, or their gradient
   const Buffer<T> samples_, slopes_;
   Feature<T> pixels_[kN];
   T coords_[2 * kN];

@@ -40,6 +40,7 @@ struct Features {
 
   // A block that passes the end gets the last one again, and so writes the same result twice.
   const Feature<T>& operator[](Index i) const { return first[lesser(i, count - 1)]; }
+  Features from(Index i) const { return {&(*this)[i], count - lesser(i, count - 1)}; }
 };
 
 // The lanes' windows along one axis.
@@ -96,33 +97,21 @@ class Patch {
     }
   }
 
-  // The samples of the patch, times `scale`, row by row. With a `slope` of 0 or 1, their derivatives by x or by y.
+  // The samples of the patch, times `scale`, column by column. With a `slope` of 0 or 1, their derivatives by x or y.
   void blend(T* samples, T scale, int slope = -1) {
     const Vec<T> slopes[] = {Vec<T>{} - level_.shrink, Vec<T>{} + level_.shrink};
     const Index pitch = x_.extent;
-    std::fill_n(+halfway_, samples_ * pitch * kN, T{});
-    std::fill_n(samples, samples_ * samples_ * kN, T{});
-    each_tap(y_, slope == 1 ? slopes : y_.weights, [&](Tap tap, Index shift) {
-      tap.add({halfway_, 0}, {values_ + shift * pitch * kN, 0}, 1, samples_ * pitch);
-    });
-    each_tap(x_, slope == 0 ? slopes : x_.weights, [&](Tap tap, Index shift) {
-      tap.weight *= scale;
-      tap.add({samples, samples_}, {halfway_ + shift * kN, pitch}, samples_, samples_);
-    });
+    const Lines rows{halfway_, samples_, pitch, 1}, columns{halfway_, pitch, 1, pitch};
+    filter(y_, slope == 1 ? slopes : y_.weights, 1, 1, {values_, y_.extent, pitch, 1}, rows, pitch);
+    filter(x_, slope == 0 ? slopes : x_.weights, scale, 1, columns, {samples, samples_, samples_, 1}, samples_);
   }
 
   // The transpose of `blend`: it fills the patch from the samples' gradients.
   void spread(T* samples, T scale) {
     const Index pitch = x_.extent;
-    std::fill_n(+halfway_, samples_ * pitch * kN, T{});
-    clear();
-    each_tap(x_, x_.weights, [&](Tap tap, Index shift) {
-      tap.weight *= scale;
-      tap.add({halfway_ + shift * kN, pitch}, {samples, samples_}, samples_, samples_);
-    });
-    each_tap(y_, y_.weights, [&](Tap tap, Index shift) {
-      tap.add({values_ + shift * pitch * kN, 0}, {halfway_, 0}, 1, samples_ * pitch);
-    });
+    const Lines rows{halfway_, samples_, pitch, 1}, columns{halfway_, pitch, 1, pitch};
+    filter(x_, x_.weights, scale, -1, {samples, samples_, samples_, 1}, columns, samples_);
+    filter(y_, y_.weights, 1, -1, rows, {values_, y_.extent, pitch, 1}, pitch);
   }
 
  private:
@@ -131,25 +120,16 @@ class Patch {
   // A lane on its own waits for the cache, so each of its multiply-adds takes as long as this many shared ones.
   static constexpr Index kCostAlone = std::max(2, ACCELOPS_VECTOR_BYTES / 16);
 
-  struct Vectors {
+  struct Lines {  // of vectors
     T* first;
-    Index pitch;
+    Index count, apart, step;
   };
 
   // The lanes whose samples read the cells at one shift.
   struct Tap {
     IntVec<T> lanes;
     Vec<T> weight;
-
-    ACCELOPS_INLINE void add(Vectors to, Vectors from, Index rows, Index columns) const {
-      for (Index row = 0; row < rows; ++row) {
-        T* const sums = to.first + row * to.pitch * kN;
-        const T* const terms = from.first + row * from.pitch * kN;
-        for (Index i = 0; i < columns * kN; i += kN) {
-          store(sums + i, load(sums + i) + weight * keep(lanes, load(terms + i)));
-        }
-      }
-    }
+    Index shift;
   };
 
   static bool any(IntVec<T> mask) {
@@ -176,12 +156,32 @@ class Patch {
     axis.extent = most - least + side_;
   }
 
-  template <class Body>
-  ACCELOPS_INLINE void each_tap(const Axis<T>& axis, const Vec<T>* weights, Body body) const {
+  // Each line of `to` is a sum over the taps of the lines of `from` that lie their shift further in this `direction`.
+  ACCELOPS_NOINLINE void filter(const Axis<T>& axis, const Vec<T>* weights, T scale, int direction, Lines from,
+                                Lines to, Index length) const {
+    Tap taps[2 * kN];
+    Tap* end = taps;
     for (Int<T> shift = 0; shift <= axis.extent - samples_; ++shift) {
       const IntVec<T> before = axis.offset == shift, after = axis.offset == shift - 1;
       const IntVec<T> lanes = live_ & (before | after);
-      if (any(lanes)) body(Tap{lanes, before ? weights[0] : weights[1]}, shift);
+      if (any(lanes)) *end++ = {lanes, (before ? weights[0] : weights[1]) * scale, shift * direction};
+    }
+    constexpr int kRun = 5;  // Two of these cover RAFT's samples.
+    for (Index first = 0; first < length; first += kRun) {
+      Index places[kRun];
+      unroll<kRun>([&](int i) ACCELOPS_LAMBDA { places[i] = lesser(first + i, length - 1) * kN; });
+      for (Index line = 0; line < to.count; ++line) {
+        Vec<T> sums[kRun] = {};
+        for (const Tap* tap = taps; tap < end; ++tap) {
+          if (!within(line + tap->shift, from.count)) continue;
+          const T* const terms = from.first + (line + tap->shift) * from.apart * kN;
+          unroll<kRun>([&](int i) ACCELOPS_LAMBDA {
+            sums[i] += tap->weight * keep(tap->lanes, load(terms + places[i] * from.step));
+          });
+        }
+        T* const results = to.first + line * to.apart * kN;
+        unroll<kRun>([&](int i) ACCELOPS_LAMBDA { store(results + places[i] * to.step, sums[i]); });
+      }
     }
   }
 

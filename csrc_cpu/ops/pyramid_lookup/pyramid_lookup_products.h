@@ -1,6 +1,7 @@
 // The lookup's small matrix products, between lists of cells and of pixels. All of its time is spent here.
 #pragma once
 
+#include "lookahead.h"
 #include "pyramid_lookup_patch.h"
 
 namespace accelops::pyramid_lookup {
@@ -8,20 +9,65 @@ namespace accelops::pyramid_lookup {
 template <class T>
 constexpr Index kLine = kCacheLine / sizeof(T);
 
-// Each cell's products with all pixels of a tile. `queries` has a vector of those pixels for each channel.
+// The queries are transposed in words of 8 bytes. Two floats of a cell then take one broadcast, which serves two
+// vectors of half the pixels each. With one float, the loads would not keep up with the multiply-adds.
+using Word = double;
 template <class T>
-ACCELOPS_NOINLINE void multiply_together(Features<T> cells, const T* queries, Index channels, T* patch) {
-  constexpr int kCells = 10;  // Their sums hide the latency of two units, and their addresses fit the registers.
+constexpr int kInWord = sizeof(Word) / sizeof(T);
+
+// From rows of `pitch` channels, one for each lane, to `kLanes<T>` words for each word of a row.
+template <class T>
+void transpose_words(const T* by_pixel, Index pitch, T* by_word) {
+  constexpr int kSide = kLanes<Word>;
+  for (Index channel = 0; channel < pitch; channel += kLanes<T>) {
+    for (int half = 0; half < kInWord<T>; ++half) {
+      Vec<Word> square[kSide];
+      const T* const from = by_pixel + half * kSide * pitch + channel;
+      T* const to = by_word + (channel + half) * kLanes<T>;
+      unroll<kSide>([&](int i) ACCELOPS_LAMBDA { square[i] = load_as<Vec<Word>>(from + i * pitch); });
+      transpose<Word>(square);
+      unroll<kSide>([&](int i) ACCELOPS_LAMBDA { store(to + i * kInWord<T> * kLanes<T>, square[i]); });
+    }
+  }
+}
+
+// Each cell's products with all pixels of a tile, whose `queries` are by word.
+template <class T>
+ACCELOPS_NOINLINE void multiply_together(Features<T> cells, const T* queries, Index channels, T* patch,
+                                         Lookahead& lookahead) {
+  constexpr int kHalves = kInWord<T>, kCells = 6;  // Twelve sums and their operands fill AVX2's registers.
   for (Index first = 0; first < cells.count; first += kCells) {
-    Vec<T> sums[kCells] = {};
-    const T* from[kCells];
-    unroll<kCells>([&](int i) ACCELOPS_LAMBDA { from[i] = cells[first + i].channels; });
-    const auto add = [&](Index channel) ACCELOPS_LAMBDA {
-      const Vec<T> pixels = opaque(load(queries + channel * kLanes<T>));
-      unroll<kCells>([&](int i) ACCELOPS_LAMBDA { sums[i] += pixels * from[i][channel]; });
+    lookahead.step();
+    Vec<T> sums[kCells][kHalves] = {};
+    const T *from[kCells], *ahead[kCells];
+    unroll<kCells>([&](int i) ACCELOPS_LAMBDA {
+      from[i] = cells[first + i].channels;
+      ahead[i] = cells[first + kCells + i].channels;
+    });
+    const auto add = [&](Index channel, size_t bytes) ACCELOPS_LAMBDA {
+      Vec<T> pixels[kHalves];
+      unroll<kHalves>([&](int h) ACCELOPS_LAMBDA { pixels[h] = opaque(load(queries + (channel + h) * kLanes<T>)); });
+      unroll<kCells>([&](int i) ACCELOPS_LAMBDA {
+        int64_t word = 0;
+        std::memcpy(&word, from[i] + channel, bytes);
+        const Vec<T> words = opaque(bit_cast<Vec<T>>(word + IntVec<Word>{}));
+        unroll<kHalves>([&](int h) ACCELOPS_LAMBDA { sums[i][h] += pixels[h] * words; });
+      });
     };
-    for (Index channel = 0; channel < channels; ++channel) add(channel);
-    unroll<kCells>([&](int i) ACCELOPS_LAMBDA { store(patch + cells[first + i].place, sums[i]); });
+    Index channel = 0;
+    while (channel + kHalves <= channels) {
+      unroll<kCells>([&](int i) ACCELOPS_LAMBDA { __builtin_prefetch(ahead[i] + channel); });
+      const Index end = lesser(channel + kLine<T>, channels - kHalves + 1);
+      for (; channel < end; channel += kHalves) add(channel, sizeof(Word));
+    }
+    if (channel < channels) add(channel, sizeof(T));
+    unroll<kCells>([&](int i) ACCELOPS_LAMBDA {
+      if constexpr (kHalves == 2) {
+        const auto [even, odd] = unzip(sums[i][0], sums[i][1]);
+        sums[i][0] = even + odd;
+      }
+      store(patch + cells[first + i].place, sums[i][0]);
+    });
   }
 }
 
@@ -53,15 +99,18 @@ struct Run {  // of channels
 };
 
 // Adds to each of the `targets` all the `sources`, each times their element of the patch. The lanes hold channels, and
-// the sums of `Targets` of them stay in registers.
+// the sums of `Targets` of them stay in registers. One of those `ahead` is prefetched for each target.
 template <int Targets, class T>
-ACCELOPS_NOINLINE void add_weighted(Features<T> targets, Features<T> sources, Index channels, const T* patch) {
+ACCELOPS_NOINLINE void add_weighted(Features<T> targets, Features<T> sources, Features<T> ahead, Index channels,
+                                    const T* patch, Lookahead& lookahead) {
   constexpr int kVectors = kRegisterBytes == 64 || Targets == 1 ? 4 : 3;
   for (Index first = 0; first < targets.count; first += Targets) {
+    lookahead.step();
     T* to[Targets];
-    const T* weights[Targets];
+    const T *weights[Targets], *later[Targets];
     unroll<Targets>([&](int i) ACCELOPS_LAMBDA {
       to[i] = targets[first + i].channels;
+      later[i] = ahead[first + i].channels;
       weights[i] = patch + targets[first + i].place;
     });
     each_width<Run, T, kVectors>(channels, [&](auto run, Index channel) ACCELOPS_LAMBDA {
@@ -74,6 +123,8 @@ ACCELOPS_NOINLINE void add_weighted(Features<T> targets, Features<T> sources, In
         });
       };
       each_sum([](V& sum, T* place) ACCELOPS_LAMBDA { sum = load_as<V>(place); });
+      unroll<Targets * ceil_div(R::kCount * R::kWidth, kLine<T>)>(
+          [&](int i) ACCELOPS_LAMBDA { __builtin_prefetch(later[i % Targets] + channel + i / Targets * kLine<T>); });
       const Feature<T>* source = sources.first;
       do {
         V terms[R::kCount];
