@@ -6,11 +6,14 @@ from torch import Tensor
 from ..extend import check_tensor
 from ..ops import _flow_lookup, _pyramid_lookup
 
+_HALVES = torch.float16, torch.bfloat16
+
 
 class CorrBlock:
     """`accelops.flow_lookup` for many `coords`, with the pyramid prepared once. It has no parameters.
 
-    Gradients reach both maps through every lookup. They are summed in float32, also for half maps.
+    Gradients reach both maps through every lookup. They are summed in float32, also for half maps. The block may share
+    the maps' memory, so do not edit them in place while it is in use.
 
     >>> block = accelops.nn.CorrBlock(torch.ones(1, 16, 8, 12), torch.ones(1, 16, 8, 12), num_levels=4, radius=4)
     >>> block(torch.zeros(1, 2, 8, 12)).shape
@@ -33,14 +36,21 @@ class CorrBlock:
     def __call__(self, coords: Tensor) -> Tensor:
         """`coords` is `(N, 2, H, W)`, as (x, y). The result is `(N, num_levels*(2*radius + 1)**2, H, W)`."""
         check_tensor("coords", coords)
-        if coords.dtype in (torch.float16, torch.bfloat16):
-            coords = coords.float()
+        queries = self._features[0]
+        if coords.device != queries.device:
+            raise ValueError(f"coords is on {coords.device} but fmap1 is on {queries.device}; move them to one device")
+        if coords.dtype in _HALVES:
+            coords = coords.to(queries.dtype)
+        if coords.dtype != queries.dtype:
+            raise TypeError(
+                f"coords has dtype {coords.dtype} but fmap1 has {self._dtype}; convert it to {queries.dtype}"
+            )
         return _pyramid_lookup.op(*self._features, coords, self._options).to(self._dtype)
 
 
 def _as_the_operator_takes(name: str, fmap: Tensor) -> Tensor:
     check_tensor(name, fmap)
-    if not fmap.is_floating_point():
+    if fmap.dtype not in (torch.float64, torch.float32, *_HALVES):
         raise TypeError(f"{name} has dtype {fmap.dtype}; convert it to float64, float32, float16 or bfloat16")
     if fmap.dim() != 4:
         raise ValueError(f"{name} has shape {tuple(fmap.shape)}; pass (N, C, H, W)")

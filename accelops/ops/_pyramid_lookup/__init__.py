@@ -58,6 +58,15 @@ def levels_of(fine: Tensor, coarse: Tensor | None, num_levels: int) -> list[Tens
     return [fine, *(torch.unflatten(part, 1, size) for part, size in zip(parts, sizes, strict=True))]
 
 
+def check_levels(fmap2: Shape, num_levels: int) -> None:
+    for side in fmap2[2:]:
+        if isinstance(side, int) and side < 2 ** (num_levels - 1):
+            raise ValueError(
+                f"num_levels is {num_levels}, but fmap2 of shape {tuple(fmap2)} has no pixel left after "
+                f"{side.bit_length()} of them; pass fewer levels or larger images"
+            )
+
+
 def output_shape(queries: Shape, fine: Shape, coarse: Shape | None, coords: Shape, options: Options) -> Shape:
     batch, height, width, channels = queries
     if tuple(coords) != (batch, 2, height, width):
@@ -66,7 +75,9 @@ def output_shape(queries: Shape, fine: Shape, coarse: Shape | None, coords: Shap
         )
     if (fine[0], fine[3]) != (batch, channels):
         raise ValueError(f"fine has shape {tuple(fine)}; pass ({batch}, H2, W2, {channels})")
+    _sampling.check_sides("queries", (batch, channels, height, width))
     _sampling.check_sides("fine", (batch, channels, fine[1], fine[2]))
+    check_levels((batch, channels, fine[1], fine[2]), options.num_levels)
     pixels = sum(rows * columns for rows, columns in level_sizes(fine[1], fine[2], options.num_levels)[1:])
     expected = (batch, pixels, channels) if options.num_levels > 1 else None
     if (found := coarse and tuple(coarse)) != expected:
