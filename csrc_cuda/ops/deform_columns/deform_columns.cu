@@ -79,8 +79,7 @@ static bool with_work(const Launch& launch, const Inputs& arguments, const Tenso
   };
   if constexpr (sizeof(S) == 4) {
     if (features.samples_vectors()) {
-      with_element(columns.dtype,
-                   [&](auto element) { on_path(bilinear::Tuned<decltype(element), bilinear::kMostChannels>{}); });
+      with_element(columns.dtype, [&](auto element) { on_path(TunedFor<decltype(element)>{}); });
       return true;
     }
   }

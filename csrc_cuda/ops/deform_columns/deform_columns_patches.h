@@ -17,6 +17,9 @@ namespace accelops::deform_columns {
 using bilinear::Cell;
 using bilinear::Tap;
 
+template <class T>
+using TunedFor = bilinear::Tuned<T, bilinear::kMostChannels>;
+
 constexpr int kPatchHeight = 4, kPatchWidth = 16;  // a row of half offsets is then a sector
 constexpr int kPatchPixels = kPatchHeight * kPatchWidth;
 constexpr int kPatchTaps = 9, kThreadTaps = 3;  // the most for an output, and for a thread
@@ -81,8 +84,12 @@ struct Patches {
       const int step = sites.planar() ? unsigned(item) / kPatchPixels : item - pixel * run;
       own[i].slot = slot_in(patch, pixel, step, item < count());
       own[i].record = item < count() ? pixel * run + step : item;
-      given[i] = sites.values(own[i].slot);
     }
+    typed(sites.tensors.offset, [&](auto offsets) {
+      typed(sites.tensors.mask, [&](auto masks) {
+        UNROLLED(i, kThreadTaps) given[i] = sites.values(own[i].slot, offsets, masks);
+      });
+    });
     UNROLLED(i, kThreadTaps) {
       const Slot& slot = own[i].slot;
       own[i].tap = sites.placed(slot, given[i]);
@@ -90,6 +97,15 @@ struct Patches {
       records()[own[i].record] = {Cell<I>::of(own[i].tap).packed, slot.live ? slot.index * sites.map.depth : -1};
     }
     return own;
+  }
+
+  template <class Body>
+  static DEVICE void typed(Scalars<S> tensor, Body body) {
+    if constexpr (V::kWidth > 1) {
+      TunedFor<typename V::Element>::typed(tensor, body);
+    } else {
+      body(tensor);
+    }
   }
 
   DEVICE Slot slot_in(const Patch& patch, unsigned pixel, int step, bool wanted) const {
@@ -158,16 +174,22 @@ struct CornerLists {
 
   unsigned *heads, *next;
 
+  // The lists under a patch's own columns come together. They are the longest, so a warp's lanes wait less.
+  static DEVICE unsigned list_of(unsigned y, unsigned x) {
+    return (x % kColumns / kPatchWidth * kRows + y % kRows) * kPatchWidth + x % kPatchWidth;
+  }
+
   template <class S>
   DEVICE void link(const Tap<S>& tap, int record) const {
     const unsigned across = (unsigned(tap.level.width) + kColumns - 1) / kColumns;
+    Array<unsigned, 4> before{};
     UNROLLED(c, 4) {
-      if (!tap.reads(c)) continue;
       const unsigned y = tap.y.first + c / 2;
       const unsigned x = tap.x.first + c % 2;
       const unsigned part = y / kRows * across + x / kColumns;
-      next[4 * record + c] = atomicExch(heads + y % kRows * kColumns + x % kColumns, part * kEntries + 4 * record + c);
+      if (tap.reads(c)) before[c] = atomicExch(heads + list_of(y, x), part * kEntries + 4 * record + c);
     }
+    write_shared(reinterpret_cast<uint4*>(next) + record, make_uint4(before[0], before[1], before[2], before[3]));
   }
 };
 

@@ -59,9 +59,13 @@ struct Sites {
     return slot(index, group, ho, wo, position, true);
   }
 
-  DEVICE bilinear::TapValues<S> values(const Slot& slot) const {
-    const S mask = tensors.mask.at_if(slot.mask, tensors.mask.data);
-    return {tensors.offset[slot.offset + tap_stride], tensors.offset[slot.offset], tensors.mask.data ? mask : 1};
+  // It takes the two tensors as `Scalars`, or as `Vectors` of one element where their dtypes are known.
+  template <class Offsets, class Masks>
+  DEVICE bilinear::TapValues<S> values(const Slot& slot, Offsets offsets, Masks masks) const {
+    const auto dy = (offsets + slot.offset).load();
+    const auto dx = (offsets + (slot.offset + tap_stride)).load();
+    const auto mask = (masks + slot.mask).load_if(masks.data);
+    return {dx[0], dy[0], masks.data ? mask[0] : 1};
   }
 
   DEVICE bilinear::Tap<S> placed(const Slot& slot, const bilinear::TapValues<S>& given) const {
@@ -70,7 +74,9 @@ struct Sites {
             Neighbours::locate(slot.anchor_x, given.x, width, open_border), given.mask, level_of(0)};
   }
 
-  DEVICE bilinear::Tap<S> tap(const Slot& slot, int) const { return placed(slot, values(slot)); }
+  DEVICE bilinear::Tap<S> tap(const Slot& slot, int) const {
+    return placed(slot, values(slot, tensors.offset, tensors.mask));
+  }
 
   DEVICE void set_gradients(const Slot& slot, const bilinear::TapValues<S>& by) const {
     if (tensors.grad_offset) {
