@@ -100,11 +100,14 @@ def test_the_block_refuses_bad_input_as_the_function_does(bad):
 
 
 def test_one_compiled_graph_serves_the_block_at_every_size():
-    compiled = torch.compile(by_block, fullgraph=True, dynamic=True, backend="aot_eager")
+    def once(fmap1, fmap2, coords):
+        return CorrBlock(fmap1, fmap2, **OPTIONS)(coords)
+
+    compiled = torch.compile(once, fullgraph=True, dynamic=True, backend="aot_eager")
     for stance, sizes in ("default", (3, 9, 11)), ("fail_on_recompile", (5, 10, 13)):
         each = inputs(torch.float32, *sizes)
         with torch.compiler.set_stance(stance):
-            assert_close(results(compiled, *each), results(by_block, *each))
+            assert_close(results(compiled, *each), results(once, *each))
 
 
 def test_an_exported_block_takes_other_sizes():

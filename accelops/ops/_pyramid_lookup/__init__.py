@@ -17,6 +17,7 @@ from torch import Tensor
 from accelops.extend import Kind, Operand, Pair, Precision, Real, Shape, count, operator, sum_dtype
 
 from .. import _sampling
+from ._onnx import by_volumes
 
 MAX_LEVELS = 24  # The last of them has one pixel of the widest map.
 MAX_RADIUS = 127
@@ -124,6 +125,7 @@ def looked_up(
     operations=lambda queries, fine, coarse, coords, options: operations(
         math.prod(queries[:3]), queries[3], options.num_levels, options.radius
     ),
+    onnx=by_volumes,
     package=__name__,
 )
 def op(
