@@ -84,6 +84,8 @@ _AMENDED = [
             ("channelnorm", "ChannelNormFunction"),
         ]
     ],
+    Amendment("archs.arch_util", ("DCNv2Pack", "torchvision"), lazily("_callees", "amend_basicsr")),
+    Amendment("archs.basicvsrpp_arch", ("BasicVSRPlusPlus", "torchvision"), lazily("_callees", "amend_basicsr")),
     *_stylegan_modules.AMENDED,
 ]
 
