@@ -54,6 +54,8 @@ _SCATTERING = [  # A GPU sums them another way when it must repeat.
     case("edges", (2, 3, 5, 6), partial(_flows.towards, _sampling.edges)),
     case("non-finite-flow", (2, 8, 5, 6), partial(_flows.towards, _sampling.wild)),
     case("collisions", (1, 4, 20, 24), partial(_flows.towards, lambda side: [1.25, 1.5, 1.75])),
+    case("channels-last", (2, 24, 5, 6), channels_last=True),
+    case("one-pixel", (70, 2, 1, 1), partial(_flows.rough, sigma=0.5)),
 ]
 
 CASES = [
@@ -62,12 +64,13 @@ CASES = [
         *(each.replace(name=f"{each.name}-deterministic", deterministic=True) for each in _SCATTERING),
         case("smooth", (1, 33, 20, 40), _flows.smooth),
         case("far", (1, 5, 61, 23), partial(_flows.rough, sigma=20)),
-        case("one-pixel", (70, 2, 1, 1), partial(_flows.rough, sigma=0.5)),
+        case("tiles", (1, 3, 36, 70), partial(_flows.rough, sigma=6)),
+        case("deep", (1, 133, 2, 17)),
         case("one-row", (2, 1, 1, 13)),
         case("one-column", (2, 9, 13, 1)),
         case("empty-batch", (0, 4, 4, 5)),
         case("float32-flow", (1, 16, 6, 7)).replace(mixed=True),
-        case("channels-last", (2, 24, 5, 6), channels_last=True),
+        case("channels-last-rgb", (2, 3, 4, 19), channels_last=True),
         case("expanded", (3, 4, 5, 6)).replace(layout="expanded"),
     ),
     case("sum", (2, 5, 6, 7), mode="sum"),

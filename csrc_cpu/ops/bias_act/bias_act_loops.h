@@ -1,12 +1,12 @@
 // The loops over one tile. Each takes whole runs of signs, and may write where it reads.
 #pragma once
 
-#include "bias_act_math.h"
 #include "formats.h"
 #include "lookahead.h"
 #include "ops/bias_act/activations.h"
 #include "sign_bits.h"
 #include "traffic.h"
+#include "transcendental.h"
 
 namespace accelops::bias_act {
 

@@ -1,11 +1,11 @@
-// The `Math` of the smooth activations, for whole vectors and on the ranges that they need.
+// Exponentials and logarithms of whole vectors. In float, `exp` and `expm1` take up to 88, and `log1p` from 0 to 1.
 #pragma once
 
 #include <cmath>
 
 #include "simd.h"
 
-namespace accelops::bias_act {
+namespace accelops {
 
 template <class T>
 struct Math;
@@ -64,4 +64,4 @@ struct Math<double> {
   }
 };
 
-}  // namespace accelops::bias_act
+}  // namespace accelops
