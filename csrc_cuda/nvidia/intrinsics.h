@@ -87,7 +87,7 @@ __device__ __forceinline__ T shuffle_xor(T value, int bits) {
 template <class T, int N>
 __device__ __forceinline__ void add_atomically(T* address, const T (&values)[N]) {
 #if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12010
-  if constexpr (N == 4) {
+  if constexpr (N == 4 && sizeof(T) == 4) {
     atomicAdd(reinterpret_cast<float4*>(address), make_float4(values[0], values[1], values[2], values[3]));
   } else
 #endif
