@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from accelops.extend import Tensors, sum_dtype
@@ -37,11 +38,8 @@ def backward(
 
 
 def _unpooled(grads: Sequence[Tensor]) -> Tensor:
-    """The gradient of `fmap2`, from those of its levels `(N, h, w, C)`, which it overwrites."""
-    total, *finer = reversed(grads)
+    """The gradient of `fmap2`, from those of its levels."""
+    total, *finer = (grad.permute(0, 3, 1, 2) for grad in reversed(grads))
     for own in finer:
-        _, height, width, _ = total.shape
-        squares = own[:, : 2 * height, : 2 * width].unflatten(2, (width, 2)).unflatten(1, (height, 2))
-        squares.add_(total[:, :, None, :, None], alpha=1 / 4)
-        total = own
-    return total.permute(0, 3, 1, 2)
+        total = torch.ops.aten.avg_pool2d_backward(total, own, (2, 2), (2, 2), (0, 0), False, True, None).add_(own)
+    return total
