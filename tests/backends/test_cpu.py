@@ -157,8 +157,11 @@ def test_memory_is_linear_in_the_batch_and_the_area(operator):
         return peak_bytes(lambda: results(*each), CPU.device)
 
     base = peak(1, 16, 24, 32)
-    assert peak(10, 16, 24, 32) / base == pytest.approx(10, rel=0.02)
-    assert 9.5 < peak(1, 16, 120, 64) / base < 10.2  # attention's value does not grow with its queries
+    by_batch, by_area = peak(10, 16, 24, 32) / base, peak(1, 16, 120, 64) / base
+    assert max(by_batch, by_area) < 10.2
+    if operator.name != "deform_conv2d":  # Its weights and its tiles do not grow.
+        assert by_batch > 9.8
+        assert by_area > 9.5  # Attention's value does not grow with its queries.
 
 
 @pytest.mark.parametrize("kind", [accelops.nn.DynamicconvLayer, accelops.nn.LightconvLayer])

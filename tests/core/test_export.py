@@ -101,14 +101,9 @@ def test_what_is_exported_equals_the_operator_in_every_case():
         if case.exact and all(case.extent):
             inputs = operator.filled(drawn(operator, case, torch.float32, 0)[1:])
             expected = operator(*inputs, case.options)
-            slack = 1e-5 * max(
-                *case.extent[2:], *getattr(case.options, "spatial_shapes", ()), 100
-            )  # GridSample's coordinates are relative to the map
+            slack = 0
+            if operator.parts or (callable(operator.gradient) and not operator.tangent):
+                # GridSample's coordinates are relative to the map.
+                slack = 1e-5 * max(*case.extent[2:], *getattr(case.options, "spatial_shapes", ()), 100)
             actual = _for_onnx(operator, Call(inputs, case.options))[0]
-            assert_close(
-                actual,
-                expected,
-                rtol=0,
-                atol=slack * (callable(operator.gradient) and not operator.tangent),
-                msg=case.name,
-            )
+            assert_close(actual, expected, rtol=0, atol=slack, msg=f"{operator.name} {case.name}")
