@@ -30,8 +30,8 @@ def accelerate(model: Model) -> Model:
     """Run the layers that accelops knows on its kernels, in place, and return the model.
 
     Parameters, `state_dict` keys, hooks and training mode stay as they were, so an optimizer keeps working. The logger
-    `accelops` says at level INFO what was swapped, and why a layer was left alone. If the model is left without any of
-    accelops' kernels, it says so at level WARNING, which is printed by default. Call it before DDP, FSDP or compile.
+    `accelops` says at level INFO what was swapped, and why a layer was left alone. If no layer is swapped, now or
+    earlier, it says so at level WARNING, which is printed by default. Call it before DDP, FSDP or compile.
 
     >>> model = torch.nn.Sequential(torch.nn.Conv2d(8, 8, 7, groups=8), torch.nn.ReLU())
     >>> accelops.accelerate(model) is model

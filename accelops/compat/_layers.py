@@ -32,9 +32,12 @@ def _conv_refusal(conv: nn.Conv2d) -> str | bool:
         return "it has a _conv_forward of its own"
     if conv.weight.is_complex():
         return "it is complex"
-    if type(conv).__reduce_ex__ is not object.__reduce_ex__ or type(conv).__reduce__ is not object.__reduce__:
-        return "it pickles itself in its own way"
-    return conv.padding_mode != "zeros" and f"its padding_mode is {conv.padding_mode!r}"
+    return _pickle_refusal(conv) or (conv.padding_mode != "zeros" and f"its padding_mode is {conv.padding_mode!r}")
+
+
+def _pickle_refusal(layer: nn.Module) -> str | bool:
+    is_plain = type(layer).__reduce_ex__ is object.__reduce_ex__ and type(layer).__reduce__ is object.__reduce__
+    return not is_plain and "it pickles itself in its own way"
 
 
 def _over_time(layer: Any) -> dict[str, object]:
@@ -99,8 +102,11 @@ def _caller_extras(layer: nn.Module) -> dict[str, object]:
 def _callee_refusal(layer: nn.Module) -> str | bool:
     verdicts = _callees.called(type(layer))
     if not any(verdicts.values()):
-        return f"its {' and '.join(verdicts)} gave other values or gradients than accelops' in a trial, or did not run"
-    return not _callees.methods(type(layer)) and "its code assigns to a global name, or its decorator hides it"
+        names = " and ".join(verdicts)
+        return f"its {names} gave other values or gradients than accelops', took other arguments, or did not run"
+    if not _callees.methods(type(layer)):
+        return "its code assigns to a global name, or its decorator hides it"
+    return _pickle_refusal(layer)
 
 
 _FAIRSEQ = "input_size kernel_size padding_l num_heads weight_softmax weight_dropout_module"

@@ -172,8 +172,14 @@ class Counting(Flow):
         return Chosen(*images.chunk(2))(self.coords)
 
 
-def test_code_that_assigns_to_a_global_name_is_left_alone():
-    assert type(accelops.accelerate(Counting())) is Counting
+class Rebuilt(Flow):
+    def __reduce__(self):
+        return Rebuilt, ()
+
+
+@pytest.mark.parametrize("kind", [Counting, Rebuilt])
+def test_code_that_assigns_to_a_global_name_or_pickles_itself_is_left_alone(kind):
+    assert type(accelops.accelerate(kind())) is kind
 
 
 class CorrBlock(nn.Module):
