@@ -9,6 +9,8 @@
 
 namespace accelops::correlation {
 
+inline Range moved(Range range, Index by) { return {range.begin + by, range.end + by}; }
+
 struct PatchAxis : WindowAxis<Index> {
   Index patch, step;  // the number of displacements, and the pixels in one
   Index centre;       // the displacement that does not shift

@@ -36,8 +36,6 @@ inline Range outputs_spanning(const PatchAxis& axis, Range pixels) {
   return outputs_reading(axis, axis.kernel - 1, {pixels.begin, pixels.end + axis.span()});
 }
 
-inline Range moved(Range range, Index by) { return {range.begin + by, range.end + by}; }
-
 template <class T>
 class General {
  public:
