@@ -8,19 +8,25 @@
 
 namespace accelops {
 
+constexpr Index kFreshBytes = 2 << 20;  // an input no larger is still in the cache from the layer that made it
+
 class LineList {
  public:
   struct Share {
     static constexpr int kLines = 2;  // of a step
     const uintptr_t *next, *end;
 
+    // Narrower vectors make shorter loops, which have no instructions to spare and leave their small shares to
+    // `finish`.
     ACCELOPS_INLINE void step() {
-      if (next >= end) return;
-      unroll<kLines>([&](int i) ACCELOPS_LAMBDA { prefetch(next[i]); });
-      next += kLines;
+      if (ACCELOPS_VECTOR_BYTES == 64 && next < end) issue();
     }
     ACCELOPS_INLINE void finish() {
-      while (next < end) step();
+      while (next < end) issue();
+    }
+    ACCELOPS_INLINE void issue() {
+      unroll<kLines>([&](int i) ACCELOPS_LAMBDA { prefetch(next[i]); });
+      next += kLines;
     }
   };
 

@@ -59,6 +59,7 @@ CASES = both_tiers(
     case("aligned-flownet-deep", (1, 99, 2, 8), patch_size=(2, 4), dilation_patch=2),
     case("aligned-even-patch", (1, 3, 5, 8), patch_size=(2, 4)),
     case("aligned-rows-odd-shift", (1, 3, 4, 12), patch_size=(1, 11)),
+    case("whole-vectors", (1, 3, 4, 32), patch_size=(3, 5), dilation_patch=(1, 3)),
     case("many-tiles", (70, 2, 3, 5)),
     case("many-windows", (2, 3, 48, 60), kernel_size=2, patch_size=2),
     case("empty-batch", (0, 3, 4, 5)),

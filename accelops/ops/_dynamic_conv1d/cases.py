@@ -44,6 +44,7 @@ CASES = both_tiers(
     case("head-per-channel", (11, 2, 301, 301), 3),
     case("deep", (6, 1, 2 * 1031, 2), 5, padding_l=3),
     case("long-kernel-deep", (75, 2, 96, 2), 45, padding_l=30),
+    case("wide-heads", (38, 1, 2 * 112, 2), 10, padding_l=6, history=3),
     case("narrow-heads", (13, 2, 8 * 37, 37), 8),
     case("many-heads", (2, 70, 128, 2), 3),
     case("many-elements", (40, 3, 141, 3), 2),

@@ -2,6 +2,7 @@
 // few displacements along the row. It stays in registers while the channels go by.
 #pragma once
 
+#include "inside.h"
 #include "line_list.h"
 #include "pairs.h"
 
@@ -12,32 +13,6 @@ namespace accelops::correlation {
 constexpr int kBlockRows = 3;
 template <class T>
 constexpr int kBlockWidth = ACCELOPS_VECTOR_BYTES == 64 && sizeof(T) == 4 ? 9 : 4;
-
-// The lanes of a vector of the volume that lie in the map. The others are read as zero.
-template <class T>
-struct Inside {
-#ifdef __AVX512F__
-  static constexpr bool kTouchesOthers = false;
-  uint16_t bits;
-
-  static Inside of(Range lanes) { return {uint16_t(lanes.size() ? (1 << lanes.end) - (1 << lanes.begin) : 0)}; }
-  ACCELOPS_INLINE Vec<float> read(const float* from) const { return _mm512_maskz_loadu_ps(bits, from); }
-  ACCELOPS_INLINE Vec<double> read(const double* from) const { return _mm512_maskz_loadu_pd(bits, from); }
-  ACCELOPS_INLINE void write(float* to, Vec<float> value) const { _mm512_mask_storeu_ps(to, bits, value); }
-  ACCELOPS_INLINE void write(double* to, Vec<double> value) const { _mm512_mask_storeu_pd(to, bits, value); }
-#else
-  static constexpr bool kTouchesOthers = true;
-  Int<T> mask[kLanes<T>];
-
-  static Inside of(Range lanes) {
-    Inside inside{};
-    for (Index lane = lanes.begin; lane < lanes.end; ++lane) inside.mask[lane] = -1;
-    return inside;
-  }
-  ACCELOPS_INLINE Vec<T> read(const T* from) const { return keep(load(mask), load(from)); }
-  ACCELOPS_INLINE void write(T* to, Vec<T> value) const { store(to, value); }
-#endif
-};
 
 // Where a strip's operands start, and their strides.
 template <class T>
@@ -77,17 +52,16 @@ ACCELOPS_NOINLINE void multiply_block(const Operands<T>& operands, Index x, Inde
   const Index fixed_c = operands.fixed_c, displaced_c = operands.displaced_c, step = operands.displaced_q;
   const T* displaced = operands.displaced + x + q * step + channels.begin * displaced_c;
   T* fixed[Rows];
-  unroll<Rows>([&](int i) ACCELOPS_LAMBDA { fixed[i] = opaque(operands.fixed[i] + x); });
-  Index at = channels.begin * fixed_c;
-  const Index end = channels.end * fixed_c;
+  unroll<Rows>([&](int i) ACCELOPS_LAMBDA { fixed[i] = operands.fixed[i] + x + channels.begin * fixed_c; });
+  const T* end = fixed[0] + channels.size() * fixed_c;
   do {
     ahead.step();
     Vec<T> own[Rows];
-    unroll<Rows>([&](int i) ACCELOPS_LAMBDA { own[i] = opaque(load(fixed[i] + at)); });
-    const T* three = displaced;  // x86 addresses three of them with one base and one index
+    unroll<Rows>([&](int i) ACCELOPS_LAMBDA { own[i] = opaque(load(fixed[i])); });
+    const T* shifted = displaced;
     unroll<Width>([&](int j) ACCELOPS_LAMBDA {
-      if (j && j % 3 == 0) three = opaque(three + 3 * step);
-      const Vec<T> factor = opaque(load(three + j % 3 * step));
+      const Vec<T> factor = opaque(load(shifted));
+      if (j + 1 < Width) shifted = opaque(shifted + step);
       unroll<Rows>([&](int i) ACCELOPS_LAMBDA {
         if constexpr (kAccumulates) {
           own[i] += block[i][j] * factor;
@@ -96,15 +70,17 @@ ACCELOPS_NOINLINE void multiply_block(const Operands<T>& operands, Index x, Inde
         }
       });
     });
-    if constexpr (kAccumulates) unroll<Rows>([&](int i) ACCELOPS_LAMBDA { store(fixed[i] + at, own[i]); });
+    unroll<Rows>([&](int i) ACCELOPS_LAMBDA {
+      if constexpr (kAccumulates) store(fixed[i], own[i]);
+      fixed[i] = opaque(fixed[i] + fixed_c);
+    });
     displaced = opaque(displaced + displaced_c);
-    at = opaque(at + fixed_c);
-  } while (at != end);
-  ahead.finish();
+  } while (fixed[0] != end);
 
   if constexpr (!kAccumulates) {
     each_vector([](Vec<T>& vector, T* place, const Inside<T>& lanes) ACCELOPS_LAMBDA { lanes.write(place, vector); });
   }
+  ahead.finish();
 }
 
 // The size of the next block, at most `most`, that leaves no thin one at the end: 21 is 7 + 7 + 7, not 9 + 9 + 3.

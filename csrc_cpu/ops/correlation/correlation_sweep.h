@@ -23,7 +23,6 @@ constexpr Index kScale = ACCELOPS_VECTOR_BYTES == 64 ? 2 : 1;
 constexpr Index kRingBytes = kScale * 256 << 10;  // half of L2
 constexpr Index kChannelChunk = kScale * 64;      // the displaced row of this depth stays in L1
 constexpr Index kMostTileBytes = 2 << 20;         // a thread's tiles together; past it the general kernel runs
-constexpr Index kFreshBytes = 2 << 20;            // a smaller map is still in the cache from the layer that made it
 
 // How the problem is cut into tasks.
 template <class T>
@@ -241,7 +240,7 @@ class Sweep {
   // What the next displaced row needs is prefetched while this one meets the `fixed` rows.
   void look_ahead(Range fixed, Index next, Range band) {
     lines_.restart();
-    if (forward() && problem_.fixed.bytes() < kFreshBytes) return;
+    if (forward() && problem_.fixed.bytes() <= kFreshBytes) return;
     const Index below = y_.patch - 1 - y_.centre;
     const Range rows = band.within({next - below, next + y_.centre + 1});
     if (next < rows_ && rows.size()) {

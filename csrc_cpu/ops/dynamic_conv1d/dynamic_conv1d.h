@@ -1,93 +1,46 @@
-// Dynamic convolution's geometry, its inner loops, and the window that each of its passes slides along a sequence.
-//
-// A task owns a span of steps of one sequence, for as many heads as fit L2, so that it moves through memory in long
-// runs. It goes a few steps at a time and head by head, while the next steps are prefetched. The steps in reach are
-// copied to a tile, since the time stride would put them all in the same cache sets.
+// Dynamic convolution's geometry, how it is cut into tasks, and a task's view of each tensor.
 #pragma once
 
-#include "lookahead.h"
+#include "dynamic_conv1d_loops.h"
 #include "ops/dynamic_conv1d/arguments.h"
 #include "tensor.h"
 
 namespace accelops::dynamic_conv1d {
 
-constexpr Index kStride = 8;                        // steps at a time: each head's window comes to L1 once for them
 constexpr Index kMostTaps = 128, kMostSteps = 128;  // of a tile
 constexpr Index kMostChannels = 1024;               // a page of each step
-constexpr Index kTileBytes = 320 << 10;             // of the window and its weights
+constexpr Index kTileBytes = 160 << 10;             // of a window's copy and its weights; backward has two
 constexpr Index kWays = 8;                          // of a set of L1
-constexpr int kVectors = 8;                         // of sums, which hide the latency of a multiply-add
 
-// `Count` vectors of `Lanes` adjacent channels.
-template <class T, int Lanes, int Count>
-struct Channels {
-  using V = Vec<T, Lanes>;
-
-  // sums (+)= the sum of `count` rows, each times its weight.
-  static ACCELOPS_INLINE void weigh(const T* row, Index pitch, const T* weight, Index step, Index count, T* sums,
-                                    bool add) {
-    constexpr int kChains = Count > 4 ? 1 : 2;
-    V chains[kChains][Count] = {};
-    const auto tap = [&](int chain) ACCELOPS_LAMBDA {
-      const T factor = *weight;
-      unroll<Count>([&](int v) ACCELOPS_LAMBDA { chains[chain][v] += factor * load_as<V>(row + v * Lanes); });
-      row = opaque(row + pitch);
-      weight += step;
-    };
-    for (; count >= kChains; count -= kChains) unroll<kChains>(tap);
-    if (count) tap(0);
-    unroll<Count>([&](int v) ACCELOPS_LAMBDA {
-      V sum = chains[0][v];
-      if constexpr (kChains > 1) sum += chains[1][v];
-      store(sums + v * Lanes, add ? sum + load_as<V>(sums + v * Lanes) : sum);
-    });
-  }
-
-  // dots[i] += `grad` times row i, for `count` rows.
-  static ACCELOPS_INLINE void dot(const T* row, Index pitch, const T* grad, Index count, T* dots) {
-    V grads[Count], sums[4];
-    unroll<Count>([&](int v) ACCELOPS_LAMBDA { grads[v] = opaque(load_as<V>(grad + v * Lanes)); });
-    const auto four_rows = [&](T* totals, Index rows) ACCELOPS_LAMBDA {
-      unroll<4>([&](int i) ACCELOPS_LAMBDA {
-        sums[i] = grads[0] * load_as<V>(row);
-        unroll<Count - 1>([&](int v) ACCELOPS_LAMBDA { sums[i] += grads[v + 1] * load_as<V>(row + (v + 1) * Lanes); });
-        if (i + 1 < rows) row = opaque(row + pitch);
-      });
-      add_totals<T, Lanes>(totals, sums);
-    };
-    for (; count >= 4; count -= 4) {
-      four_rows(dots, 4);
-      row += count > 4 ? pitch : 0;
-      dots += 4;
-    }
-    if (!count) return;
-    T rest[4] = {};
-    four_rows(rest, count);
-    unroll<3>([&](int i) ACCELOPS_LAMBDA {
-      if (i < count) dots[i] += rest[i];
-    });
-  }
-};
-
-// Step t of the output reads step t + k + shift of the input.
+// A pass convolves `source` into `target`, or pairs it with `input` into `grad_weight`, or does both.
+//
+// Step t of the output reads step t + k + shift of the input. Backward, the source is the output's gradient and the
+// target the input's. It meets the taps in reverse, and takes each weight from the step that it reads.
 struct Problem {
-  Tensor input, weight, output;  // or their gradients
-  Index batch, heads, depth, taps, shift;
+  Tensor input, weight;  // or, where one is not read, its gradient, for the shape
+  Tensor source, target, grad_weight;
+  bool backward;
+  Index length, batch, heads, depth, taps, history, shift;
   bool shared;
 
-  Problem(const Inputs& arguments, const Tensor& input, const Tensor& weight, const Tensor& output)
-      : input(input),
-        weight(weight),
-        output(output),
+  Problem(const Inputs& arguments, bool backward, const Tensor& source, const Tensor& target, const Tensor& grad_weight)
+      : input(backward && !grad_weight ? target : Tensor(arguments.input)),
+        weight(target ? Tensor(arguments.weight) : grad_weight),
+        source(source),
+        target(target),
+        grad_weight(grad_weight),
+        backward(backward),
+        length(backward ? input.shape[0] : target.shape[0]),
         batch(input.shape[1]),
         heads(weight.shape[2]),
         depth(input.shape[2] / heads),
         taps(weight.shape[3]),
+        history(arguments.history),
         shift(arguments.history - arguments.padding_l),
         shared(arguments.shared) {}
 };
 
-// What a task owns.
+// What a task owns. Its steps are the target's.
 struct Block {
   Range heads, steps;
   Index b;
@@ -96,185 +49,139 @@ struct Block {
 // The most that a tile holds along each axis. Several heads share a tile only if it holds all of their channels.
 template <class T>
 struct Split {
-  Index length, taps, channels, steps, heads;
+  Index taps, channels, steps, heads;
+  Index stride;  // steps at a time: each head's window comes to L1 once for them
+  bool crowded;  // whether a window needs a copy, since the time stride tends to put its steps in the same cache sets
 
-  // `length` is the number of steps to be written.
-  Split(const Problem& problem, const Launch& launch, Index length)
-      : length(length),
-        taps(even_size(problem.taps, kMostTaps)),
-        channels(std::min(problem.depth, kMostChannels * Index{sizeof(float)} / Index{sizeof(T)})) {
+  Split(const Problem& problem, const Launch& launch)
+      : taps(even_size(problem.taps, kMostTaps)),
+        channels(std::min(problem.depth, kMostChannels * Index{sizeof(float)} / Index{sizeof(T)})),
+        crowded(taps > kWays && problem.length > 1) {
+    // With time last, a stride takes whole lines of fewer channels. Narrow heads share lines, which must stay in L1.
+    const bool time_last = problem.input.strides[0] == 1 && problem.input.strides[2] != 1;
+    stride = time_last ? 64 : channels * sizeof(T) < kCacheLine ? kSteps : 32;
     // A sum that takes several chunks stays in a tile of one stride.
-    steps = even_size(length, taps < problem.taps || channels < problem.depth ? kStride : kMostSteps);
-    const Index per_head = rows(problem) * (channels + taps) * sizeof(T);
-    heads = even_size(problem.heads,
-                      channels < problem.depth ? 1 : std::min(kTileBytes / per_head, kMostChannels / channels));
-    while (!launch.balanced(tasks(problem)) && heads > 1 && heads * channels > kVectors * kLanes<T>) {
+    cut_steps(problem, whole(problem) ? kMostSteps : std::max(stride, 4 * Index{kSteps}));
+    if (!whole(problem)) stride = steps;
+    const Index per_head = std::min(steps + taps - 1, problem.input.shape[0]) * (channels + taps) * sizeof(T);
+    const Index fitting = kTileBytes * (crowded ? 1 : 2) / per_head;
+    const Index most = (time_last ? kMostChannels / 4 : kMostChannels) / channels;
+    heads = even_size(problem.heads, channels < problem.depth ? 1 : std::min(fitting, most));
+    while (!launch.balanced(tasks(problem)) && heads > 1 && heads * channels > kLoneVectors * kLanes<T>) {
       heads = even_size(problem.heads, heads - 1);
     }
-    while (!launch.balanced(tasks(problem)) && steps > kStride) steps = even_size(length, steps - 1);
+    while (!launch.balanced(tasks(problem)) && steps > 2 * kSteps) cut_steps(problem, steps - kSteps);
+    stride = std::min(stride, steps);
   }
 
-  Index rows(const Problem& problem) const { return std::min(steps + taps - 1, problem.input.shape[0]); }
+  void cut_steps(const Problem& problem, Index most) { steps = round_up(even_size(problem.length, most), kSteps); }
+
+  bool whole(const Problem& problem) const { return taps == problem.taps && channels == problem.depth; }
   Index runs(const Problem& problem) const { return ceil_div(problem.heads, heads); }
-  Index tasks(const Problem& problem) const { return runs(problem) * problem.batch * ceil_div(length, steps); }
+  Index tasks(const Problem& problem) const { return runs(problem) * problem.batch * ceil_div(problem.length, steps); }
 
   Block block(const Problem& problem, Index task) const {
     const Range run = next_piece(task, problem.heads, heads);
     const Index b = peel(task, problem.batch);
-    return {run, {task * steps, std::min((task + 1) * steps, length)}, b};
+    return {run, {task * steps, std::min((task + 1) * steps, problem.length)}, b};
   }
 };
 
-// Prefetches a tile's rows in order, in as many pieces each as there are heads.
-class Stream {
- public:
-  Stream() = default;
-  Stream(const Tensor& tensor, const Tile& tile, Index heads) {
-    const Index size = tensor.element_bytes();
-    if (tile.column_stride != 1 || tile.columns * size < 8 * heads) return;
-    piece_ = ceil_div(tile.columns * size, heads);
-    bytes_ = piece_ * heads;
-    pitch_ = tile.row_stride * size;
-    at_ = reinterpret_cast<uintptr_t>(tensor.data) + tile.origin * size;
-    end_ = at_ + bytes_;
-  }
-
-  ACCELOPS_INLINE void step() {
-    for (Index i = 0; i < piece_; i += kCacheLine) prefetch(at_ + i);
-    at_ += piece_;
-    if (at_ == end_) {
-      end_ += pitch_;
-      at_ = end_ - bytes_;
-    }
-  }
-
- private:
-  uintptr_t at_ = 0, end_ = 0;
-  Index piece_ = 0, bytes_ = 0, pitch_ = 0;
+// Some heads of one sequence, and in each the same channels of the features or taps of a weight.
+struct Columns {
+  Index b;
+  Range heads, inner;
 };
 
+// Where the inner loops find those columns, from step `first` on.
 template <class T>
 struct Rows {
   T* data;
-  Index pitch;
+  Index first, pitch, head_pitch;
 
-  // The tile itself instead of this buffer, if it is rows of T.
-  Rows or_in_place(const Tensor& tensor, const Tile& tile) const {
-    if (!tensor.holds<T>() || tile.column_stride != 1 || !tile.rows) return *this;
-    return {static_cast<T*>(tensor.data) + tile.origin, tile.row_stride};
-  }
+  T* at(Index step, Index head) const { return data + (step - first) * pitch + head * head_pitch; }
 };
 
-// A task's place, with the first tap of step t at step t + lead of the source.
-struct Part : Block {
-  Range channels, taps;
-  Index lead;
-
-  Range reach(const Tensor& source, Range targets) const {
-    return Range{targets.begin + lead, targets.end + lead + taps.size() - 1}.within({0, source.shape[0]});
-  }
-};
-
+// A tensor of features or weights, which is used in place if it can be and otherwise through a copy.
 template <class T>
-class Slider {
- protected:
-  Slider(const Problem& problem, const Split<T>& split, Index weight_rows)
-      : problem_(problem),
-        split_(split),
-        pitch_(pitch_for<T>(split.heads * split.channels)),
-        weight_pitch_(pitch_for<T>(split.heads * split.taps)),
-        own_(std::min(split.steps, kStride) * pitch_, Uncleared{}),
-        window_(split.rows(problem) * pitch_, Uncleared{}),
-        weights_(weight_rows * weight_pitch_, Uncleared{}) {}
+class Operand {
+ public:
+  // A copy holds `rows` steps of `columns` each.
+  Operand(const Tensor& tensor, const Problem& problem, Index rows, Index columns, bool copy)
+      : tensor_(tensor),
+        shared_(tensor.rank == 4 && problem.shared),
+        inner_stride_(tensor.strides[tensor.rank == 4 ? 3 : 2]),
+        head_stride_(tensor.rank == 4 ? tensor.strides[2] : problem.depth * inner_stride_),
+        pitch_(pitch_for<T>(columns)),
+        copied_(tensor && (copy || !tensor.holds<T>() || inner_stride_ != 1)),
+        copy_(copied_ ? std::min(rows, std::max(problem.input.shape[0], Index{1})) * pitch_ : 0, Uncleared{}) {}
 
-  Tile features(const Tensor& tensor, const Part& part, Range steps) const {
-    const Index origin = tensor.at(steps.begin, part.b, part.heads.begin * problem_.depth + part.channels.begin);
-    return {origin, steps.size(), tensor.strides[0], part.heads.size() * part.channels.size(), tensor.strides[2]};
+  void select(const Columns& columns) {
+    columns_ = columns;
+    held_ = {0, 0};
   }
 
-  // Calls body(tile, its column in a row of `weights_`) for the weights of these steps, which lie head by head.
-  template <class F>
-  void each_weight_tile(const Tensor& weight, const Part& part, Range steps, F body) const {
-    const Index taps = part.taps.size();
-    each_piece(part.heads, weight.strides[2] == taps * weight.strides[3] ? part.heads.size() : 1, [&](Range heads) {
-      const Index origin = weight.at(steps.begin, problem_.shared ? 0 : part.b, heads.begin, part.taps.begin);
-      body(Tile{origin, steps.size(), weight.strides[0], heads.size() * taps, weight.strides[3]},
-           (heads.begin - part.heads.begin) * taps);
-    });
-  }
-
-  // The steps of a tensor that a stride writes or pairs.
-  Rows<T> own_rows(const Tensor& tensor, const Tile& tile) const {
-    return Rows<T>{own_, pitch_}.or_in_place(tensor, tile);
-  }
-
-  // The steps of the source that a task reads. So few as fit one set of the cache, or are read once, need no copy.
-  Rows<T> window_rows(const Tensor& source, const Part& part) const {
-    const Rows<T> copy{window_, pitch_};
-    if (part.taps.size() > kWays && part.steps.size() > 1) return copy;
-    return copy.or_in_place(source, features(source, part, part.reach(source, part.steps)));
-  }
-
-  // Calls body(a stride of steps, the source's steps that it is first to reach), with those copied to `window_`.
-  // `next` is the block that this thread will probably take after this one.
-  template <class F>
-  void slide(const Part& part, const Block& next, const Tensor& own, const Tensor& source, bool weights_of_source,
-             F body) {
-    const Part then{next, part.channels, part.taps, part.lead};
-    const Range window = part.reach(source, part.steps);
-    const bool staged = window_rows(source, part).data == window_;
-    Index copied = window.begin, spilled = then.reach(source, then.steps).begin;
-    // Rows that are read in place share their sets, so fewer of them are taken at a time.
-    const Index stride = staged || split_.steps <= kStride ? kStride : kStride / 2;
-    each_piece(part.steps, stride, [&](Range steps) {
-      const Range fresh{copied, std::max(copied, part.reach(source, steps).end)};
-      if (fresh.size() && staged)
-        source.read(features(source, part, fresh), window_ + (copied - window.begin) * pitch_, pitch_);
-      copied = fresh.end;
-
-      const Part &own_part = steps.end < part.steps.end ? part : then, &source_part = copied < window.end ? part : then;
-      const Index own_step = &own_part == &part ? steps.end : then.steps.begin;
-      const Index source_step = &source_part == &part ? copied : std::exchange(spilled, spilled + stride);
-      const Index heads = part.heads.size(), weight_step = weights_of_source ? source_step : own_step;
-      streams_[0] = {own, features(own, own_part, {own_step, own_step}), heads};
-      streams_[1] = {source, features(source, source_part, {source_step, source_step}), heads};
-      const Tensor& weight = problem_.weight;
-      const Part& weight_part = weights_of_source ? source_part : own_part;
-      const Index origin = weight.at(weight_step, weight_part.b, weight_part.heads.begin);
-      if (!problem_.shared)
-        streams_[2] = {weight, {origin, 0, weight.strides[0], heads * part.taps.size(), weight.strides[3]}, heads};
-      body(steps, fresh);
-    });
-  }
-
-  // Calls body(width, head, its first column, step, the rows of `window_` that the step reads, their first tap).
-  template <class F>
-  ACCELOPS_INLINE void each_unit(const Part& part, Range steps, Range window, F body) {
-    const Index channels = part.channels.size(), count = part.taps.size(), rows = window.size();
-    const Index first = steps.begin + part.lead - window.begin, length = steps.size(), heads = part.heads.size();
-    std::array<Stream, 3> streams = streams_;
-    for (Index head = 0; head < heads; ++head) {
-      each_width<Channels, T, kVectors>(channels, [&](auto width, Index channel) ACCELOPS_LAMBDA {
-        for (Index t = 0; t < length; ++t) {
-          if (!channel && channels >= 16) unroll<3>([&](int i) ACCELOPS_LAMBDA { streams[i].step(); });
-          Range read = Range{first + t, first + t + count}.within({0, rows});
-          Index tap = 0;
-          if (read.size()) {
-            tap = read.begin - first - t;
-          } else {
-            read = {0, 0};
-          }
-          body(width, head, head * channels + channel, t, read, tap);
-        }
+  // The steps only move forward. Those that the copy holds already are not read again.
+  Rows<T> read(Range steps) {
+    steps = stored(steps);
+    if (copied_ && steps.size() && steps.end > held_.end) {
+      if (steps.begin >= held_.end) held_ = {steps.begin, steps.begin};
+      // Fewer steps than lanes would be transposed one element at a time.
+      const Index begin = inner_stride_ == 1 ? held_.end : std::clamp(steps.end - kLanes<T>, held_.begin, held_.end);
+      each_tile(columns_, {begin, steps.end}, [&](const Tile& tile, Index column) {
+        tensor_.read(tile, copy_ + (begin - held_.begin) * pitch_ + column, pitch_);
       });
+      held_.end = steps.end;
+    }
+    Rows<T> found = rows(copied_ ? held_.begin : steps.begin);
+    if (shared_) found.pitch = 0;
+    return found;
+  }
+
+  // For results, which then go to `write`.
+  Rows<T> rows(Index first) const {
+    if (copied_) return {copy_, first, pitch_, columns_.inner.size()};
+    return {static_cast<T*>(tensor_.data) + origin(columns_, first), first, tensor_.strides[0], head_stride_};
+  }
+
+  void write(Range steps) const { write(tensor_, steps); }
+  void write(const Tensor& like, Range steps) const {
+    if (!copied_) return;
+    each_tile(columns_, steps, [&](const Tile& tile, Index column) { like.write(tile, copy_ + column, pitch_); });
+  }
+
+  void look_ahead(LineList& lines, const Columns& columns, Range steps) const {
+    if (!tensor_ || shared_) return;
+    steps = stored(steps);
+    if (steps.size()) each_tile(columns, steps, [&](const Tile& tile, Index) { lines.add(tensor_, tile); });
+  }
+
+ private:
+  Range stored(Range steps) const { return shared_ ? Range{0, 1} : steps.within({0, tensor_.shape[0]}); }
+
+  Index origin(const Columns& columns, Index step) const {
+    return tensor_.at(step, shared_ ? 0 : columns.b) + columns.heads.begin * head_stride_ +
+           columns.inner.begin * inner_stride_;
+  }
+
+  // Calls body(tile, its column in the copy), for all the heads at once if they adjoin.
+  template <class F>
+  void each_tile(const Columns& columns, Range steps, F body) const {
+    const Index inner = columns.inner.size(), heads = columns.heads.size();
+    const Index together = head_stride_ == inner * inner_stride_ ? heads : 1;
+    for (Index head = 0; head < heads; head += together) {
+      const Index first = origin(columns, steps.begin) + head * head_stride_;
+      body(Tile{first, steps.size(), tensor_.strides[0], together * inner, inner_stride_}, head * inner);
     }
   }
 
-  const Problem& problem_;
-  const Split<T>& split_;
-  const Index pitch_, weight_pitch_;
-  Buffer<T> own_, window_, weights_;
-  std::array<Stream, 3> streams_;
+  const Tensor& tensor_;
+  const bool shared_;
+  const Index inner_stride_, head_stride_, pitch_;
+  const bool copied_;
+  Buffer<T> copy_;
+  Columns columns_{};
+  Range held_{};  // the steps in the copy
 };
 
 }  // namespace accelops::dynamic_conv1d
