@@ -24,6 +24,7 @@ from ._taps import Taps
 
 Box = tuple[slice, ...]
 
+_COLUMN_PIECES = 3  # The CPU holds a box's columns in this many pieces, to need less memory than `grid_sample`.
 FAR = 2.0**24  # This distance is outside any map.
 
 
@@ -119,14 +120,26 @@ def sampled(layout: Layout, maps: Tensor, pairs: Tensor, mask: Tensor) -> Iterat
     """Boxes of slots, each with its sums `(slots, D)`."""
     for whole, boxes in _boxes(layout, maps, mask):
         for box in boxes:
-            yield box, _sums(layout, maps[whole], pairs, mask, box)
+            taps = layout.taps(maps[whole], pairs, box)
+            rows, weights = taps.rows, _taps.by_slot(taps.weighted(mask[box]))
+            del taps
+            table = layout.table(maps[whole])
+            for piece, slots in _pieces(layout, table, box, len(rows)):
+                yield piece, _taps.sums(rows[slots], weights[slots], table)
+            del rows, weights, table
 
 
-def _sums(layout: Layout, maps: Tensor, pairs: Tensor, mask: Tensor, box: Box) -> Tensor:
-    taps = layout.taps(maps, pairs, box)
-    rows, weights = taps.rows, _taps.by_slot(taps.weighted(mask[box]))
-    del taps
-    return _taps.sums(rows, weights, layout.table(maps))
+def _pieces(layout: Layout, table: Tensor, box: Box, slots: int) -> Iterator[tuple[Box, slice]]:
+    """Boxes of some samples, or of some rows of the only one, each with its part of the slots."""
+    if not (layout.as_columns and table.is_cpu):
+        yield box, slice(None)
+        return
+    axis = 0 if box[0].stop - box[0].start > 1 else 1
+    first, count = box[axis].start, box[axis].stop - box[axis].start
+    each = slots // count
+    for (span,) in chunks(table, [count], [1], cost=each * table.shape[1], pieces=_COLUMN_PIECES):
+        piece = *box[:axis], slice(first + span.start, first + span.stop), *box[axis + 1 :]
+        yield piece, slice(span.start * each, span.stop * each)
 
 
 def gradients(
@@ -145,7 +158,7 @@ def gradients(
     if out:
         for_maps, for_pairs, for_mask = out
     else:
-        for_maps = None  # It is allocated last, since a table and its gradient are each as large.
+        for_maps = None
         for_pairs = pairs.new_empty(pairs.shape) if needs[1] else None
         for_mask = mask.new_empty(mask.shape) if needs[2] else None
     for whole, boxes in _boxes(layout, maps, mask):
@@ -157,15 +170,21 @@ def gradients(
                 grads = grad[box].to(precision(maps)).contiguous().flatten(0, -2)
             else:
                 grads = grad(box, partial(_taps.sums, taps.rows, _taps.by_slot(weights), table)).flatten(0, -2)
-            if needs[1] or needs[2]:
-                parts = (None if each is None else each[box] for each in (for_pairs, for_mask))
-                from_dots(_taps.dots(taps.rows, table, grads), taps, mask[box], *parts)
+            dots = _taps.dots(taps.rows, table, grads) if needs[1] or needs[2] else None
             del table
+            if dots is not None:
+                from_dots(
+                    dots, taps, mask[box], *(None if each is None else each[box] for each in (for_pairs, for_mask))
+                )
+            rows, shifts = taps.rows, taps.shifts
+            del taps, dots
             if needs[0]:
-                spread = taps.spread(weights, grads, length=math.prod(layout.shape(maps[whole])))
+                spread = _taps.spread_corners(rows, weights, grads, math.prod(layout.shape(maps[whole])), shifts)
                 total = spread if total is None else total.add_(spread)
+            del rows, weights, grads  # The next box can then have their memory.
         if total is not None:
-            for_maps = maps.new_empty(maps.shape) if for_maps is None else for_maps
+            if for_maps is None:  # It is allocated last, since a table and its gradient are each as large.
+                for_maps = maps.new_empty(maps.shape)
             for_maps[whole].copy_(layout.without_border(total, maps[whole]))
     return [for_maps, for_pairs, for_mask]
 

@@ -50,12 +50,6 @@ class Taps(NamedTuple):
         )
         return weights if weights.shape[2] > 1 else torch.cat(weights.unbind(), 1).T.unsqueeze(2)
 
-    def spread(self, weights: Tensor, grads: Tensor, length: int) -> Tensor:
-        """By the `weighted` corners. With shifts, the CPU sorts only each tap's first one."""
-        if self.shifts is None or not has_bags(grads):
-            return spread(self.rows, by_slot(weights), grads, length)
-        return _spread_in_bags(self.rows[:, : weights.shape[2]], weights.flatten(1), grads, length, self.shifts)
-
 
 def by_slot(weights: Tensor) -> Tensor:
     """The `weighted` corners, in the order of `rows`."""
@@ -98,6 +92,13 @@ def spread(rows: Tensor, weights: Tensor, grads: Tensor, length: int, pieces: in
         table.index_add_(0, rows[slots].flatten(), terms.flatten(0, 1))
         del terms  # The next piece can then have its memory.
     return table
+
+
+def spread_corners(rows: Tensor, weights: Tensor, grads: Tensor, length: int, shifts: Sequence[int] | None) -> Tensor:
+    """The same, by `weighted` corners. With the taps' shifts, the CPU sorts only each tap's first one."""
+    if shifts is None or not has_bags(grads):
+        return spread(rows, by_slot(weights), grads, length)
+    return _spread_in_bags(rows[:, : weights.shape[2]], weights.flatten(1), grads, length, shifts)
 
 
 def _spread_in_bags(keys: Tensor, weights: Tensor, grads: Tensor, length: int, shifts: Sequence[int]) -> Tensor:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -28,11 +27,16 @@ def forward(input: Tensor, offset_mask: Tensor, options: Options, out: Tensor) -
 
 @op.kernel("portable", backward=True)
 def backward(grad: Tensor, input: Tensor, offset_mask: Tensor, options: Options, needs: Sequence[bool]) -> Tensors:
-    operands = options.by_group(grad), *_operands(input, offset_mask, options)
-    for_maps, for_pairs, for_mask = _sampler.gradients(Grid(input, options), *operands, [*needs, needs[1]])
+    """An accelerator pads the packed gradient afterwards, since an Ascend would write around that on its AI CPU."""
+    *pixels, channels = offset_mask.shape
+    used = 3 * options.groups * options.tap_count()
     for_packed = None
-    if for_pairs is not None and for_mask is not None:
-        for_packed = torch.cat([for_pairs.flatten(4), for_mask], 4).flatten(3)
-        if padding := offset_mask.shape[3] - for_packed.shape[3]:
-            for_packed = F.pad(for_packed, (0, padding))
+    out: Tensors = ()
+    if needs[1]:
+        for_packed = offset_mask.new_zeros(offset_mask.shape) if input.is_cpu else offset_mask.new_empty(*pixels, used)
+        out = [None, *_operands(input, for_packed, options)[1:]]
+    operands = options.by_group(grad), *_operands(input, offset_mask, options)
+    for_maps, *_ = _sampler.gradients(Grid(input, options), *operands, [*needs, needs[1]], out)
+    if for_packed is not None and for_packed.shape[3] < channels:
+        for_packed = F.pad(for_packed, (0, channels - used))
     return [None if for_maps is None else for_maps.flatten(3), for_packed]

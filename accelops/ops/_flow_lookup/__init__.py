@@ -62,12 +62,7 @@ def output_shape(fmap1: Shape, fmap2: Shape, coords: Shape, options: Options) ->
         _sampling.check_sides(name, shape)
     if (fmap2[0], fmap2[1]) != (batch, channels):
         raise ValueError(f"fmap2 has shape {tuple(fmap2)}; pass ({batch}, {channels}, H2, W2), as fmap1 has")
-    for side in fmap2[2:]:
-        if isinstance(side, int) and side < 2 ** (options.num_levels - 1):
-            raise ValueError(
-                f"num_levels is {options.num_levels}, but fmap2 of shape {tuple(fmap2)} has no pixel left after "
-                f"{side.bit_length()} of them; pass fewer levels or larger images"
-            )
+    lookup.check_levels(fmap2, options.num_levels)
     if tuple(coords) != (batch, 2, height, width):
         raise ValueError(
             f"coords has shape {tuple(coords)}; pass {(batch, 2, height, width)}, an (x, y) for each pixel of fmap1"
