@@ -201,10 +201,10 @@ def from_dots(dots: Tensor, taps: Taps, mask: Tensor, for_pairs: Tensor | None, 
         slopes = torch.sub(dots[:, 1], dots[:, 0], out=dots.new_empty(dots.shape[1:]))
         slopes[0].mul_(top).addcmul_(slopes[1], bottom)
         torch.sub(lower, upper, out=slopes[1])
+        pairs = slopes.movedim(0, -1)
         if isinstance(taps.scale, Tensor) or taps.scale != 1:
-            torch.mul(slopes.mul_(mask).movedim(0, -1), taps.scale, out=for_pairs)
-        else:
-            _write(for_pairs, torch.mul, slopes.movedim(0, -1), mask.unsqueeze(-1))
+            pairs.mul_(taps.scale)
+        _write(for_pairs, torch.mul, pairs, mask.unsqueeze(-1))
 
 
 def _write(out: Tensor, function: Callable[..., Tensor], *operands: Tensor) -> None:

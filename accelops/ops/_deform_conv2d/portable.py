@@ -50,7 +50,8 @@ class _Call:
             nonlocal grad_filters
             samples, rows, places, _ = box
             part = grad[samples, :, rows, places]
-            grads = self.products.arranged(part.to(self.plan.precision))
+            order = torch.channels_last if isinstance(self.products, OneDnnProducts) else torch.preserve_format
+            grads = self.products.arranged(part.to(self.plan.precision, memory_format=order))
             if grad_weight is not None:
                 more = self.products.grad_filters(grads, columns())
                 grad_filters = more if grad_filters is None else grad_filters.add_(more)
