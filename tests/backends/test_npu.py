@@ -284,7 +284,7 @@ if sys.argv[1] == "transferred":
 assert torch_npu.npu.device_count() == 0
 torch_npu.npu.device_count = lambda: 1
 import accelops
-from samples import drawn, saved_results
+from samples import OPERATORS, drawn, saved_results
 assert accelops.backend().name == "npu"
 assert callable(torch_npu.npu._backends.get_soc_version)
 torch_npu.npu._backends.get_soc_version = lambda: 220
@@ -294,7 +294,7 @@ for name, factors in {"ALLOW_FP32_DOWN_PRECISION": "HF32", "USE_FP16": "float16"
                       "KEEP_DTYPE": "float32"}.items():
     torch_npu.npu.matmul.cube_math_type = torch_npu.npu.CubeMathType[name]
     assert _cube.of_matmul(torch_npu) == factors, name
-for operator in accelops.extend._operator.OPERATORS.values():
+for operator in OPERATORS.values():
     name = f"accelops::{operator.name}"
     assert torch._C._dispatch_has_computed_kernel_for_dispatch_key(name, "PrivateUse1")
     assert torch._C._dispatch_has_kernel_for_dispatch_key(name, "AutocastPrivateUse1")

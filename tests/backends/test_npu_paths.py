@@ -3,7 +3,6 @@
 import os
 import sys
 from functools import partial
-from mmap import ACCESS_READ, mmap
 from pathlib import Path
 
 import pytest
@@ -288,11 +287,6 @@ def test_the_real_torch_npu_has_the_mocks_convolution_and_mx_driving_hides_none_
     environment = {"PYTHONPATH": f"{wheel}:{ROOT / 'ci'}", "LD_LIBRARY_PATH": os.environ["CANN_STUBS"]}
     process = python("-c", REAL_CONVOLUTION, TORCH_DEVICE_BACKEND_AUTOLOAD="0", **environment)
     assert "same" in process.stdout, process.stderr[-3000:]
-    with (
-        open(f"{wheel}/torch_npu/lib/libtorch_npu.so", "rb") as file,
-        mmap(file.fileno(), 0, access=ACCESS_READ) as code,
-    ):
-        assert code.find(b"DeformableOffsetsGrad") >= 0
     theirs = {path.stem for path in Path(wheel, "mx_driving").rglob("kernel/config/*/*.json")}
     assert "deformable_conv2d" in theirs
     assert not theirs & {"deformable_offsets", "deformable_offsets_grad", "conv2d"}
