@@ -84,6 +84,15 @@ def test_a_flow_may_carry_the_taps_anywhere(backend):
 
 
 @pytest.mark.accel("cpu")
+@pytest.mark.parametrize(("channels", "outputs", "width"), [(1, 1, 150), (1, 5, 150), (3, 1, 150), (150, 3, 1)])
+def test_thin_products_are_right_at_a_size_that_goes_to_onednn(backend, channels, outputs, width):
+    thin = case("thin", (1, channels, 150, width), outputs, kernel_size=1, padding=0).replace(exact=True)
+    tensors = drawn(op, thin, torch.float32, 0)
+    expected = results_on(backends.KNOWN["reference"], op, tensors, thin.options)
+    assert all(map(torch.equal, results_on(backend, op, tensors, thin.options), expected))
+
+
+@pytest.mark.accel("cpu")
 @pytest.mark.parametrize("size", [(256, 256), (1, 2**16)], ids=["square", "one-row"])
 def test_the_columns_never_exist_at_once(device, size, set_threads):
     set_threads(2)

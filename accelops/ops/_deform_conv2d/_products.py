@@ -69,7 +69,7 @@ class Products:
     def grad_columns(self, grads: Tensor, samples: int) -> Tensor:
         rows = (grads.mT @ self.filters).transpose(0, 1)
         runs = rows.reshape(-1, self._depth // self._run, self._taps, self._run).transpose(1, 2)
-        return runs.reshape(samples, -1, self._offset_groups, self._taps, self._depth)
+        return runs.contiguous().view(samples, -1, self._offset_groups, self._taps, self._depth)
 
 
 class OneDnnProducts(Products):
@@ -103,7 +103,7 @@ class OneDnnProducts(Products):
         terms = self.filters.shape[2]
         unread = _as_map(grads.new_empty(grads.shape[3] * terms), terms)
         found = _backward(grads, unread, _as_weight(self.filters, terms), None, *_GEOMETRY, (True, False, False))
-        return found[0].movedim(1, 3).reshape(samples, -1, self._offset_groups, self._taps, self._depth)
+        return found[0].movedim(1, 3).contiguous().view(samples, -1, self._offset_groups, self._taps, self._depth)
 
 
 def _as_weight(rows: Tensor, channels: int) -> Tensor:

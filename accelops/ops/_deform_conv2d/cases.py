@@ -100,6 +100,7 @@ CASES = [
         case("dcnv1", (2, 71, 4, 5), 5, bias=False, mask=False),
         case("grouped", (2, 12, 6, 7), 6, groups=3, offset_groups=2),
         case("depthwise", (1, 5, 6, 7), groups=5, offset_groups=5),
+        case("depthwise-shared-offsets", (1, 4, 3, 5), groups=4),
         case("strided", (2, 4, 9, 10), 3, stride=(2, 1), padding=(2, 0), dilation=(3, 2)),
         case("rectangular", (1, 3, 7, 9), 2, kernel_size=(2, 4), stride=(1, 2), padding=(0, 3)),
         case("kernel1", (2, 24, 4, 5), 3, kernel_size=1, padding=0),
