@@ -37,7 +37,15 @@ struct BFloat16 {
 
 struct Float16 {
   using Stored = uint16_t;
-#ifdef __F16C__
+#if defined(__AVX512F__) && ACCELOPS_VECTOR_BYTES == 64
+  // The forms without a mask draw a false warning from GCC 12.
+  static ACCELOPS_INLINE Vec<float> widen(Halves value) {
+    return _mm512_maskz_cvtph_ps(0xffff, bit_cast<__m256i>(value));
+  }
+  static ACCELOPS_INLINE Halves narrow(Vec<float> value) {
+    return bit_cast<Halves>(_mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT));
+  }
+#elif defined(__F16C__)
   static constexpr int kParts = kLanes<float> / 8;
 
   static ACCELOPS_INLINE Vec<float> widen(Halves value) {
