@@ -45,7 +45,7 @@ class Backward {
     }
     if (staged) stage(staged);
     launch_.parallel_runs(problem_.batch * problem_.runs, [&] {
-      return [&, values = Buffer<T>(kRun * depth_)](Index index) {
+      return [&, values = Buffer<T>(lesser(kRun, problem_.width) * depth_)](Index index) {
         gather(problem_.run(index), problem_.run(index + 1), values);
       };
     });

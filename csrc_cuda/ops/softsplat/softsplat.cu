@@ -113,7 +113,7 @@ class Passes {
     return sizeof(S) == 4 && kFrom && launch_.attribute(cudaDevAttrComputeCapabilityMajor) >= kFrom;
   }
 
-  // A pixel gets more lanes than these where the device would otherwise lack threads, but none that would be idle.
+  // A pixel gets more lanes than these where the device would otherwise lack threads, as far as it has quads for them.
   ByPixel<S> by_pixel(Index channels, int lanes) const {
     constexpr Index kProcessorThreads = 1024;
     const Index wanted = greater(lanes, launch_.processors() * kProcessorThreads / pixels_);
