@@ -157,7 +157,7 @@ template <class V>
 struct GatherLevel {
   using S = typename V::Sum;
   using Channels = Slab<V>;
-  static constexpr int kThreads = kBlockThreads, kBlocks = 8;
+  static constexpr int kThreads = kBlockThreads, kBlocks = hardware::kTakesMoreRegisters ? 6 : 8;
   using Shared = WeightedList<S>;
 
   Problem<S> problem;
