@@ -150,7 +150,7 @@ def _for_attention(theirs: Operator) -> Operator:
 def _for_attention_function(theirs: Any) -> object:
     """mmcv's path for an accelerator. Its own extension cannot run the trial on the CPU, so it is taken at its word."""
 
-    def attend(value: Tensor, shapes: Tensor, locations: Tensor, weights: Tensor) -> object:
+    def attend(value: Tensor, shapes: Tensor, locations: Tensor, weights: Tensor) -> Any:
         return theirs.apply(value, shapes, shapes.new_tensor([0, 12]), locations, weights, 64)
 
     def apply(value: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor, step: int) -> Tensor:

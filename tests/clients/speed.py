@@ -5,9 +5,8 @@ page faults. The models of `LARGE` take a minute or two each, so they run only w
 """
 
 import copy
-import statistics
+import os
 import sys
-import timeit
 from functools import partial
 
 import torch
@@ -37,24 +36,27 @@ def compare(name, step, memory):
     )
 
 
-#: Each has its builder, its step, and the number of turns that each side takes. The volume of RAFT needs 10 GB.
+#: Each has its builder and its step. RAFT's own volume needs 9 GB.
 LARGE = {
-    "edvr": (partial(videos.edvr, size=(64, 64), batch=4, dtype=torch.float32), train, 3),
-    "raft_1080p": (partial(videos.torchvision_raft, size=(1080, 1920), updates=12), infer, 1),
+    "edvr": (partial(videos.edvr, size=(64, 64), batch=4, dtype=torch.float32), train),
+    "raft_1080p": (partial(videos.torchvision_raft, size=(1080, 1920), updates=12), infer),
 }
 
 
 def compare_large(name):
-    """The pass that measures the peak memory is also the warm-up."""
+    """One pass of each side. The operating system's share of the processors' time is mostly page faults."""
     torch.manual_seed(0)
-    build, step, turns = LARGE[name]
+    build, step = LARGE[name]
     model, run = build()
-    sides = [partial(step, run, each) for each in (model, accelops.accelerate(copy.deepcopy(model)))]
-    peaks = [measure.peak_bytes(side, torch.device("cpu")) / 1e6 for side in sides]
-    times = [[timeit.timeit(side, number=1) for side in sides] for _ in range(turns)]
-    theirs, ours = map(statistics.median, zip(*times, strict=True))
-    print(f"{name:22} {step.__name__:6} {theirs:6.2f} s {ours:6.2f} s {theirs / ours:5.2f}x", end=" ")
-    print(f"{peaks[0]:6.0f} MB {peaks[1]:6.0f} MB {peaks[0] / peaks[1]:5.2f}x", flush=True)
+    for side, each in ("theirs", model), ("ours", accelops.accelerate(copy.deepcopy(model))):
+        before = os.times()
+        peak = measure.peak_bytes(partial(step, run, each), torch.device("cpu"))
+        user, system, _, _, elapsed = (after - start for after, start in zip(os.times(), before, strict=True))
+        print(
+            f"{name:22} {step.__name__:6} {side:6} {elapsed:5.1f} s (user {user:.1f}, system {system:.1f}) "
+            f"{peak / 1e6:6.0f} MB",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
