@@ -40,6 +40,10 @@ _REQUIRED = {
     r"ChannelsLastResampling<|Pointwise<Vectors<": "load16 store16",
     r"FusedTiles<": "tile16",
     r"In(Planes|Columns)<.*Vectors<": "load16 store16",
+    r"PatchColumns<Vectors<": "load16 store16",
+    r"PatchGradients<Vectors<": "load16",
+    r"(Divide|Differentiate)<Vectors<float, 4": "load16 store16",
+    r"Differentiate<Vectors<B?Float16, 4": "load8 store8",
     r"Matrix(Volume|Gather)<": "",  # They are empty where there are no matrix units.
 }
 _TUNED_FOR = "gfx942"
@@ -63,7 +67,8 @@ def faults(kernel: reports.Kernel) -> Iterator[str]:
 
 
 def absent(kernels: Sequence[reports.Kernel]) -> Iterator[str]:
-    for operator in "TiledVolume", "Sample<.*Tuned", "Band<Vectors", "StripFilter", "TiledResampling", "FusedTiles":
+    expected = "TiledVolume Sample<.*Tuned Band<Vectors StripFilter TiledResampling FusedTiles PatchColumns<Vectors"
+    for operator in expected.split():
         if not any(re.search(operator, kernel.name) for kernel in kernels):
             yield f"the compiler's report has no {operator}"
 

@@ -23,6 +23,9 @@ _TESTS = (
     "ops/test_golden",
     "ops/test_fir_kernels",
     "ops/test_ms_deform_attn",
+    "ops/test_flow_lookup",
+    "ops/test_deform_conv2d",
+    "ops/test_softsplat",
 )
 
 

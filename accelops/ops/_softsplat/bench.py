@@ -35,4 +35,4 @@ def _index_add(input: Tensor, flow: Tensor, metric: Tensor | None, options: Opti
 
 PEERS = [Peer("index_add", _index_add), Peer("compiled index_add", compiled(_index_add))]
 TINY = case("tiny", (1, 4, 8, 8), mode="avg")
-op.benchmark(ROWS, PEERS, tiny=(TINY, partial(softsplat, mode="avg")))
+op.benchmark(ROWS, PEERS, tiny=(TINY, partial(softsplat, mode="avg")), gathers=True)
