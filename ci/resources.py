@@ -40,12 +40,18 @@ _REQUIRED = {
     r"ChannelsLastResampling<|Pointwise<Vectors<": "load16 store16",
     r"FusedTiles<": "tile16",
     r"In(Planes|Columns)<.*Vectors<": "load16 store16",
+    r"LookUp<Vectors<float, 4": "load16",
+    r"(TileGradients|GatherLevel)<Vectors<float, 4": "load16 store16 tile16",
     r"PatchColumns<Vectors<": "load16 store16",
     r"PatchGradients<Vectors<": "load16",
     r"(Divide|Differentiate)<Vectors<float, 4": "load16 store16",
     r"Differentiate<Vectors<B?Float16, 4": "load8 store8",
     r"Matrix(Volume|Gather)<": "",  # They are empty where there are no matrix units.
 }
+_EXPECTED = (
+    *("TiledVolume", "Sample<.*Tuned", "Band<Vectors", "StripFilter", "TiledResampling", "FusedTiles"),
+    *("LookUp<Vectors", "PatchColumns<Vectors", "Divide<Vectors"),
+)
 _TUNED_FOR = "gfx942"
 _MOST_SERIAL = 2  # one load may well need another's result, as an index
 _NVCC_FLAGS = ["--keep", "--resource-usage", "--Werror=all-warnings"]
@@ -67,8 +73,7 @@ def faults(kernel: reports.Kernel) -> Iterator[str]:
 
 
 def absent(kernels: Sequence[reports.Kernel]) -> Iterator[str]:
-    expected = "TiledVolume Sample<.*Tuned Band<Vectors StripFilter TiledResampling FusedTiles PatchColumns<Vectors"
-    for operator in expected.split():
+    for operator in _EXPECTED:
         if not any(re.search(operator, kernel.name) for kernel in kernels):
             yield f"the compiler's report has no {operator}"
 

@@ -1,5 +1,6 @@
 """Counting one row of an operator on an emulator, against the bytes that any kernel must move."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from .._core import audit
 from .._fleet.record import Record
-from ..extend import Case, Declaration
+from ..extend import Case, Declaration, Extent
 from .rows import ACCELERATOR_BATCH, Bench, Choosing, Passes, compulsory_bytes
 
 SECTOR_BYTES, PASS_BYTES = 32, 128
@@ -19,6 +20,8 @@ _H100_MULTIPROCESSORS = 132
 _ENOUGH_ELEMENTS = 2**19  # of a row's first operand. Further samples of the batch only repeat the same counts.
 # These take each channel of NCHW alone, so further channels repeat the same counts too.
 _BY_PLANES, _ENOUGH_PLANES = ("upfirdn2d", "filtered_lrelu"), 4
+# One sample of these takes an emulator minutes, and a corner of its map has the same kinds of tile as the whole.
+_BY_CORNER, _CORNER = ("flow_lookup", "deform_conv2d", "softsplat"), (48, 96)
 
 
 class _Launch(Protocol):
@@ -40,7 +43,7 @@ class Counting(Choosing, Protocol):
 
 
 def counted_part(bench: Bench) -> tuple[Case, int]:
-    """Some of the row's samples and channels, and the multiprocessors that an H100 has for those when it times it."""
+    """Some of the row's samples, channels and pixels, and the multiprocessors that an H100 has for those when it times it."""
     row = part = bench.row
     share = 1.0
     if row.draw:
@@ -49,8 +52,11 @@ def counted_part(bench: Bench) -> tuple[Case, int]:
         channels = row.extent.channels
         if bench.operator.name in _BY_PLANES and row.layout == "contiguous":
             channels = min(channels, _ENOUGH_PLANES)
-        part = row.replace(extent=row.extent._replace(batch=batch, channels=channels))
-        share = batch * channels / (row.extent.batch * row.extent.channels)
+        sides = list(row.extent[2:])
+        if bench.operator.name in _BY_CORNER:
+            sides = [min(side // 2, most) for side, most in zip(sides, _CORNER, strict=True)]
+        part = row.replace(extent=Extent(batch, channels, *sides))
+        share = math.prod(part.extent) / math.prod(row.extent)
     return part, max(round(_H100_MULTIPROCESSORS * share / ACCELERATOR_BATCH), 1)
 
 
