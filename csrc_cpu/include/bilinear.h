@@ -137,15 +137,50 @@ struct Corners {
 template <class T>
 class TapBuffer {
  public:
-  explicit TapBuffer(Index count) : pitch_(pitch_for<T>(count)), cells_(pitch_), reads_(pitch_), weights_(4 * pitch_) {}
-  Taps<T> view() const { return {cells_, reads_, weights_, pitch_}; }
+  explicit TapBuffer(Index count) : pitch_(pitch_for<T>(count)), bytes_(pitch_ * (sizeof(Index) + 5 * sizeof(T))) {}
+
+  Taps<T> view() const {
+    Index* const cells = reinterpret_cast<Index*>(&bytes_[0]);
+    Int<T>* const reads = reinterpret_cast<Int<T>*>(cells + pitch_);
+    return {cells, reads, reinterpret_cast<T*>(reads + pitch_), pitch_};
+  }
 
  private:
   const Index pitch_;
-  Buffer<Index> cells_;
-  Buffer<Int<T>> reads_;
-  Buffer<T> weights_;
+  Buffer<char> bytes_;
 };
+
+// Four floats, in each 16 bytes of a vector.
+ACCELOPS_INLINE Vec<float> repeat_four(const float* values) {
+#if defined(__AVX512F__) && ACCELOPS_VECTOR_BYTES == 64
+  return _mm512_maskz_broadcast_f32x4(0xffff, _mm_loadu_ps(values));
+#elif defined(__AVX__) && ACCELOPS_VECTOR_BYTES == 32
+  return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(values));
+#else
+  Vec<float> repeated;
+  for (int i = 0; i < kLanes<float>; i += 4) std::memcpy(reinterpret_cast<float*>(&repeated) + i, values, 16);
+  return repeated;
+#endif
+}
+
+template <int Lane>
+struct OneOfFour {  // in all four places
+  static constexpr int lane(int i, int) { return i / 4 * 4 + Lane; }
+};
+
+template <int Run, int Span, int Odd>
+struct UnzipWithin {  // each span takes the even or the odd runs of a's span, and then those of b's
+  static constexpr int lane(int i, int n) {
+    const int from = i % Span / Run * 2 * Run + Odd * Run + i % Run;
+    return i / Span * Span + from % Span + from / Span * n;
+  }
+};
+
+// The sums of neighbouring runs: in each span, a's and then b's.
+template <int Run, int Span, class V>
+ACCELOPS_INLINE V add_pairs(V a, V b) {
+  return shuffle<UnzipWithin<Run, Span, 0>>(a, b) + shuffle<UnzipWithin<Run, Span, 1>>(a, b);
+}
 
 // `Count` vectors of `Lanes` adjacent channels, from `channel` on.
 template <class T, int Lanes, int Count>
@@ -160,12 +195,29 @@ struct Channels {
     each_map([&](const Map<const T>& map, Range range) ACCELOPS_LAMBDA {
       const Corners<const T> corners(map, channel);
       const T* weights = taps.weights + range.begin;
-      for (Index tap = range.begin; tap < range.end; ++tap) {
+      const auto add = [&](Index tap, auto weight_of) ACCELOPS_LAMBDA {
         corners.template each<Guarded>(taps, tap, 0, [&](int corner, auto pixel) ACCELOPS_LAMBDA {
-          const T weight = weights[corner * taps.pitch];
+          const auto weight = weight_of(corner);
           unroll<Count>([&](int v)
                             ACCELOPS_LAMBDA { sums[corner % kChains][v] += weight * load_as<V>(pixel(v * Lanes)); });
         });
+      };
+      Index tap = range.begin;
+      // Loads bound this loop, so one load brings a corner's weights for four taps, and shuffles spread them.
+      if constexpr (std::is_same_v<V, Vec<float>> && Count <= 2 && !Guarded) {
+        for (; tap + 4 <= range.end; tap += 4) {
+          V fours[4];
+          unroll<4>([&](int corner)
+                        ACCELOPS_LAMBDA { fours[corner] = opaque(repeat_four(weights + corner * taps.pitch)); });
+          unroll<4>([&](auto i) ACCELOPS_LAMBDA {
+            using Spread = OneOfFour<decltype(i)::value>;
+            add(tap + i, [&](int corner) ACCELOPS_LAMBDA { return shuffle<Spread>(fours[corner], fours[corner]); });
+          });
+          weights = opaque(weights + 4);
+        }
+      }
+      for (; tap < range.end; ++tap) {
+        add(tap, [&](int corner) ACCELOPS_LAMBDA { return weights[corner * taps.pitch]; });
         weights = opaque(weights + 1);
       }
     });
@@ -198,14 +250,32 @@ struct Channels {
     V grads[Count];
     unroll<Count>([&](int v) ACCELOPS_LAMBDA { grads[v] = opaque(load_as<V>(grad + v * Lanes)); });
     const Corners<const T> corners(map, channel);
-    for (Index tap = range.begin; tap < range.end; ++tap) {
-      V sums[4];
+    V sums[4];
+    const auto multiply = [&](Index tap) ACCELOPS_LAMBDA {
       corners.template each<false>(taps, tap, 0, [&](int corner, auto pixel) ACCELOPS_LAMBDA {
         unroll<Count>([&](int v) ACCELOPS_LAMBDA {
           const V product = grads[v] * load_as<V>(pixel(v * Lanes));
           sums[corner] = v ? sums[corner] + product : product;
         });
       });
+    };
+    Index tap = range.begin;
+    // As many taps as fill a vector with their dots share the shuffles that add up the lanes.
+    if constexpr (std::is_same_v<V, Vec<float>>) {
+      constexpr int kTaps = Lanes / 4;
+      for (; range.end - tap >= kTaps; tap += kTaps) {
+        V totals[2 * kTaps - 1];  // a tree, with its root last
+        unroll<kTaps>([&](int i) ACCELOPS_LAMBDA {
+          multiply(tap + i);
+          totals[i] = add_pairs<1, 4>(add_pairs<1, 4>(sums[0], sums[1]), add_pairs<1, 4>(sums[2], sums[3]));
+        });
+        unroll<kTaps - 1>(
+            [&](int i) ACCELOPS_LAMBDA { totals[kTaps + i] = add_pairs<4, Lanes>(totals[2 * i], totals[2 * i + 1]); });
+        store(dots + 4 * tap, load(dots + 4 * tap) + totals[2 * kTaps - 2]);
+      }
+    }
+    for (; tap < range.end; ++tap) {
+      multiply(tap);
       add_totals<T, Lanes>(dots + 4 * tap, sums);
     }
   }

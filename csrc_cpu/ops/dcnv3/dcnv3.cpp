@@ -158,11 +158,15 @@ class GradInput {
         grad_output_(grad_output),
         grad_input_(grad_input),
         sums_(sums),
-        live_(block_.capacity),
-        units_(block_.capacity) {
-    for (Index unit = 0; unit < blocking.pixels * blocking.groups; ++unit) {
-      const Unit place{unit % blocking.groups * problem.depth, unit * problem.depth};
-      std::fill_n(units_ + unit * problem.taps, problem.taps, place);
+        lists_(2 * block_.capacity, Uncleared{}),
+        units_(block_.capacity, Uncleared{}) {
+    const Index taps = problem.taps, groups = blocking.groups, depth = problem.depth;
+    for (Index pixel = 0; pixel < blocking.pixels; ++pixel) {
+      for (Index group = 0; group < groups; ++group) {
+        const Index unit = pixel * groups + group;
+        std::fill_n(units_ + unit * taps, taps, Unit{group * depth, unit * depth});
+        for (Index tap = 0; tap < taps; ++tap) all_[(pixel * taps + tap) * groups + group] = unit * taps + tap;
+      }
     }
   }
 
@@ -180,21 +184,27 @@ class GradInput {
     const Map<T> map = sample_of<T>(sums_, n, band);
     for (Index index = first; index < first + blocks; ++index) {
       if (!block_.select(index)) continue;
+      bool inside = true;  // whether the band holds all the rows that the block reaches
       if (reaches_) {
         const Reach reach = reaches_[n * problem.y.outputs + block_.row];
         if (reach.last < band.begin || reach.first >= band.end) {
           index += blocking.runs - 1;
           continue;
         }
+        inside = reach.first >= band.begin && reach.last < band.end;
       }
       block_.read_taps();
-      block_.template weigh<true>(map, band);
-      const Index count = list_live();
+      inside ? block_.template weigh<false>(map, band) : block_.template weigh<true>(map, band);
+      const Index count = inside ? block_.count : list_live(), *list = inside ? all_ : live_;
       if (!count) continue;
       const T* grad = block_.read(grad_output_, block_.feature_buffer);
       block_.look_ahead(sums_, grad_output_);
-      const bool finite = block_.finite(grad) && all_finite(block_.masks, block_.count);
-      finite ? scatter<false>(map, channel, grad, count) : scatter<true>(map, channel, grad, count);
+      if (block_.finite(grad) && all_finite(block_.masks, block_.count)) {
+        scatter<false>(map, channel, grad, list, count);
+      } else {
+        if (inside) block_.template weigh<true>(map, band);
+        scatter<true>(map, channel, grad, list, count);
+      }
     }
     if (sums_.data != grad_input_.data)
       grad_input_.write(owned, static_cast<T*>(sums_.data) + owned.origin, owned.row_stride);
@@ -217,9 +227,8 @@ class GradInput {
   }
 
   template <bool Guarded>
-  ACCELOPS_NOINLINE void scatter(const Map<T> map, Index first_channel, const T* grad, Index count) {
+  ACCELOPS_NOINLINE void scatter(const Map<T> map, Index first_channel, const T* grad, const Index* list, Index count) {
     const bilinear::Taps<T> taps = block_.taps();
-    const Index* live = live_;
     const Unit* units = units_;
     each_width<bilinear::Channels, T, 4>(block_.problem.depth, [&](auto width, Index channel) ACCELOPS_LAMBDA {
       const T* features = grad + channel;
@@ -227,8 +236,8 @@ class GradInput {
       each_piece({0, count}, ceil_div(count, block_.blocking.pixels), [&](Range run) ACCELOPS_LAMBDA {
         block_.lookahead.step();
         for (Index i = run.begin; i < run.end; ++i) {
-          const Unit unit = units[live[i]];
-          width.template scatter<Guarded>(corners, unit.channel, taps, live[i], features + unit.features);
+          const Unit unit = units[list[i]];
+          width.template scatter<Guarded>(corners, unit.channel, taps, list[i], features + unit.features);
         }
       });
     });
@@ -239,7 +248,9 @@ class GradInput {
   const Reach* reaches_;
   const Part& grad_output_;
   const Tensor &grad_input_, &sums_;
-  Buffer<Index> live_;
+  Buffer<Index> lists_;
+  // In the list of all taps the groups take turns, so that a tap seldom waits for what the last few have stored.
+  Index *const all_ = lists_, *const live_ = lists_ + block_.capacity;
   Buffer<Unit> units_;
 };
 

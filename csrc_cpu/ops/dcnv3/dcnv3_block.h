@@ -15,6 +15,7 @@ constexpr Index kBlockTaps = 288;        // a block's arrays then leave most of 
 constexpr Index kBlockFeatures = 4096;   // the same, for deep groups
 constexpr Index kStripBytes = 16 << 10;  // of one row of the map: the rows that taps reach then stay in L2
 constexpr Index kRowsAhead = 7;          // learned offsets seldom reach further than this
+constexpr double kCachedWork = 1e6;      // multiply-adds; a smaller call gains nothing from prefetching
 
 // The largest divisor of `whole` up to `most`, or 1.
 inline Index divisor(Index whole, Index most) {
@@ -94,12 +95,9 @@ class Block {
       : problem(problem),
         blocking(blocking),
         capacity(round_up(blocking.pixels * blocking.groups * problem.taps, kLanes<T>)),
-        offset_buffer(2 * capacity),
-        mask_buffer(capacity),
-        feature_buffer(blocking.pixels * blocking.groups * problem.depth),
+        storage_(6 * capacity + blocking.pixels * blocking.groups * problem.depth),
         taps_(capacity),
-        steps_(2 * capacity),
-        columns_(capacity) {
+        prefetches_(problem.multiply_adds() > kCachedWork) {
     const Axis &y = problem.y, &x = problem.x;
     Index tap = 0;
     for (Index i = 0; i < x.kernel; ++i) {
@@ -177,6 +175,7 @@ class Block {
   // Queues what the block below this one will read: its offsets, masks and features, and the map further down.
   void look_ahead(const Tensor& map, const Part& per_output) {
     lookahead.restart(pixels_);
+    if (!prefetches_) return;
     const Index top = problem.y.anchor(row) + kRowsAhead, left = problem.x.anchor(column_);
     for (Index y = top; y < top + std::min<Index>(problem.y.stride, 2); ++y) {
       const Index columns = pixels_ * std::min<Index>(problem.x.stride, 2), channels = blocking.groups * problem.depth;
@@ -187,7 +186,7 @@ class Block {
     look_ahead(per_output);
   }
   void look_ahead(const Part& part) {
-    if (part && part.strides[3] == 1 && !part.first) lookahead.add(part, tile(part, row + 1));
+    if (prefetches_ && part && part.strides[3] == 1 && !part.first) lookahead.add(part, tile(part, row + 1));
   }
 
   bilinear::Taps<T> taps() const { return taps_.view(); }
@@ -244,7 +243,13 @@ class Block {
   const Problem& problem;
   const Blocking& blocking;
   const Index capacity;
-  Buffer<T> offset_buffer, mask_buffer, feature_buffer;
+
+ private:
+  Buffer<T> storage_;  // One allocation holds all the arrays, since each costs a tiny call dearly.
+
+ public:
+  T *const offset_buffer = storage_, *const mask_buffer = storage_ + 2 * capacity;
+  T* const feature_buffer = storage_ + 6 * capacity;
   const T *offsets = nullptr, *masks = nullptr;
   Lookahead lookahead;
   Index n = 0, row = 0, count = 0;  // the block's sample, output row and number of taps
@@ -280,8 +285,9 @@ class Block {
   }
 
   bilinear::TapBuffer<T> taps_;
-  Buffer<T> steps_;    // each tap's y from the centre, then each one's x
-  Buffer<T> columns_;  // each tap's anchor, from the block's first
+  T* const steps_ = storage_ + 3 * capacity;    // each tap's y from the centre, then each one's x
+  T* const columns_ = storage_ + 5 * capacity;  // each tap's anchor, from the block's first
+  const bool prefetches_;
   Packed<T> unread_;
   Index column_ = 0, group_ = 0, pixels_ = 0;
 };

@@ -10,23 +10,82 @@ namespace accelops::ms_deform_attn {
 
 using bilinear::direct;
 
+// The workspace of a call that stages its maps. If each thread has several heads, it has room for one,
+// which then stays in its cache. Otherwise every head has room.
+template <class T>
+class Rooms {
+ public:
+  Rooms(Launch& launch, const Problem& problem)
+      : staged(problem.crowded() || !direct<T>(problem.value)),
+        by_thread(staged && problem.batch * problem.heads >= 4 * launch.threads()),
+        all_(problem.value) {
+    const Index heads = by_thread ? launch.threads() : problem.batch * problem.heads;
+    launch.workspace<T>(staged * heads * problem.pixels * problem.depth);
+    all_ = bilinear::staging<T>(launch, problem.value);
+  }
+
+  // Each thread calls this once in a pass, which begins with `taken` at zero.
+  Tensor take(std::atomic<Index>& taken) const {
+    Tensor room = all_;
+    if (!by_thread) return room;
+    room.data = room.address(taken++ * room.strides[1]);
+    room.strides[0] = room.strides[1] = 0;
+    return room;
+  }
+
+  const bool staged, by_thread;
+
+ private:
+  Tensor all_;
+};
+
+// The value as one thread's gathers read it. A thread's own room is filled whenever its blocks turn to another head.
+template <class T>
+struct Source {
+  Tensor value;
+  bool own;
+  Index held = -1;
+
+  void reach(const Block<T>& block) {
+    const Problem& problem = block.problem;
+    const Index head = block.n * problem.heads + block.head;
+    if (!own || std::exchange(held, head) == head) return;
+    const Tensor& given = problem.value;
+    given.read({given.at(block.n, block.head), problem.pixels, given.strides[2], problem.depth, given.strides[3]},
+               static_cast<T*>(value.data), problem.depth);
+  }
+};
+
+// Runs make_worker(source) over all the blocks.
+template <class T, class MakeWorker>
+void gather_pass(Launch& launch, const Problem& problem, const Rooms<T>& rooms, MakeWorker make_worker) {
+  const bool shared = rooms.staged && !rooms.by_thread;
+  const Tensor value = shared ? bilinear::staged_copy<T>(launch, problem.value) : problem.value;
+  std::atomic<Index> taken{0};
+  launch.parallel_runs(problem.blocks(), [&] {
+    return make_worker(Source<T>{rooms.by_thread ? rooms.take(taken) : value, rooms.by_thread});
+  });
+}
+
 template <class T>
 struct Output {
   Block<T> block;
-  const Tensor &value, &output;
+  Source<T> source;
+  const Tensor& output;
   std::vector<Map<const T>> maps{};
 
   void operator()(Index index) {
     block.select(index, output);
-    block.set_maps(value, maps);
+    source.reach(block);
+    block.set_maps(source.value, maps);
     gather<false>();
     if (!block.finite()) gather<true>();
-    output.write(block.features_in(output), &block.features[0], block.problem.depth);
+    output.write(block.features_in(output), block.features, block.problem.depth);
   }
 
   template <bool Guarded>
   ACCELOPS_NOINLINE void gather() {
-    block.template weigh<Guarded>(block.template column<const T>(value));
+    block.template weigh<Guarded>(block.template column<const T>(source.value));
     block.each_unit(maps, [taps = block.taps()](auto width, Index channel, auto each_level, T* sums)
                               ACCELOPS_LAMBDA { width.template gather<Guarded>(each_level, channel, taps, sums); });
   }
@@ -35,17 +94,19 @@ struct Output {
 template <class T>
 struct GradTaps {
   Block<T> block;
-  const Tensor &value, &grad_output, &grad_locations, &grad_weights;
+  Source<T> source;
+  const Tensor &grad_output, &grad_locations, &grad_weights;
   Buffer<T> dots{4 * block.capacity};
   std::vector<Map<const T>> maps{};
 
   void operator()(Index index) {
     const Problem& problem = block.problem;
     block.select(index, grad_output);
-    block.set_maps(value, maps);
-    grad_output.read(block.features_in(grad_output), &block.features[0], problem.depth);
-    block.locate([taps = block.taps(), column = block.template column<const T>(value)](Index tap, const Cells<T>& ys,
-                                                                                       const Cells<T>& xs, auto...)
+    source.reach(block);
+    block.set_maps(source.value, maps);
+    grad_output.read(block.features_in(grad_output), block.features, problem.depth);
+    block.locate([taps = block.taps(), column = block.template column<const T>(source.value)](
+                     Index tap, const Cells<T>& ys, const Cells<T>& xs, auto...)
                      ACCELOPS_LAMBDA { taps.place(tap, ys, xs, column); });
     dot();
 
@@ -78,7 +139,8 @@ template <class T>
 struct GradValue {
   Block<T> block;
   Index bands;
-  const Tensor &grad_output, &grad_value, &sums;
+  const Tensor &grad_output, &grad_value;
+  const Tensor sums;
   std::vector<Map<T>> maps{};
 
   void operator()(Index task) {
@@ -90,13 +152,15 @@ struct GradValue {
       const Index origin = map.at(n, head, level.start + rows.begin * level.width);
       return Tile{origin, rows.size() * level.width, map.strides[2], problem.depth, 1};
     };
-    for (const Level& level : problem.levels) sums.clear(owned(sums, level));
+    if (sums.data != grad_value.data) {
+      for (const Level& level : problem.levels) sums.clear(owned(sums, level));
+    }
     for (Index run = 0; run < problem.runs(); ++run) {
       block.select(task * problem.runs() + run, grad_output);
       if (!run) block.set_maps(sums, maps);
-      grad_output.read(block.features_in(grad_output), &block.features[0], problem.depth);
+      grad_output.read(block.features_in(grad_output), block.features, problem.depth);
       block.template weigh<true>(block.template column<T>(sums));
-      block.finite() && all_finite(&block.weights[0], block.count) ? scatter<false>() : scatter<true>();
+      block.finite() && all_finite(block.weights, block.count) ? scatter<false>() : scatter<true>();
     }
     if (sums.data == grad_value.data) return;
     for (const Level& level : problem.levels) {
@@ -130,13 +194,11 @@ template <class T>
 const char* forward(Launch& launch, const ForwardArguments& arguments) {
   const Problem problem(arguments);
   if (problem.levels.empty()) return spoil({arguments.output});
-  const bool staged = problem.crowded() || !direct<T>(problem.value);
-  launch.workspace<char>(staged * bilinear::staged_bytes<T>(problem.value));
   launch.expect_work(problem.multiply_adds());
-  const Tensor value = staged ? bilinear::staged_copy<T>(launch, problem.value) : problem.value;
+  const Rooms<T> rooms(launch, problem);
   const Tensor output = arguments.output;
-  launch.parallel_runs(problem.blocks(), [&] { return Output<T>{Block<T>(problem), value, output}; });
-  return staged ? "ms_deform_attn_staged" : "ms_deform_attn_direct";
+  gather_pass(launch, problem, rooms, [&](Source<T> source) { return Output<T>{Block<T>(problem), source, output}; });
+  return rooms.staged ? "ms_deform_attn_staged" : "ms_deform_attn_direct";
 }
 
 template <class T>
@@ -149,23 +211,32 @@ const char* backward(Launch& launch, const BackwardArguments& arguments) {
   const Tensor grad_locations = arguments.grad_sampling_locations, grad_weights = arguments.grad_attention_weights;
 
   // The staged value and the sums of its gradient take turns in one piece of workspace.
-  const bool staged = problem.crowded() || !direct<T>(problem.value);
-  launch.workspace<char>(staged * bilinear::staged_bytes<T>(problem.value));
   launch.expect_work(problem.multiply_adds());
+  const Rooms<T> rooms(launch, problem);
   if (grad_locations || grad_weights) {
-    const Tensor value = staged ? bilinear::staged_copy<T>(launch, problem.value) : problem.value;
-    launch.parallel_runs(problem.blocks(), [&] {
-      return GradTaps<T>{Block<T>(problem), value, grad_output, grad_locations, grad_weights};
+    gather_pass(launch, problem, rooms, [&](Source<T> source) {
+      return GradTaps<T>{Block<T>(problem), source, grad_output, grad_locations, grad_weights};
     });
   }
   if (grad_value) {
-    const Tensor sums = staged ? bilinear::staging<T>(launch, grad_value) : grad_value;
+    if (!rooms.staged) {  // Clearing it in the order of its memory is quicker than a head at a time.
+      const Index parts = launch.threads();
+      launch.parallel(parts, [&] {
+        return [&](Index part) {
+          const Range run = piece(grad_value.elements(), parts, part);
+          grad_value.clear({run.begin, 1, 0, run.size(), 1});
+        };
+      });
+    }
+    std::atomic<Index> taken{0};
     Index bands = 1;  // each places every tap again, so there are no more than the threads need
     while (problem.batch * problem.heads * bands < launch.threads() && bands < problem.levels[0].height) ++bands;
-    launch.parallel(problem.batch * problem.heads * bands,
-                    [&] { return GradValue<T>{Block<T>(problem), bands, grad_output, grad_value, sums}; });
+    launch.parallel(problem.batch * problem.heads * bands, [&] {
+      return GradValue<T>{Block<T>(problem), bands, grad_output, grad_value,
+                          rooms.staged ? rooms.take(taken) : grad_value};
+    });
   }
-  return staged ? "ms_deform_attn_backward_staged" : "ms_deform_attn_backward_direct";
+  return rooms.staged ? "ms_deform_attn_backward_staged" : "ms_deform_attn_backward_direct";
 }
 
 }  // namespace accelops::ms_deform_attn

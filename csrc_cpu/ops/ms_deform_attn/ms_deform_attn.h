@@ -48,6 +48,7 @@ struct Problem {
       return load_as<Index>(static_cast<const char*>(shapes.data) + shapes.at(level, axis) * Index{sizeof(Index)});
     };
     Index start = 0, tap = 0;
+    levels.reserve(points.size());
     for (Index level = 0; level < points.size(); ++level) {
       levels.push_back({start, side(level, 0), side(level, 1), {tap, tap + points[level]}});
       start = after_level(start, side(level, 0), side(level, 1), pixels);
@@ -61,8 +62,8 @@ struct Problem {
   double multiply_adds() const { return 4.0 * batch * heads * queries * taps * std::max<Index>(depth, 8); }
 
   // A head's pixels lie far apart in the value, and crowd a few of the cache's sets. That is worth a copy if they are
-  // read this often.
-  bool crowded() const { return heads > 1 && queries * taps >= 2 * pixels; }
+  // read this often, unless a sample's value fits in L1.
+  bool crowded() const { return heads > 1 && queries * taps >= 2 * pixels && heads * pixels * depth > 8192; }
 };
 
 template <class T>
@@ -71,29 +72,24 @@ class Block {
   explicit Block(const Problem& problem)
       : problem(problem),
         capacity(round_up(problem.run * problem.taps, kLanes<T>)),
-        locations(2 * capacity),
-        weights(capacity),
-        features(problem.run * problem.depth),
-        taps_(capacity),
-        heights_(capacity),
-        widths_(capacity),
-        tops_(capacity),
-        bottoms_(capacity) {
-    each_tap([&](Index tap, const Level& level) {
-      heights_[tap] = level.height;
-      widths_[tap] = level.width;
-    });
-    cut(1, 0);
+        storage_(7 * capacity + problem.run * problem.depth),
+        taps_(capacity) {
+    for (const Level& level : problem.levels) {
+      fill(heights_, level, level.height);
+      fill(widths_, level, level.width);
+      fill(bottoms_, level, level.height);
+    }
   }
 
   // From now on, taps reach only this one of the bands of each level's rows.
   void cut(Index bands, Index band) {
+    if (bands == bands_ && band == band_) return;
     bands_ = bands;
     band_ = band;
-    each_tap([&](Index tap, const Level& level) {
-      tops_[tap] = rows(level).begin;
-      bottoms_[tap] = rows(level).end;
-    });
+    for (const Level& level : problem.levels) {
+      fill(tops_, level, rows(level).begin);
+      fill(bottoms_, level, rows(level).end);
+    }
   }
   Range rows(const Level& level) const { return piece(level.height, bands_, band_); }
 
@@ -107,7 +103,7 @@ class Block {
     const Index width = 2 * problem.taps;
     lookahead.restart(queries.size());
     if (pairs.strides[4] == 1 && (pairs.strides[3] == 2 || problem.taps == 1)) {
-      pairs.read(tile(pairs, width, 1), &locations[0], width);
+      pairs.read(tile(pairs, width, 1), locations, width);
       lookahead.add(pairs, next(tile(pairs, width, 1)));
     } else {
       for (Index i = 0; i < queries.size(); ++i) {
@@ -116,7 +112,7 @@ class Block {
       }
     }
     const Tile shares = tile(problem.weights, problem.taps, problem.weights.strides[3]);
-    problem.weights.read(shares, &weights[0], problem.taps);
+    problem.weights.read(shares, weights, problem.taps);
     lookahead.add(problem.weights, next(shares));
     lookahead.add(per_query, next(features_in(per_query)));
   }
@@ -139,6 +135,7 @@ class Block {
   void set_maps(const Tensor& map, std::vector<Map<U>>& maps) const {
     const Index stride = map.strides[2];
     maps.clear();
+    maps.reserve(problem.levels.size());
     for (const Level& level : problem.levels) {
       maps.emplace_back(column<U>(map).data + level.start * stride, level.width * stride, stride, rows(level),
                         Range{0, level.width});
@@ -194,24 +191,25 @@ class Block {
     });
   }
 
-  bool finite() const { return all_finite(&features[0], queries.size() * problem.depth); }
+  bool finite() const { return all_finite(features, queries.size() * problem.depth); }
 
   const Problem& problem;
   const Index capacity;
-  Buffer<T> locations, weights, features;
+
+ private:
+  Buffer<T> storage_;  // One allocation holds all the arrays, since each costs a tiny call dearly.
+
+ public:
+  T *const locations = storage_, *const weights = storage_ + 2 * capacity, *const features = storage_ + 7 * capacity;
   Lookahead lookahead;
   Range queries{};
   Index n = 0, head = 0, count = 0;  // the block's sample, head and number of taps
 
  private:
-  template <class F>
-  void each_tap(F body) const {
-    for (Index first = 0; first < capacity; first += problem.taps) {
-      for (const Level& level : problem.levels) {
-        for (Index tap = first + level.taps.begin; tap < std::min(first + level.taps.end, capacity); ++tap)
-          body(tap, level);
-      }
-    }
+  // Sets the value of each of a level's taps.
+  void fill(T* values, const Level& level, T value) const {
+    for (Index first = level.taps.begin; first < capacity; first += problem.taps)
+      std::fill_n(values + first, std::min(level.taps.size(), capacity - first), value);
   }
 
   static Tile next(Tile tile) {
@@ -220,7 +218,8 @@ class Block {
   }
 
   bilinear::TapBuffer<T> taps_;
-  Buffer<T> heights_, widths_, tops_, bottoms_;  // of each tap's level, and of its band
+  T *const heights_ = storage_ + 3 * capacity, *const widths_ = storage_ + 4 * capacity;  // of each tap's level
+  T *const tops_ = storage_ + 5 * capacity, *const bottoms_ = storage_ + 6 * capacity;    // of its band
   Index bands_ = 1, band_ = 0;
 };
 
