@@ -144,7 +144,14 @@ struct Mover {
 };
 
 template <class T, bool Reading>
-void move(const Tensor& tensor, const Box& box, T* canvas, Index pitch, Index sheet) {
+void move(const Tensor& tensor, Box box, T* canvas, Index pitch, Index sheet, bool overlap) {
+  if (const Index whole = box.channels / kLanes<T>; overlap && whole && box.channels % kLanes<T>) {
+    Box last = box;
+    last.origin += (box.channels - kLanes<T>)*box.channel_stride;
+    last.channels = kLanes<T>;
+    move<T, Reading>(tensor, last, canvas + whole * sheet, pitch, sheet, false);
+    box.channels = whole * kLanes<T>;
+  }
   with_format<T>(tensor.dtype, [&](auto format) {
     Mover<decltype(format), T, Reading>::move(tensor.address(box.origin), box, canvas, pitch, sheet);
   });
@@ -170,30 +177,16 @@ void Canvas<T>::read(const Tensor& tensor, const Patch& patch) {
     xs_ = columns;
   }
   if (!any) return;
-  move<T, true>(tensor, {tensor, patch, ys, xs}, data_ + rows.begin * pitch + columns.begin * kLanes<T>, pitch, sheet_);
+  move<T, true>(tensor, {tensor, patch, ys, xs}, data_ + rows.begin * pitch + columns.begin * kLanes<T>, pitch, sheet_,
+                overlap_);
 }
 
 template <class T>
 void Canvas<T>::write(const Tensor& tensor, const Patch& patch) const {
-  move<T, false>(tensor, {tensor, patch, patch.ys, patch.xs}, data_, pitch, sheet_);
+  move<T, false>(tensor, {tensor, patch, patch.ys, patch.xs}, data_, pitch, sheet_, overlap_);
 }
 
 template class Canvas<float>;
 template class Canvas<double>;
-
-void prefetch(Lookahead& lookahead, const Tensor& tensor, const Patch& patch) {
-  const Box box(tensor, patch, patch.ys.within({0, tensor.shape[2]}), patch.xs.within({0, tensor.shape[3]}));
-  // With the pixels between its rows, unless they are most of it.
-  if (!box.rows || box.row_stride > 2 * box.columns * box.column_stride) return;
-  const Index pixels = (box.rows - 1) * box.row_stride / std::max<Index>(box.column_stride, 1) + box.columns;
-  const bool interleaved = box.channel_stride == 1;
-  if (interleaved ? box.column_stride == box.channels : box.channel_stride == pixels && box.column_stride == 1) {
-    lookahead.add_abreast(tensor, {box.origin, 1, 0, box.channels * pixels, 1});  // all in one run
-  } else if (interleaved) {
-    lookahead.add(tensor, {box.origin, pixels, box.column_stride, box.channels, 1});
-  } else {
-    lookahead.add_abreast(tensor, {box.origin, box.channels, box.channel_stride, pixels, box.column_stride});
-  }
-}
 
 }  // namespace accelops

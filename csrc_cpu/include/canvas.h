@@ -22,11 +22,17 @@ struct Patch {
 template <class T>
 class Canvas {
  public:
-  // Room for `depth` sheets, each of which holds one vector of channels.
-  Canvas(Index rows, Index columns, Index depth)
-      : pitch((columns | 1) * kLanes<T>), depth_(depth), sheet_(pitch_for<T>(rows * pitch)), data_(depth * sheet_) {}
+  // Room for `depth` sheets, each of which holds one vector of channels. If they `overlap`, a last sheet that would
+  // not be full holds the last whole vector of channels instead.
+  Canvas(Index rows, Index columns, Index depth, bool overlap = false)
+      : pitch((columns | 1) * kLanes<T>),
+        depth_(depth),
+        sheet_(pitch_for<T>(rows * pitch)),
+        overlap_(overlap),
+        data_(depth * sheet_) {}
 
   T* sheet(Index index) const { return data_ + index * sheet_; }
+  Index sheet_size() const { return sheet_; }
   Index size() const { return depth_ * sheet_; }
 
   // Pixels outside the map are zero, and lanes past the last channel hold anything. A canvas serves one tensor, so it
@@ -38,11 +44,10 @@ class Canvas {
 
  private:
   const Index depth_, sheet_;
+  const bool overlap_;
   Buffer<T> data_;
   Patch last_{-1, 0, 0, 0, {}, {}};
   Range ys_{}, xs_{};  // outside these, the canvas is known to be zero
 };
-
-void prefetch(Lookahead& lookahead, const Tensor& tensor, const Patch& patch);
 
 }  // namespace accelops

@@ -1,125 +1,293 @@
-// The one sum behind a depthwise convolution and both of its gradients, on canvases of vectors:
+// The one sum behind a depthwise convolution and its gradients, on maps that have a vector of channels at each pixel:
 //
-//   sums[y][x] (+)= sum over i, j of factors[i][j] * source[y * target_step + i * term_step][x and j likewise]
+//   target[y][x] = bias + sum over i, j of taps[i][j] * source[y * target_step + i * term_step][x and j likewise]
 //
-// For the output and the input's gradient the targets are pixels and the terms are taps; for the weight's gradient it
-// is the other way round. Up to fourteen sums stay in registers, and each factor is loaded once for all of them.
+// A *strip* of one row of the target stays in registers. The window's columns are cut into *runs*, whose taps lie as
+// far apart in the source as the strip's pixels do. A run's taps stay in registers too, so each pixel of the source is
+// loaded and widened once for all of them. Pixels in the padding are skipped, so a map can be read where it lies.
 #pragma once
 
-#include "lookahead.h"
+#include <numeric>
+
+#include "registers.h"
+#include "traffic.h"
 
 namespace accelops::stencil {
 
-constexpr Index kMostSums = 14;       // with a factor and a load, AVX2's sixteen registers
-constexpr Index kClippedTerms = 100;  // from this many on, leaving out those in the padding pays for the divisions
+// A strip, a run and one pixel fill the registers.
+constexpr int kStrip = kRegisters == 32 ? 14 : 8;
+// The weight's gradient only reads its strip, which may therefore spill.
+constexpr int kGradStrip = 14;
+// float64 is there to check the others, and does with less code.
+template <class T>
+constexpr int kRun = sizeof(T) == 4 ? 7 : 3;
 
-// One axis. The source is counted in pixels, and the sums and factors in elements.
+// One axis, in pixels and taps.
 struct Line {
   Index targets, terms;
   Index first, target_step, term_step;  // in the source
   Range filled;                         // the source is zero outside this
-  Index sum_step, factor_step;
-
-  // The terms that are not zero for all of these targets.
-  Range live(Index target, Index count) const {
-    const Index span = (count - 1) * target_step;
-    return steps_within(filled.size() + span, first + target * target_step + span - filled.begin, term_step, terms);
-  }
+  Index pixel, pixel_step;              // the first target's place in its map, and the way to the next
+  Index tap, tap_step;                  // likewise for the terms, in the window
 };
 
-template <class T>
+// The strides are in bytes. A sheet holds one vector of channels, and the last may overlap its neighbour.
+struct Map {
+  uintptr_t first;
+  Index row, pixel, sheet, last_sheet;
+
+  uintptr_t at(Index v) const { return first + std::min(v * sheet, last_sheet); }
+};
+
+// The next tile's two sides, which are fetched a few lines for each strip.
+class Ahead {
+ public:
+  void restart(const Lines& source, const Lines& target, Index steps) {
+    scattered_ = false;
+    for (int i : {0, 1}) {
+      const Lines& lines = i ? target : source;
+      const auto [begin, end] = lines.only_run();
+      sides_[i] = {begin, begin, end, ceil_div(lines.count(), steps), begin == end ? lines : Lines{}};
+      scattered_ |= sides_[i].scattered.count() > 0;
+    }
+  }
+
+  ACCELOPS_INLINE void step() {
+    unroll<2>([&](int i) ACCELOPS_LAMBDA {
+      Side& side = sides_[i];
+      side.due = std::min<uintptr_t>(side.due + side.pace * kCacheLine, side.end);
+      for (; side.next < side.due; side.next += 4 * kCacheLine) {
+        unroll<4>([&](int line) ACCELOPS_LAMBDA { prefetch(side.next + line * kCacheLine); });
+      }
+    });
+    if (__builtin_expect(scattered_, false)) step_scattered();
+  }
+
+ private:
+  ACCELOPS_NOINLINE void step_scattered() {
+    for (Side& side : sides_) side.scattered.prefetch_next(side.pace);
+  }
+
+  struct Side {
+    uintptr_t next, due, end;  // if its lines are all adjacent
+    Index pace;
+    Lines scattered;  // otherwise
+  } sides_[2];
+  bool scattered_;
+};
+
 struct Stencil {
   Line y, x;
-  const T* source;
-  Index pitch;  // of the source
-  const T* factors;
-  T* sums;
-  const T* start;  // a vector to which each sum is added, or null to add it to what `sums` holds
-  Lookahead& lookahead;
+  Map source, target, taps, bias;  // the taps and the bias are as wide as the sums
+  Index channels;
+  bool adds;  // to what the target holds, in place of the bias
 };
 
-// `Columns` targets from `x` on, in the rows `ys`, `Rows` at a time. `Adjacent` targets read adjacent pixels.
-template <class T, int Rows, int Columns, bool Adjacent>
-ACCELOPS_NOINLINE void strip(const Stencil<T>& stencil, Range ys, Index x) {
-  const Line &down = stencil.y, &across = stencil.x;
-  const bool clipped = down.terms * across.terms >= kClippedTerms;
-  const Range js = clipped ? across.live(x, Columns) : Range{0, across.terms};
-  const Index column_step = Adjacent ? kLanes<T> : across.target_step * kLanes<T>;
-  const Index row_step = down.target_step * stencil.pitch, term_step = across.term_step * kLanes<T>;
-  const Index left = (across.first + x * across.target_step + js.begin * across.term_step) * kLanes<T>;
-  const Index factor_step = across.factor_step, sum_step = across.sum_step, terms = js.size();
-
-  for (Index y = ys.begin; y < ys.end; y += Rows) {
-    stencil.lookahead.step();
-    Vec<T> sums[Rows][Columns] = {};
-    const Range is = !terms ? Range{} : clipped ? down.live(y, Rows) : Range{0, down.terms};
-    for (Index i = is.begin; i < is.end; ++i) {
-      const T* source = stencil.source + ((down.first + i * down.term_step) * stencil.pitch + y * row_step + left);
-      const T* factors = stencil.factors + (i * down.factor_step + js.begin * factor_step);
-      Index remaining = terms;
-      do {
-        const Vec<T> factor = opaque(load(factors));
-        unroll<Rows>([&](int r) ACCELOPS_LAMBDA {
-          const T* pixel = opaque(source + r * row_step);
-          unroll<Columns>([&](int c) ACCELOPS_LAMBDA {
-            sums[r][c] += factor * load(pixel);
-            pixel = Adjacent ? pixel + column_step : opaque(pixel + column_step);
-          });
-        });
-        source += term_step;
-        factors += factor_step;
-      } while (--remaining);
-    }
-    const auto finish = [&](auto base) ACCELOPS_LAMBDA {
-      unroll<Rows>([&](int r) ACCELOPS_LAMBDA {
-        T* sum = stencil.sums + (y + r) * down.sum_step + x * sum_step;
-        unroll<Columns>([&](int c) ACCELOPS_LAMBDA {
-          store(sum, sums[r][c] + base(sum));
-          sum = opaque(sum + sum_step);
-        });
-      });
-    };
-    if (stencil.start) {
-      finish([start = load(stencil.start)](const T*) ACCELOPS_LAMBDA { return start; });
-    } else {
-      finish([](const T* sum) ACCELOPS_LAMBDA { return load(sum); });
-    }
+// Calls body(0) to body(N - 1) with constants, until one returns false.
+template <int N, int I = 0, class F>
+ACCELOPS_INLINE void unroll_while(F body) {
+  if constexpr (I < N) {
+    if (body(Constant<I>{})) unroll_while<N, I + 1>(body);
   }
-}
-
-// Narrow strips take several rows at once, to have enough sums in flight.
-constexpr Index rows_for(Index columns) { return std::min<Index>(kMostSums / columns, 3); }
-
-// The calls of `lookahead.step()` that `apply` makes for this many targets.
-inline Index steps_for(Index rows, Index columns) {
-  const Index strips = ceil_div(columns, kMostSums);
-  return strips * ceil_div(rows, rows_for(ceil_div(columns, strips)));
-}
-
-template <class T, int Columns, bool Adjacent>
-void strips(const Stencil<T>& stencil, Index x) {
-  constexpr int kRows = rows_for(Columns);
-  const Index rows = stencil.y.targets, together = rows - rows % kRows;
-  if (together) strip<T, kRows, Columns, Adjacent>(stencil, {0, together}, x);
-  if (together < rows) strip<T, 1, Columns, Adjacent>(stencil, {together, rows}, x);
-}
-
-template <class T, bool Adjacent, int... I>
-constexpr auto strips_by_width(std::integer_sequence<int, I...>) {
-  return std::array{&strips<T, I + 1, Adjacent>...};
 }
 
 template <class T>
-void apply(const Stencil<T>& stencil) {
-  constexpr auto kWidths = std::make_integer_sequence<int, kMostSums>{};
-  // float64 is there to check the others, and does without a second set of instances.
-  static constexpr auto kSpread = strips_by_width<T, false>(kWidths),
-                        kAdjacent = strips_by_width<T, sizeof(T) == 4>(kWidths);
-  const Index columns = stencil.x.targets, count = ceil_div(columns, kMostSums);
-  for (Index index = 0; index < count; ++index) {
-    const Range xs = count == 1 ? Range{0, columns} : piece(columns, count, index);
-    (stencil.x.target_step == 1 ? kAdjacent : kSpread)[xs.size() - 1](stencil, xs.begin);
+class Walker {
+ public:
+  Ahead ahead{};
+
+  // Writes the target.
+  template <class Format>
+  void convolve(const Stencil& stencil) {
+    each_strip(stencil, kStrip, [&](const Strip& strip) { convolve<Format>(stencil, strip); });
   }
-}
+
+  // Reads the target as a gradient, and adds to the taps and to the bias.
+  template <class Format>
+  void correlate(const Stencil& stencil) {
+    each_strip(stencil, kGradStrip, [&](const Strip& strip) { correlate<Format>(stencil, strip); });
+  }
+
+ private:
+  using V = Vec<T>;
+
+  // Steps and offsets are in bytes.
+  struct Strip {
+    Index pixels, target, target_step, source_step, tap_step;
+    Index source_down, tap_down;  // to the window's next row
+  };
+  struct Row {
+    Index terms, tap, source, target;  // only the terms that are inside the source
+  };
+  struct Run {
+    Index taps, tap, source;
+    uint32_t inside;  // a bit for each pixel of the source that it reads
+  };
+  struct Cursor {
+    uintptr_t tap, source;
+    uint32_t inside;
+  };
+
+  template <class F>
+  void each_strip(const Stencil& stencil, Index width, F body) {
+    const Line &y = stencil.y, &x = stencil.x;
+    // With a dilation, a strip takes targets that are some way apart. If too few are, each tap is a run of its own.
+    const Index common = std::gcd(x.target_step, x.term_step);
+    const bool shares = x.term_step == common || x.targets * common >= 4 * x.term_step;
+    const Index apart = shares ? x.term_step / common : 1, period = shares ? x.target_step / common : x.terms;
+    Strip strip{};
+    strip.target_step = apart * x.pixel_step * stencil.target.pixel;
+    strip.source_step = apart * x.target_step * stencil.source.pixel;
+    strip.tap_step = period * x.tap_step * stencil.taps.pixel;
+    strip.source_down = y.term_step * stencil.source.row;
+    strip.tap_down = y.tap_step * stencil.taps.row;
+    find_rows(stencil);
+    for (Index phase = 0; phase < apart; ++phase) {
+      for (Index target = phase; target < x.targets; target += width * apart) {
+        strip.pixels = std::min(ceil_div(x.targets - target, apart), width);
+        strip.target = (x.pixel + target * x.pixel_step) * stencil.target.pixel;
+        find_runs(stencil, target, strip.pixels, apart, period);
+        body(strip);
+      }
+    }
+  }
+
+  ACCELOPS_NOINLINE void find_rows(const Stencil& stencil) {
+    const Line& y = stencil.y;
+    rows_.resize(y.targets);
+    for (Index row = 0; row < y.targets; ++row) {
+      const Index top = y.first + row * y.target_step;
+      const Range inside = steps_within(y.filled.size(), top - y.filled.begin, y.term_step, y.terms);
+      rows_[row] = {inside.size(), (y.tap + inside.begin * y.tap_step) * stencil.taps.row,
+                    (top + inside.begin * y.term_step) * stencil.source.row,
+                    (y.pixel + row * y.pixel_step) * stencil.target.row};
+    }
+  }
+
+  // For `pixels` targets from `target` on, which are `apart`. A run takes one term in each `period`.
+  ACCELOPS_NOINLINE void find_runs(const Stencil& stencil, Index target, Index pixels, Index apart, Index period) {
+    const Line& x = stencil.x;
+    runs_.clear();
+    for (Index start = 0; start < std::min(period, x.terms); ++start) {
+      const Index terms = ceil_div(x.terms - start, period);
+      each_piece({0, terms}, even_size(terms, kRun<T>), [&](Range run) {
+        const Index term = start + run.begin * period, left = x.first + target * x.target_step + term * x.term_step;
+        const Range inside =
+            steps_within(x.filled.size(), left - x.filled.begin, apart * x.target_step, pixels + run.size() - 1);
+        if (!inside.size()) return;
+        runs_.push_back({run.size(), (x.tap + term * x.tap_step) * stencil.taps.pixel, left * stencil.source.pixel,
+                         (1u << inside.end) - (1u << inside.begin)});
+      });
+    }
+  }
+
+  // Calls body(its length as a constant, where it is) for each run, in each row of the window that is inside the
+  // source.
+  template <class F>
+  ACCELOPS_INLINE void each_run(const Strip& strip, const Row& row, uintptr_t source, uintptr_t taps, F body) const {
+    if (!row.terms) return;
+    for (const Run& run : runs_) {
+      unroll_while<kRun<T>>([&](auto k) ACCELOPS_LAMBDA {
+        if (run.taps != k + 1) return true;
+        Cursor at{taps + row.tap + run.tap, source + row.source + run.source, run.inside};
+        Index left = row.terms;
+        do {
+          body(Constant<k + 1>{}, Cursor{at.tap, at.source, opaque(at.inside)});
+          at.tap += strip.tap_down;
+          at.source += strip.source_down;
+        } while (--left);
+        return false;
+      });
+    }
+  }
+
+  // Gives the place that an address is at, and moves it on.
+  static ACCELOPS_INLINE void* next(uintptr_t& address, Index step) {
+    return reinterpret_cast<void*>(std::exchange(address, opaque(address + step)));
+  }
+
+  static ACCELOPS_INLINE void add_to(void* sum, V term) { store(sum, load_as<V>(sum) + term); }
+
+  template <class Format>
+  ACCELOPS_NOINLINE void convolve(const Stencil& stencil, const Strip strip) {
+    const Lanes<Format, T> lanes(stencil.channels);
+    const bool adds = std::is_same_v<Format, Plain<T>> && stencil.adds;
+    for (Index v = 0; v * kLanes<T> < stencil.channels; ++v) {
+      const uintptr_t source = stencil.source.at(v), taps = stencil.taps.at(v), targets = stencil.target.at(v);
+      const V bias = adds ? V{} : load(reinterpret_cast<T*>(stencil.bias.at(v)));
+      for (const Row& row : rows_) {
+        ahead.step();
+        V sums[kStrip];
+        unroll<kStrip>([&](int p) ACCELOPS_LAMBDA { sums[p] = bias; });
+        each_run(strip, row, source, taps,
+                 [&](auto k, Cursor at) ACCELOPS_LAMBDA { add_to_strip<decltype(k)::value>(lanes, strip, at, sums); });
+        const auto finish = [&](auto adding) ACCELOPS_LAMBDA {
+          uintptr_t target = targets + row.target + strip.target;
+          unroll_while<kStrip>([&, pixels = opaque(strip.pixels)](int p) ACCELOPS_LAMBDA {
+            void* const pixel = next(target, strip.target_step);
+            lanes.write(pixel, adding ? sums[p] + lanes.read(pixel) : sums[p]);
+            return p + 1 < pixels;
+          });
+        };
+        adds ? finish(std::true_type{}) : finish(std::false_type{});
+      }
+    }
+  }
+
+  template <int K, class Reader>
+  static ACCELOPS_INLINE void add_to_strip(const Reader& lanes, const Strip& strip, Cursor at, V (&sums)[kStrip]) {
+    V taps[K];
+    unroll<K>([&](int j) ACCELOPS_LAMBDA { taps[j] = load_as<V>(next(at.tap, strip.tap_step)); });
+    unroll_while<kStrip + K - 1>([&](auto q) ACCELOPS_LAMBDA {
+      if (q) next(at.source, strip.source_step);
+      if (__builtin_expect(!(at.inside & 1u << q), false)) return at.inside >> q != 0;
+      const V pixel = opaque(lanes.read(reinterpret_cast<void*>(at.source)));
+      constexpr int Q = q, kFirst = std::max(Q - K + 1, 0), kLast = std::min(Q, kStrip - 1);
+      unroll<kLast + 1 - kFirst>([&](int i) ACCELOPS_LAMBDA { sums[kFirst + i] += taps[Q - kFirst - i] * pixel; });
+      return true;
+    });
+  }
+
+  template <class Format>
+  ACCELOPS_NOINLINE void correlate(const Stencil& stencil, const Strip strip) {
+    const Lanes<Format, T> lanes(stencil.channels);
+    for (Index v = 0; v * kLanes<T> < stencil.channels; ++v) {
+      const uintptr_t source = stencil.source.at(v), taps = stencil.taps.at(v), targets = stencil.target.at(v);
+      T* const bias = reinterpret_cast<T*>(stencil.bias.at(v));
+      for (const Row& row : rows_) {
+        ahead.step();
+        V grads[kGradStrip] = {}, totals[2] = {};
+        uintptr_t target = targets + row.target + strip.target;
+        unroll_while<kGradStrip>([&, pixels = opaque(strip.pixels)](int p) ACCELOPS_LAMBDA {
+          grads[p] = lanes.read(next(target, strip.target_step));
+          totals[p % 2] += grads[p];
+          return p + 1 < pixels;
+        });
+        add_to(bias, totals[0] + totals[1]);
+        each_run(strip, row, source, taps,
+                 [&](auto k, Cursor at) ACCELOPS_LAMBDA { add_to_run<decltype(k)::value>(lanes, strip, at, grads); });
+      }
+    }
+  }
+
+  // It stops at the strip's last pixel, so that a NaN in the source reaches only the taps that read it.
+  template <int K, class Reader>
+  static ACCELOPS_INLINE void add_to_run(const Reader& lanes, const Strip& strip, Cursor at,
+                                         const V (&grads)[kGradStrip]) {
+    V sums[K] = {}, ring[K];
+    const Index pixels = opaque(strip.pixels);
+    unroll_while<kGradStrip + K - 1>([&](auto q) ACCELOPS_LAMBDA {
+      if (q) next(at.source, strip.source_step);
+      ring[q % K] = __builtin_expect(at.inside & 1u << q, true) ? lanes.read(reinterpret_cast<void*>(at.source)) : V{};
+      constexpr int p = q - (K - 1);
+      if constexpr (p >= 0) unroll<K>([&](int j) ACCELOPS_LAMBDA { sums[j] += grads[p] * ring[(p + j) % K]; });
+      return p < 0 || p + 1 < pixels;
+    });
+    unroll<K>([&](int j) ACCELOPS_LAMBDA { add_to(next(at.tap, strip.tap_step), sums[j]); });
+  }
+
+  std::vector<Row> rows_;
+  std::vector<Run> runs_;  // of the current strip
+};
 
 }  // namespace accelops::stencil

@@ -1,12 +1,11 @@
 // Depthwise convolution's passes, and its entry points.
 //
-// Each pass copies a tile to canvases with channels in the lanes (`canvas.h`) and runs the one stencil of `stencil.h`
-// on them. A task owns a tile of the output, or of the input's gradient. For the weight's and the bias's gradients it
-// owns some rows of the window for a group of channels, in one part of the batch (`partials.h`), which is all that
-// needs workspace. Small windows have two quicker variants, in `depthwise_direct.h` and `depthwise_rows.h`.
+// Each pass runs the one stencil of `stencil.h`, with channels in the lanes. Channels-last maps are used where they
+// lie, and others are copied to canvases (`canvas.h`), a tile at a time. A task owns a tile of the output, or of the
+// input's gradient. For the weight's and the bias's gradients it owns some rows of the window for a group of channels,
+// in one part of the batch (`partials.h`), which is all that needs workspace. NCHW under 3 by 3 has `depthwise_rows.h`.
 #include "depthwise_conv2d.h"
 
-#include "depthwise_direct.h"
 #include "depthwise_rows.h"
 #include "partials.h"
 
@@ -18,13 +17,11 @@ class Pass {
   Pass(const Problem& problem, const Tiling<T>& tiling)
       : problem_(problem),
         tiling_(tiling),
-        tile_(tiling.y.pixels, tiling.x.pixels, tiling.depth),
-        source_(problem.y.source_size(tiling.y.pixels, tiling.y.taps),
-                problem.x.source_size(tiling.x.pixels, tiling.x.taps), tiling.depth),
-        taps_(tiling.y.taps, tiling.x.taps, tiling.depth),
-        bias_(1, 1, tiling.depth) {}
-
-  static Index sheets(const Item& item) { return ceil_div(item.channels.size(), kLanes<T>); }
+        tile_(staging(tiling.y.pixels, tiling.x.pixels)),
+        source_(staging(problem.y.source_size(tiling.y.pixels, tiling.y.taps),
+                        problem.x.source_size(tiling.x.pixels, tiling.x.taps))),
+        taps_(tiling.y.taps, tiling.x.taps, tiling.depth, tiling.direct),
+        bias_(1, 1, tiling.depth, tiling.direct) {}
 
   static Patch of_input(const Item& item, Range ys, Range xs) {
     return {item.n, item.channels.begin, item.channels.size(), 1, ys, xs};
@@ -53,17 +50,61 @@ class Pass {
                [&](Range is) { each_piece({0, problem_.x.kernel}, tiling_.x.taps, [&](Range js) { body(is, js); }); });
   }
 
-  // Queues an item's pixels, to be fetched over this many steps.
-  void look_ahead(const Item& item, Index steps, const Tensor& tile, const Tensor& source) {
-    lookahead_.restart(steps);
-    prefetch(lookahead_, source, source_patch(item, 0, {0, tiling_.y.taps}, {0, tiling_.x.taps}));
-    prefetch(lookahead_, tile, tile_patch(item, 0));
+  // Queues the next item's pixels, to be fetched during this one. Rows that this one reads are in the cache by then.
+  void look_ahead(const Item& item, const Item& next, Index strip) {
+    const Range is{0, tiling_.y.taps}, js{0, tiling_.x.taps};
+    Patch fresh = source_patch(next, 0, is, js);
+    if (next.n == item.n && next.channels == item.channels && next.xs == item.xs)
+      fresh.ys.begin = std::max(fresh.ys.begin, problem_.y.source(item.ys, is).end);
+    const Index steps = item.ys.size() * ceil_div(item.xs.size(), strip) * ceil_div(item.channels.size(), kLanes<T>);
+    walker_.ahead.restart(Lines(problem_.source(), fresh), Lines(problem_.target(), tile_patch(next, 0)), steps);
+  }
+
+  // Calls body(format, stencil) for each phase of an item, under one chunk of the window.
+  template <class F>
+  void each_phase(const Item& item, Range is, Range js, bool adds, F body) const {
+    const PassAxis &y = problem_.y, &x = problem_.x;
+    [[maybe_unused]] const Index dtype = tiling_.direct ? problem_.output.dtype : kDtype<T>;
+    stencil::Stencil stencil{{}, {}, map(source_), map(tile_), map(taps_), map(bias_), item.channels.size(), adds};
+    if (tiling_.direct) {
+      stencil.source = map(problem_.source(), source_patch(item, 0, is, js));
+      stencil.target = map(problem_.target(), tile_patch(item, 0));
+    }
+    for (Index row = 0; row < y.phases(item.ys); ++row) {
+      stencil.y = y.phase(row, item.ys, is);
+      for (Index column = 0; column < x.phases(item.xs); ++column) {
+        stencil.x = x.phase(column, item.xs, js);
+        if constexpr (kConvertsHalves) {
+          with_format<T>(dtype, [&](auto format) { body(format, stencil); });
+        } else {
+          body(Plain<T>{}, stencil);
+        }
+      }
+    }
   }
 
   const Problem& problem_;
   const Tiling<T>& tiling_;
   Canvas<T> tile_, source_, taps_, bias_;  // `bias_` is zero where there is none
-  Lookahead lookahead_;
+  stencil::Walker<T> walker_;
+
+ private:
+  Canvas<T> staging(Index rows, Index columns) const {
+    return tiling_.direct ? Canvas<T>(0, 0, 0) : Canvas<T>(rows, columns, tiling_.depth);
+  }
+
+  static stencil::Map map(const Canvas<T>& canvas) {
+    const Index size = sizeof(T);
+    return {reinterpret_cast<uintptr_t>(canvas.sheet(0)), canvas.pitch * size, kLanes<T> * size,
+            canvas.sheet_size() * size, canvas.size() * size};
+  }
+
+  static stencil::Map map(const Tensor& tensor, const Patch& patch) {
+    const Index size = tensor.element_bytes();
+    const Index origin = tensor.at(patch.n, patch.channel, patch.ys.begin, patch.xs.begin);
+    return {reinterpret_cast<uintptr_t>(tensor.data) + origin * size, tensor.strides[2] * size,
+            tensor.strides[3] * size, kLanes<T> * size, std::max<Index>(patch.channels - kLanes<T>, 0) * size};
+  }
 };
 
 // The output, or for a transposed problem the input's gradient.
@@ -74,57 +115,27 @@ class Convolve : Pass<T> {
 
   void operator()(Index index) {
     const Problem& problem = this->problem_;
-    const bool transposed = problem.y.transposed;
+    const bool transposed = problem.y.transposed, staged = !this->tiling_.direct;
     const Tensor &target = problem.target(), &source = problem.source();
     const Item item = index == next_index_ ? next_ : this->tiling_.item(problem, index);
     next_index_ = index + 1;
     next_ = this->tiling_.item(problem, next_index_);
-    this->look_ahead(next_, stencil::steps_for(item.ys.size(), item.xs.size()) * this->sheets(item), target, source);
-
-    // Whole vectors of adjacent channels are summed where they belong.
-    const bool in_place =
-        target.holds<T>() && target.strides[1] == 1 && problem.multiplier == 1 && item.channels.size() % kLanes<T> == 0;
-    Sums sums{this->tile_.sheet(0), this->tile_.sheet(1) - this->tile_.sheet(0), this->tile_.pitch, kLanes<T>};
-    if (in_place) {
-      const Index origin = target.at(item.n, item.channels.begin, item.ys.begin, item.xs.begin);
-      sums = {static_cast<T*>(target.data) + origin, kLanes<T>, target.strides[2], target.strides[3]};
-    }
+    this->look_ahead(item, next_, stencil::kStrip);
 
     for (Index m = 0; m < problem.multiplier; ++m) {
       if (problem.bias) this->bias_.read(problem.bias, this->of_weight(item, m));
       this->each_chunk({0, problem.y.kernel}, [&](Range is, Range js) {
-        const Patch window = this->source_patch(item, m, is, js);
-        this->source_.read(source, window);
+        if (staged) this->source_.read(source, this->source_patch(item, m, is, js));
         this->taps_.read(problem.weight, this->of_weight(item, m, is, js));
-        convolve(item, window, is, js, sums, !is.begin && !js.begin && !(transposed && m));
+        this->each_phase(
+            item, is, js, is.begin || js.begin || (transposed && m),
+            [&](auto format, const auto& stencil) { this->walker_.template convolve<decltype(format)>(stencil); });
       });
-      if (!in_place && (!transposed || m == problem.multiplier - 1))
-        this->tile_.write(target, this->tile_patch(item, m));
+      if (staged && (!transposed || m == problem.multiplier - 1)) this->tile_.write(target, this->tile_patch(item, m));
     }
   }
 
  private:
-  struct Sums {
-    T* first;
-    Index sheet, row, pixel;  // strides
-  };
-
-  void convolve(const Item& item, const Patch& window, Range is, Range js, const Sums& sums, bool first) {
-    const Problem& problem = this->problem_;
-    const Canvas<T>&source = this->source_, &taps = this->taps_;
-    for (Index row = 0; row < problem.y.phases(item.ys); ++row) {
-      const Phase y = problem.y.phase(row, item.ys, is, window.ys, sums.row, taps.pitch);
-      for (Index column = 0; column < problem.x.phases(item.xs); ++column) {
-        const Phase x = problem.x.phase(column, item.xs, js, window.xs, sums.pixel, kLanes<T>);
-        for (Index v = 0; v < this->sheets(item); ++v) {
-          stencil::apply<T>({y.line, x.line, source.sheet(v), source.pitch, taps.sheet(v) + y.factors + x.factors,
-                             sums.first + v * sums.sheet + y.sums + x.sums, first ? this->bias_.sheet(v) : nullptr,
-                             this->lookahead_});
-        }
-      }
-    }
-  }
-
   Item next_{};
   Index next_index_ = -1;
 };
@@ -151,9 +162,8 @@ class GradWeight : Pass<T> {
         Item item = item_at(ranks.begin);
         for (Index rank = ranks.begin, pending = 0; rank < ranks.end; ++rank) {
           const Item next = item_at(rank + 1);
-          this->tile_.read(problem.output, this->tile_patch(item, m));
-          if (with_bias) add_to_bias(item);
-          if (grad_weight) add_to_taps(item, next, is, js);
+          this->look_ahead(item, next, stencil::kGradStrip);
+          add(item, m, is, grad_weight ? js : Range{});
           pending += item.ys.size() * item.xs.size();
           if (pending >= kPendingTerms || rank == ranks.end - 1) {
             flush(this->taps_, totals_);
@@ -162,62 +172,22 @@ class GradWeight : Pass<T> {
           }
           item = next;
         }
-        if (grad_weight) write(this->taps_, totals_, grad_weight, this->of_weight(item, m, is, js));
-        if (with_bias) write(this->bias_, bias_totals_, grad_bias, this->of_weight(item, m));
+        if (grad_weight) write(this->taps_, totals_, &grad_weight, this->of_weight(item, m, is, js));
+        write(this->bias_, bias_totals_, with_bias ? &grad_bias : nullptr, this->of_weight(item, m));
       });
     }
   }
 
  private:
-  static constexpr Index kStepTerms = 56;  // between two steps of the lookahead
-
-  void add_to_taps(const Item& item, const Item& next, Range is, Range js) {
-    const Problem& problem = this->problem_;
-    const Canvas<T>&tile = this->tile_, &source = this->source_, &taps = this->taps_;
-    const Patch window = this->source_patch(item, 0, is, js);
-    this->source_.read(problem.input, window);
-    const auto line = [&](const PassAxis& axis, Range source, Range taps, Range pixels, Index tap_step,
-                          Index tile_step) {
-      Line line = axis.line_over(source);
-      line.targets = taps.size();
-      line.target_step = axis.dilation;
-      line.sum_step = tap_step;
-      line.terms = pixels.size();
-      line.term_step = axis.stride;
-      line.factor_step = tile_step;
-      line.first = pixels.begin * axis.stride;
-      return line;
-    };
-    const Index height = item.ys.size(), width = item.xs.size(), columns = even_size(width, kStepTerms);
-    const Index rows = is.size() * js.size() >= stencil::kClippedTerms ? 4 : std::max<Index>(kStepTerms / columns, 1);
-    const Index calls = ceil_div(height, rows) * ceil_div(width, columns) * this->sheets(item);
-    this->look_ahead(next, calls * stencil::steps_for(is.size(), js.size()), problem.output, problem.input);
-    for (Index v = 0; v < this->sheets(item); ++v) {
-      each_piece({0, height}, rows, [&](Range ys) {
-        each_piece({0, width}, columns, [&](Range xs) {
-          stencil::apply<T>({line(problem.y, window.ys, is, ys, taps.pitch, tile.pitch),
-                             line(problem.x, window.xs, js, xs, kLanes<T>, kLanes<T>), source.sheet(v), source.pitch,
-                             tile.sheet(v) + ys.begin * tile.pitch + xs.begin * kLanes<T>, taps.sheet(v), nullptr,
-                             this->lookahead_});
-        });
-      });
+  // Without any columns of the window, it adds only to the bias.
+  void add(const Item& item, Index m, Range is, Range js) {
+    if (!this->tiling_.direct) {
+      this->tile_.read(this->problem_.output, this->tile_patch(item, m));
+      if (js.size()) this->source_.read(this->problem_.input, this->source_patch(item, m, is, js));
     }
-  }
-
-  void add_to_bias(const Item& item) {
-    for (Index v = 0; v < this->sheets(item); ++v) {
-      Vec<T> total{};
-      for (Index y = 0; y < item.ys.size(); ++y) {
-        const T *pixel = this->tile_.sheet(v) + y * this->tile_.pitch, *end = pixel + item.xs.size() * kLanes<T>;
-        Vec<T> sums[4] = {};
-        for (; end - pixel >= 4 * kLanes<T>; pixel += 4 * kLanes<T>) {
-          unroll<4>([&](int i) ACCELOPS_LAMBDA { sums[i] += load(pixel + i * kLanes<T>); });
-        }
-        for (; pixel < end; pixel += kLanes<T>) sums[0] += load(pixel);
-        total += (sums[0] + sums[1]) + (sums[2] + sums[3]);
-      }
-      store(this->bias_.sheet(v), load(this->bias_.sheet(v)) + total);
-    }
+    this->each_phase(item, is, js, false, [&](auto format, const auto& stencil) {
+      this->walker_.template correlate<decltype(format)>(stencil);
+    });
   }
 
   static void flush(const Canvas<T>& canvas, double* totals) {
@@ -226,9 +196,9 @@ class GradWeight : Pass<T> {
   }
 
   // This leaves the canvas and the totals at zero.
-  static void write(const Canvas<T>& canvas, double* totals, const Tensor& gradient, const Patch& patch) {
+  static void write(const Canvas<T>& canvas, double* totals, const Tensor* gradient, const Patch& patch) {
     for (Index i = 0; i < canvas.size(); ++i) canvas.sheet(0)[i] = T(std::exchange(totals[i], 0));
-    canvas.write(gradient, patch);
+    if (gradient) canvas.write(*gradient, patch);
     std::fill_n(canvas.sheet(0), canvas.size(), 0);
   }
   Buffer<double> totals_, bias_totals_;
@@ -250,13 +220,9 @@ Variant convolve(Launch& launch, const Problem& problem) {
     });
     return kRows;
   }
-  if (Direct<T>::serves(problem)) {
-    launch.parallel_runs(problem.batch * problem.y.length(), [&] { return Direct<T>(problem); });
-    return kDirect;
-  }
   const Tiling<T> tiling(problem, launch);
   launch.parallel_runs(tiling.items(problem), [&] { return Convolve<T>(problem, tiling); });
-  return kStaged;
+  return tiling.direct ? kDirect : kStaged;
 }
 
 // How many copies of the weight and the bias are no larger than the input.
@@ -298,9 +264,9 @@ inline void sum_rows(Launch& launch, const Problem& problem, const Problem* tran
 }
 
 template <class T>
-void sum_tiles(Launch& launch, const Problem& problem, const Tensor& weight, const Tensor& bias) {
+Variant sum_tiles(Launch& launch, const Problem& problem, const Tensor& weight, const Tensor& bias) {
   constexpr Index kLeastRows = 4;  // of the window: each owner copies the tiles again
-  Tiling<T> tiling(problem, launch);
+  Tiling<T> tiling(problem, launch, room_for_copies(problem));
   const Index groups = tiling.groups(problem), ranks = tiling.items(problem) / groups;
   const Index most_parts = std::clamp<Index>(room_for_copies(problem), 1, ranks);
   const auto owners = [&] { return groups * ceil_div(problem.y.kernel, tiling.y.taps); };
@@ -308,6 +274,7 @@ void sum_tiles(Launch& launch, const Problem& problem, const Tensor& weight, con
     tiling.y.taps = even_size(problem.y.kernel, tiling.y.taps - 1);
   const auto make = [&] { return GradWeight<T>(problem, tiling); };
   sum_parts<T>(launch, problem, owners(), ranks, weight, bias, make);
+  return tiling.direct ? kDirect : kStaged;
 }
 
 template <class T>
@@ -326,7 +293,8 @@ const char* backward(Launch& launch, const BackwardArguments& arguments) {
   Problem problem(arguments, arguments.grad_output);
   launch.expect_work(problem.multiply_adds());
   const Tensor weight = as_map(arguments.grad_weight), bias = as_map(arguments.grad_bias);
-  if (!weight) problem.input.strides[3] = problem.output.strides[3];  // unread, so it has no say in the variant
+  if (!weight)
+    std::copy_n(problem.output.strides, 4, problem.input.strides);  // unread, so it has no say in the variant
   Problem transposed = problem;
   transposed.input = arguments.grad_input;
   transposed.bias.data = nullptr;
@@ -334,12 +302,9 @@ const char* backward(Launch& launch, const BackwardArguments& arguments) {
   transposed.x.transposed = true;
   if (weight || bias) {
     const bool rows = Bands::serve(problem), fused = rows && transposed.input && Bands::serve(transposed);
-    if (rows) {
-      sum_rows(launch, problem, fused ? &transposed : nullptr, weight, bias);
-    } else {
-      sum_tiles<T>(launch, problem, weight, bias);
-    }
-    if (fused || !transposed.input) return names[rows ? kRows : kStaged];
+    if (rows) sum_rows(launch, problem, fused ? &transposed : nullptr, weight, bias);
+    const Variant variant = rows ? kRows : sum_tiles<T>(launch, problem, weight, bias);
+    if (fused || !transposed.input) return names[variant];
   }
   return names[convolve<T>(launch, transposed)];
 }

@@ -14,16 +14,12 @@ using stencil::Line;
 
 constexpr Index kMostColumns = 224;        // of a tile: long runs of memory, in whole strips of `stencil.h`
 constexpr Index kTileBytes = 96 << 10;     // a task's canvases together stay in L2, beside the next task's pixels
+constexpr Index kBandBytes = 192 << 10;    // the same for its rows of both maps, where it needs no canvases
 constexpr Index kMostTileBytes = 1 << 20;  // for a window that large, its taps are taken in several chunks
 constexpr Index kSmallBytes = 48 << 10;    // small maps share a tile up to this size, which spreads its set-up
-constexpr Index kPixelBytes = 1024;    // in channels-last a task takes whole pixels up to this size, and so long runs
-constexpr Index kPendingTerms = 1024;  // then they go on in double: a batch's pixels can stall a sum in float
-
-// A line of targets, with where its sums and its factors start.
-struct Phase {
-  Line line;
-  Index sums, factors;
-};
+constexpr Index kPixelBytes = 1024;     // in channels-last a task takes whole pixels up to this size, and so long runs
+constexpr Index kMostDirectTaps = 128;  // a larger window repays the copy to a canvas, where its pixels stay in L1
+constexpr Index kPendingTerms = 1024;   // then they go on in double: a batch's pixels can stall a sum in float
 
 // The input's gradient is `transposed`: its tiles are of the input, and their source is the output's gradient.
 struct PassAxis : WindowAxis<Index> {
@@ -42,29 +38,22 @@ struct PassAxis : WindowAxis<Index> {
     return transposed ? (pixels - 1 + window) / stride + 1 : (pixels - 1) * stride + window + 1;
   }
 
-  // A line with only the map's place in `source` filled in.
-  Line line_over(Range source) const {
-    Line line{};
-    const Range inside = source.within(source_map());
-    line.filled = {inside.begin - source.begin, inside.end - source.begin};
-    return line;
-  }
-
   // Pixels of the input that are a stride apart meet the same taps: those that reach a whole pixel of the output.
   Index phases(Range pixels) const { return transposed ? std::min(stride, pixels.size()) : 1; }
 
-  // The steps are the elements from one of `pixels` to the next, and from one of `taps` to the next.
-  Phase phase(Index index, Range pixels, Range taps, Range source, Index pixel_step, Index tap_step) const {
-    Line line = line_over(source);
+  // One phase of a tile, counted from the first of its pixels, of its taps and of its source.
+  Line phase(Index index, Range pixels, Range taps) const {
+    const Index origin = source(pixels, taps).begin;
+    Line line{};
+    line.filled = {-origin, source_map().end - origin};
     if (!transposed) {
       line.targets = pixels.size();
       line.target_step = stride;
-      line.sum_step = pixel_step;
+      line.pixel_step = 1;
       line.terms = taps.size();
       line.term_step = dilation;
-      line.factor_step = tap_step;
-      line.first = this->source(pixels, taps).begin - source.begin;
-      return {line, 0, 0};
+      line.tap_step = 1;
+      return line;
     }
     const Index common = std::gcd(stride, dilation), period = stride / common;
     const auto reach = [&](Index tap) { return pixels.begin + index + padding - tap * dilation; };
@@ -72,12 +61,14 @@ struct PassAxis : WindowAxis<Index> {
     while (last >= taps.begin && reach(last) % stride) --last;
     line.targets = ceil_div(pixels.size() - index, stride);
     line.target_step = 1;
+    line.pixel = index;
+    line.pixel_step = stride;
     line.terms = ceil_div(last + 1 - taps.begin, period);
     line.term_step = dilation / common;
-    line.first = reach(last) / stride - source.begin;
-    line.sum_step = pixel_step * stride;
-    line.factor_step = -tap_step * period;
-    return {line, index * pixel_step, line.terms ? (last - taps.begin) * tap_step : 0};
+    line.first = reach(last) / stride - origin;
+    line.tap = last - taps.begin;
+    line.tap_step = -period;
+    return line;
   }
 };
 
@@ -125,24 +116,22 @@ struct Tiling {
   } y, x;
   Index depth = 1;   // vectors of channels
   bool interleaved;  // channels are side by side in memory
+  bool direct;       // and the maps are used where they lie
 
-  Tiling(const Problem& problem, const Launch& launch)
+  // At most `most_parts` threads can share a group of channels.
+  Tiling(const Problem& problem, const Launch& launch, Index most_parts = INT32_MAX)
       : y{problem.y.length(), problem.y.kernel},
-        x{even_size(problem.x.length(), kMostColumns), problem.x.kernel},
-        interleaved(problem.input.strides[1] == 1 || problem.output.strides[1] == 1) {
-    depth = std::max(Index(kSmallBytes / bytes(problem)), interleaved ? kPixelBytes / ACCELOPS_VECTOR_BYTES : 1);
-    depth = std::clamp<Index>(depth, 1, 32);
+        x{std::min(round_up(even_size(problem.x.length(), kMostColumns), stencil::kStrip), problem.x.length()),
+          problem.x.kernel},
+        interleaved(problem.input.strides[1] == 1 || problem.output.strides[1] == 1),
+        direct(needs_no_canvases(problem)) {
+    direct ? fit_in_place(problem) : fit_canvases(problem);
+    // Threads share no cache line, and a last vector that overlaps has its neighbour in the same group.
+    const Index least = std::max<Index>(kCacheLine / ACCELOPS_VECTOR_BYTES, direct ? 2 : 1);
     const Index vectors = ceil_div(problem.channels, kLanes<T>);
-    depth = even_size(vectors, depth);
-
-    // A thin tile reads its halo again and again, so it stays a few windows tall.
-    const Index least = 2 * problem.y.span() / (problem.y.transposed ? 1 : problem.y.stride) + 2;
-    const Index fitting = Index(kTileBytes / bytes(problem) * y.pixels);
-    y.pixels = even_size(y.pixels, std::max(least, fitting));
-    while (bytes(problem) > 4 * kTileBytes && depth > 4) depth = even_size(vectors, depth - 1);
-    while (bytes(problem) > kMostTileBytes) halve_something(problem);
-    while (items(problem) < launch.threads() && depth > 1 && (depth - 1) * ACCELOPS_VECTOR_BYTES >= kCacheLine) --depth;
-    while (!launch.balanced(items(problem)) && y.pixels > 2) y.pixels = even_size(problem.y.length(), y.pixels - 1);
+    const auto tasks = [&] { return std::min(items(problem), groups(problem) * std::max<Index>(most_parts, 1)); };
+    while (tasks() < launch.threads() && depth > least) depth = std::max(even_size(vectors, depth - 1), least);
+    while (!launch.balanced(items(problem)) && y.pixels > 1) y.pixels = even_size(problem.y.length(), y.pixels - 1);
   }
 
   Index groups(const Problem& problem) const { return ceil_div(problem.channels, depth * kLanes<T>); }
@@ -159,6 +148,11 @@ struct Tiling {
     item.ys = next_piece(index, problem.y.length(), y.pixels);
     if (!interleaved) item.channels = next_piece(index, problem.channels, depth * kLanes<T>);
     item.n = index;
+    if (direct && groups(problem) > 1) {  // the last group gets a whole vector
+      const Index last = problem.channels - kLanes<T>;
+      item.channels.begin = std::min(item.channels.begin, last);
+      if (item.channels.end < problem.channels) item.channels.end = std::min(item.channels.end, last);
+    }
     return item;
   }
 
@@ -169,10 +163,40 @@ struct Tiling {
   }
 
  private:
+  static double sheet_bytes(Index rows, Index columns) { return double(rows) * (columns | 1) * ACCELOPS_VECTOR_BYTES; }
+
   double bytes(const Problem& problem) const {
-    const auto area = [](Index rows, Index columns) { return double(rows) * (columns | 1); };
-    const double source = area(problem.y.source_size(y.pixels, y.taps), problem.x.source_size(x.pixels, x.taps));
-    return (source + area(y.pixels, x.pixels) + 2 * area(y.taps, x.taps)) * depth * ACCELOPS_VECTOR_BYTES;
+    const Index rows = problem.y.source_size(y.pixels, y.taps), columns = problem.x.source_size(x.pixels, x.taps);
+    return (sheet_bytes(rows, columns) + sheet_bytes(y.pixels, x.pixels) + 2 * sheet_bytes(y.taps, x.taps)) * depth;
+  }
+
+  static bool needs_no_canvases(const Problem& problem) {
+    return problem.input.strides[1] == 1 && problem.output.strides[1] == 1 && problem.multiplier == 1 &&
+           problem.channels >= Lanes<Plain<T>, T>::kFewest && (kConvertsHalves || problem.output.dtype == kDtype<T>) &&
+           problem.y.kernel * problem.x.kernel <= kMostDirectTaps;
+  }
+
+  // All channels, so that a thread arranges the weight once and follows the order of memory.
+  void fit_in_place(const Problem& problem) {
+    const Index vectors = ceil_div(problem.channels, kLanes<T>);
+    depth = even_size(vectors, Index(kMostTileBytes / sheet_bytes(y.taps, x.taps)));
+    const double sources = problem.y.transposed ? 1 : double(problem.y.stride) * problem.x.stride;  // for each target
+    const double row_bytes = (1 + sources) * x.pixels * depth * kLanes<T> * problem.output.element_bytes();
+    y.pixels = even_size(y.pixels, std::max(Index(kBandBytes / row_bytes), Index{2}));
+  }
+
+  void fit_canvases(const Problem& problem) {
+    depth = std::max(Index(kSmallBytes / bytes(problem)), interleaved ? kPixelBytes / ACCELOPS_VECTOR_BYTES : 1);
+    depth = std::clamp<Index>(depth, 1, 32);
+    const Index vectors = ceil_div(problem.channels, kLanes<T>);
+    depth = even_size(vectors, depth);
+
+    // A thin tile reads its halo again and again, so it stays a few windows tall.
+    const Index least = 2 * problem.y.span() / (problem.y.transposed ? 1 : problem.y.stride) + 2;
+    const Index fitting = Index(kTileBytes / bytes(problem) * y.pixels);
+    y.pixels = even_size(y.pixels, std::max(least, fitting));
+    while (bytes(problem) > 4 * kTileBytes && depth > 4) depth = even_size(vectors, depth - 1);
+    while (bytes(problem) > kMostTileBytes) halve_something(problem);
   }
 
   // Whichever saves the most memory.

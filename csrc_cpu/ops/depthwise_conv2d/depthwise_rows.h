@@ -7,6 +7,7 @@
 #pragma once
 
 #include "depthwise_conv2d.h"
+#include "depthwise_halves.h"
 
 namespace accelops::depthwise_conv2d {
 
@@ -27,6 +28,7 @@ struct Bands {
   Bands(const Problem& problem, const Launch& launch) {
     const Index pixels = problem.y.size * problem.x.size;
     channels = even_size(problem.channels, std::min(kPixels / pixels, kMostChannels));
+    if (channels > 1 && channels < problem.channels) channels += channels % 2;  // a vector may hold two
     count = std::clamp<Index>(problem.y.outputs / (4 * K), 1, ceil_div(pixels, kPixels));
     while (!launch.balanced(items(problem)) && channels > 1) channels = even_size(problem.channels, channels - 1);
     while (!launch.balanced(items(problem)) && count < problem.y.outputs / 4) ++count;
@@ -38,7 +40,7 @@ struct Bands {
  private:
   static constexpr Index kLeastWidth = 5, kMostWidth = 2048;  // narrower rows leave most lanes empty
   static constexpr Index kPixels = 3 << 10;                   // an item's two sides then stay in L1
-  static constexpr Index kMostChannels = 32;                  // and so do its weights' sums
+  static constexpr Index kMostChannels = 64;                  // and so do its weights' sums
 };
 
 template <int Stride>
@@ -47,12 +49,14 @@ class Rows {
   Rows(const Problem& problem, const Bands& bands)
       : problem_(problem),
         bands_(bands),
+        planes_(kSplit && problem.x.outputs <= kHalf ? 2 : 1),
+        width_(kN / planes_),
         source_(room(problem.source(), problem.y.source_size(ceil_div(problem.y.length(), bands.count), K)), {}),
         target_(room(problem.target(), ceil_div(problem.y.length(), bands.count)), {}),
         weights_(bands.channels * kTaps),
         bias_(bands.channels),
-        sums_(bands.channels * kSums),
-        totals_(bands.channels * kSums) {}
+        sums_(ceil_div(bands.channels, planes_) * kSums),
+        totals_(round_up(bands.channels, planes_) * kSums) {}
 
   // One item of the output, or for a transposed problem of the input's gradient.
   void operator()(Index index) { (*this)(index, index + 1); }
@@ -65,7 +69,8 @@ class Rows {
       if (bias) bias.read({bias.at(0, item.channels.begin), 1, 0, item.channels.size(), bias.strides[1]}, &bias_[0], 0);
     }
     const View source = fetch(problem_.source(), source_of(item), source_);
-    const bool direct = target.holds<float>() && target.shape[3] >= (problem_.y.transposed ? Stride * kN : kN);
+    const bool direct =
+        target.holds<float>() && (kSplit || target.shape[3] >= (problem_.y.transposed ? Stride * kN : kN));
     const View sums = direct ? in_place(target, item) : buffered(target, item, target_);
     look_ahead(select(next));
     problem_.y.transposed ? spread(item, source, sums) : convolve(item, source, sums);
@@ -86,7 +91,7 @@ class Rows {
       const View inputs = grad_weight ? fetch(problem_.input, source_of(item), source_) : View{};
       pair(item, inputs, fetch(problem_.output, item, target_));
       if (transposed) (*transposed)(index_of(rank), index_of(rank + 1));
-      pending += item.ys.size() * ceil_div(problem_.x.outputs, kN);
+      pending += item.ys.size() * ceil_div(problem_.x.outputs, width_);
       if (pending >= kPendingTerms || rank == ranks.end - 1) {
         flush();
         pending = 0;
@@ -95,19 +100,20 @@ class Rows {
     }
     for (Index c = 0; c < item.channels.size(); ++c) {
       float sums[kSums];
-      for (int i = 0; i < kSums; ++i) sums[i] = std::exchange(totals_[c * kSums + i], 0);
+      for (int i = 0; i < kSums; ++i) sums[i] = totals_[c * kSums + i];
       if (grad_weight) grad_weight.write({(item.channels.begin + c) * kTaps, 1, 0, kTaps, 1}, sums, 0);
       if (grad_bias) grad_bias.write({item.channels.begin + c, 1, 0, 1, 1}, sums + kTaps, 0);
     }
+    std::fill_n(&totals_[0], round_up(bands_.channels, planes_) * kSums, 0);
   }
 
  private:
-  static constexpr int kN = std::min(kLanes<float>, 8);  // more would stay empty on small maps, and wait on large ones
+  static constexpr int kN = kLanes<float>;
   static constexpr int K = Bands::K, kTaps = K * K, kSums = kTaps + 1;  // the last sum is the bias's
   static constexpr int kLive = (K + Stride - 1) / Stride;  // rows of the output that one row of the input adds to
   static constexpr Index kMargin = 4 * kN;                 // of elements beside a view, which are loaded and masked
-  using V = Vec<float, kN>;
-  using Mask = Vec<int32_t, kN>;
+  using V = Vec<float>;
+  using Mask = IntVec<float>;
   using Taps = std::array<V, K>;
 
   // Some rows of an item's planes, as float.
@@ -117,14 +123,15 @@ class Rows {
     Range rows;
   };
 
-  // The next item's two runs of memory, each fetched at a steady pace.
+  // The next item's run of the output and of the input, each fetched at a steady pace.
   struct Ahead {
+    static constexpr int kLines[2] = {1, int(ceil_div(Stride * Stride * sizeof(V), kCacheLine))};  // for each step
     uintptr_t next[2];
     Index pace[2];
 
     ACCELOPS_INLINE void step() {
-      unroll<2>([&](int i) ACCELOPS_LAMBDA {
-        unroll<Stride>([&](int) ACCELOPS_LAMBDA {
+      unroll<2>([&](auto i) ACCELOPS_LAMBDA {
+        unroll<kLines[i]>([&](int) ACCELOPS_LAMBDA {
           prefetch(next[i]);
           next[i] += pace[i];
         });
@@ -180,20 +187,39 @@ class Rows {
 
   void look_ahead(const Item& next) {
     const Index rows = next.ys.size() / (problem_.y.transposed ? Stride : 1) + kLive - 1;
-    const Index steps = next.channels.size() * rows * ceil_div(problem_.x.outputs, kN) * Stride;
+    const Index steps = ceil_div(next.channels.size(), planes_) * rows * ceil_div(problem_.x.outputs, width_);
     const auto aim = [&](int i, const Tensor& map, const Item& item) {
       const Index size = map.element_bytes(), origin = map.at(item.n, item.channels.begin, item.ys.begin);
       ahead_.next[i] = reinterpret_cast<uintptr_t>(map.data) + origin * size;
-      ahead_.pace[i] = ceil_div(map.at(0, item.channels.size() - 1, item.ys.size()) * size, steps);
+      ahead_.pace[i] = ceil_div(map.at(0, item.channels.size() - 1, item.ys.size()) * size, steps * Ahead::kLines[i]);
     };
-    aim(0, problem_.target(), next);
-    aim(1, problem_.source(), source_of(next));
+    aim(problem_.y.transposed, problem_.target(), next);
+    aim(!problem_.y.transposed, problem_.source(), source_of(next));
   }
 
-  // The lanes for which `first + lane * step` lies in 0..size.
-  static ACCELOPS_INLINE Mask inside(Index first, int step, Index size) {
-    static constexpr int32_t kRamp[] = {0, 1, 2, 3, 4, 5, 6, 7};
-    const Mask at = load_as<Mask>(kRamp) * step + int32_t(first);
+  static ACCELOPS_INLINE Mask ramp() {
+    static constexpr int32_t kRamp[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return load_as<Mask>(kRamp);
+  }
+
+  // The channel in the second half of the vectors whose first holds `c`. An odd one out is in both.
+  Index partner(const Item& item, Index c) const {
+    return kSplit ? std::min(c + planes_, item.channels.size()) - 1 : c;
+  }
+
+  // The way to that half, in a map that has `step` pixels for each lane.
+  Index apart(const Item& item, Index c, const View& view, int step) const {
+    return kSplit && planes_ == 2 ? (partner(item, c) - c) * view.plane_pitch : step * kHalf;
+  }
+
+  template <int Step>
+  RowStore<Step> store_of(Index columns) const {
+    return {columns, planes_ == 2 ? columns : columns - Step * kHalf};
+  }
+
+  // The lanes for which `first + column * step` lies in 0..size.
+  ACCELOPS_INLINE Mask inside(Index first, int step, Index size) const {
+    const Mask at = (ramp() & int32_t(width_ - 1)) * step + int32_t(first);
     return (at >= 0) & (at < int32_t(size));
   }
 
@@ -203,8 +229,10 @@ class Rows {
   ACCELOPS_INLINE void with_clip(Index x, F body) const {
     const PassAxis& axis = problem_.x;
     const Index left = x * Stride - axis.padding;
-    if (left >= 0 && left + (kN - 1) * Stride + K <= axis.size)
-      return body([](int, V all) ACCELOPS_LAMBDA { return all; });
+    if constexpr (!kSplit) {  // AVX-512 has the time to mask every vector
+      if (left >= 0 && left + (kN - 1) * Stride + K <= axis.size)
+        return body([](int, V all) ACCELOPS_LAMBDA { return all; });
+    }
     Mask masks[K + 1];
     masks[K] = inside(x, 1, axis.outputs);
     unroll<K>([&](int j) ACCELOPS_LAMBDA { masks[j] = masks[K] & inside(left + j, Stride, axis.size); });
@@ -230,6 +258,7 @@ class Rows {
                              Done done) const {
     const Index top = item.ys.begin * Stride - problem_.y.padding - inputs.rows.begin, rows = inputs.rows.size();
     const Index pitch = inputs.pitch, origin = c * inputs.plane_pitch + top * pitch + x * Stride - problem_.x.padding;
+    const Index second = apart(item, c, inputs, Stride);
     const Range inner{kLive - 1, std::min((rows - top) / Stride, item.ys.size())};
     each_step(item.ys.size() + kLive - 1, inputs.first ? inner : Range{}, [&](Index step, auto edge) ACCELOPS_LAMBDA {
       unroll<Stride>([&](auto i) ACCELOPS_LAMBDA {
@@ -238,8 +267,7 @@ class Rows {
         Taps taps;
         unroll<K>([&](int j) ACCELOPS_LAMBDA {
           const float* first = inputs.first + (origin + y * pitch + j / Stride * Stride);
-          V tap = load_as<V>(first);
-          if constexpr (Stride == 2) tap = unzip(tap, load_as<V>(first + kN))[j % 2];
+          const V tap = Stride == 1 ? load_halves(first, second) : unzip(load(first), load(first + second))[j % 2];
           taps[j] = opaque(clip(j, tap));
         });
         row(step, edge, i, taps);
@@ -248,26 +276,33 @@ class Rows {
     });
   }
 
-  ACCELOPS_INLINE std::array<V, kTaps> weights_of(Index c) const {
+  static ACCELOPS_INLINE V by_half(float first, float second) {
+    return kSplit ? (ramp() < kHalf ? first - V{} : second - V{}) : first - V{};
+  }
+
+  ACCELOPS_INLINE std::array<V, kTaps> weights_of(const Item& item, Index c) const {
+    const float *first = weights_ + c * kTaps, *second = weights_ + partner(item, c) * kTaps;
     std::array<V, kTaps> weights;
-    unroll<kTaps>([&](int i) ACCELOPS_LAMBDA { weights[i] = weights_[c * kTaps + i] - V{}; });
+    unroll<kTaps>([&](int i) ACCELOPS_LAMBDA { weights[i] = by_half(first[i], second[i]); });
     return weights;
   }
 
-  // Covers a row with vectors of `Width`; the last overlaps its neighbour. One that is wider than the row runs on into
-  // the next row of the buffer, which is written later.
-  template <int Width, class F>
-  static ACCELOPS_INLINE void each_column(Index columns, F body) {
-    for (Index x = 0; x < columns; x += Width) body(std::max<Index>(std::min(x, columns - Width), 0));
+  // Covers a row with vectors of `width`; the last overlaps its neighbour. Unless it is split, one that is wider than
+  // the row runs on into the next row of the buffer, which is written later.
+  template <class F>
+  static ACCELOPS_INLINE void each_column(Index columns, Index width, F body) {
+    for (Index x = 0; x < columns; x += width) body(std::max<Index>(std::min(x, columns - width), 0));
   }
 
   ACCELOPS_NOINLINE void convolve(const Item item, const View inputs, const View outputs) {
     Ahead ahead = ahead_;
-    each_column<kN>(problem_.x.outputs, [&](Index x) ACCELOPS_LAMBDA {
+    const auto store = store_of<1>(problem_.x.outputs);
+    each_column(problem_.x.outputs, width_, [&](Index x) ACCELOPS_LAMBDA {
       with_clip(x, [&](auto clip) ACCELOPS_LAMBDA {
-        for (Index c = 0; c < item.channels.size(); ++c) {
-          const auto weights = weights_of(c);
-          const V bias = bias_[c] - V{};
+        for (Index c = 0; c < item.channels.size(); c += planes_) {
+          const auto weights = weights_of(item, c);
+          const V bias = by_half(bias_[c], bias_[partner(item, c)]);
+          const Index second = apart(item, c, outputs, 1);
           V sums[kLive] = {bias};  // the newest first
           float* output = outputs.first + c * outputs.plane_pitch + x;
           const auto row = [&](Index, auto, auto i, const Taps& taps) ACCELOPS_LAMBDA {
@@ -278,7 +313,7 @@ class Rows {
           };
           slide(item, inputs, c, x, clip, row, [&](Index step, auto edge) ACCELOPS_LAMBDA {
             ahead.step();
-            if (!edge || step >= kLive - 1) store(output + (step - kLive + 1) * outputs.pitch, sums[kLive - 1]);
+            if (!edge || step >= kLive - 1) store(output + (step - kLive + 1) * outputs.pitch, second, sums[kLive - 1]);
             unroll<kLive - 1>([&](int i) ACCELOPS_LAMBDA { sums[kLive - 1 - i] = sums[kLive - 2 - i]; });
             sums[0] = bias;
           });
@@ -291,12 +326,14 @@ class Rows {
   ACCELOPS_NOINLINE void pair(const Item item, const View inputs, const View grads) {
     Ahead ahead = ahead_;
     const size_t rows = item.ys.size();
-    for (Index x = 0; x < problem_.x.outputs; x += kN) {
+    for (Index x = 0; x < problem_.x.outputs; x += width_) {
       with_clip(x, [&](auto clip) ACCELOPS_LAMBDA {
-        for (Index c = 0; c < item.channels.size(); ++c) {
+        for (Index c = 0; c < item.channels.size(); c += planes_) {
           V sums[kSums] = {};
           const float* column = grads.first + c * grads.plane_pitch + x;
-          const auto grad = [&](Index y) ACCELOPS_LAMBDA { return clip(K, load_as<V>(column + y * grads.pitch)); };
+          const Index second = apart(item, c, grads, 1);
+          const auto grad = [&](Index y)
+                                ACCELOPS_LAMBDA { return clip(K, load_halves(column + y * grads.pitch, second)); };
           const auto row = [&](Index step, auto edge, auto i, const Taps& taps) ACCELOPS_LAMBDA {
             unroll<ceil_div(K - i, Stride)>([&](int age) ACCELOPS_LAMBDA {
               if (edge && size_t(step - age) >= rows) return;
@@ -308,18 +345,21 @@ class Rows {
             ahead.step();
             if (!edge || size_t(step) < rows) sums[kTaps] += grad(step);
           });
-          unroll<kSums>([&](int i) ACCELOPS_LAMBDA { sums_[c * kSums + i] += sums[i]; });
+          unroll<kSums>([&](int i) ACCELOPS_LAMBDA { sums_[(c >> (planes_ - 1)) * kSums + i] += sums[i]; });
         }
       });
     }
   }
 
   void flush() {
-    for (Index i = 0; i < bands_.channels * kSums; ++i) {
-      float total = 0;
-      for (int lane = 0; lane < kN; ++lane) total += sums_[i][lane];
-      totals_[i] += total;
-      sums_[i] = V{};
+    for (Index c = 0; c < bands_.channels; c += planes_) {
+      for (int i = 0; i < kSums; ++i) {
+        V sums = std::exchange(sums_[(c >> (planes_ - 1)) * kSums + i], V{});
+        unroll<__builtin_ctz(kHalf)>([&](auto round)
+                                         ACCELOPS_LAMBDA { sums += shuffle<Swap<1 << round>>(sums, sums); });
+        totals_[c * kSums + i] += sums[0];
+        if constexpr (kSplit) totals_[(c + planes_ - 1) * kSums + i] += sums[kN - 1];
+      }
     }
   }
 
@@ -330,14 +370,16 @@ class Rows {
     const Index start = problem_.y.source(item.ys, {0, K}).begin, grad_rows = grads.rows.size(), rows = item.ys.size();
     const Index top = start - grads.rows.begin, lead = start * Stride - problem_.y.padding - item.ys.begin;  // <= 0
     const Range inner{std::max(-top, ceil_div(-lead, Stride)), std::min(grad_rows - top, (rows - lead) / Stride)};
-    each_column<Stride * kN>(problem_.x.size, [&](Index x) ACCELOPS_LAMBDA {
+    const auto store = store_of<Stride>(problem_.x.size);
+    each_column(problem_.x.size, Stride * width_, [&](Index x) ACCELOPS_LAMBDA {
       const Index left = x + problem_.x.padding;
       const Index starts[2] = {ceil_div(left, Stride), ceil_div(left - 1, Stride)};
       Mask masks[K];
       unroll<K>([&](int j)
                     ACCELOPS_LAMBDA { masks[j] = inside(starts[j % Stride] - j / Stride, 1, problem_.x.outputs); });
-      for (Index c = 0; c < item.channels.size(); ++c) {
-        const auto weights = weights_of(c);
+      for (Index c = 0; c < item.channels.size(); c += planes_) {
+        const auto weights = weights_of(item, c);
+        const Index second_grad = apart(item, c, grads, 1), second = apart(item, c, inputs, Stride);
         V sums[K][Stride] = {};
         float* input = inputs.first + c * inputs.plane_pitch + x;
         each_step(ceil_div(rows - lead, Stride), inner, [&](Index step, auto edge) ACCELOPS_LAMBDA {
@@ -345,7 +387,7 @@ class Rows {
           if (!edge || size_t(top + step) < size_t(grad_rows)) {
             const float* row = grads.first + c * grads.plane_pitch + (top + step) * grads.pitch;
             unroll<K>([&](int j) ACCELOPS_LAMBDA {
-              const V tap = keep(masks[j], load_as<V>(row + starts[j % Stride] - j / Stride));
+              const V tap = keep(masks[j], load_halves(row + starts[j % Stride] - j / Stride, second_grad));
               unroll<K>([&](int i) ACCELOPS_LAMBDA { sums[i][j % Stride] += weights[i * K + j] * tap; });
             });
           }
@@ -353,11 +395,8 @@ class Rows {
             const Index y = lead + step * Stride + i;
             if (edge && size_t(y) >= size_t(rows)) return;
             float* pixels = input + y * inputs.pitch;
-            if constexpr (Stride == 1) {
-              store(pixels, sums[i][0]);
-            } else {
-              left % 2 ? store_zipped(pixels, sums[i][1], sums[i][0]) : store_zipped(pixels, sums[i][0], sums[i][1]);
-            }
+            const V even = sums[i][0], odd = sums[i][Stride - 1];
+            Stride == 2 && left % 2 ? store(pixels, second, odd, even) : store(pixels, second, even, odd);
           });
           unroll<K * Stride>([&](auto n) ACCELOPS_LAMBDA {
             constexpr int i = n / Stride, j = n % Stride;
@@ -374,6 +413,7 @@ class Rows {
 
   const Problem& problem_;
   const Bands& bands_;
+  const Index planes_, width_;  // of a vector
   Buffer<float> source_, target_, weights_, bias_;
   Buffer<V> sums_;
   Buffer<double> totals_;
