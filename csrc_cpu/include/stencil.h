@@ -21,6 +21,7 @@ constexpr int kGradStrip = 14;
 // float64 is there to check the others, and does with less code.
 template <class T>
 constexpr int kRun = sizeof(T) == 4 ? 7 : 3;
+constexpr int kPairRun = 3;  // where a strip is half as long, and has two vectors of channels
 
 // One axis, in pixels and taps.
 struct Line {
@@ -39,39 +40,39 @@ struct Map {
   uintptr_t at(Index v) const { return first + std::min(v * sheet, last_sheet); }
 };
 
-// The next tile's two sides, which are fetched a few lines for each strip.
+// The next tile's two sides, which are fetched at a steady pace during this one's `work`, in vectors of the target.
 class Ahead {
  public:
-  void restart(const Lines& source, const Lines& target, Index steps) {
+  void restart(const Lines& source, const Lines& target, Index work) {
     scattered_ = false;
     for (int i : {0, 1}) {
       const Lines& lines = i ? target : source;
       const auto [begin, end] = lines.only_run();
-      sides_[i] = {begin, begin, end, ceil_div(lines.count(), steps), begin == end ? lines : Lines{}};
+      sides_[i] = {begin, begin, end, ceil_div(lines.count() * kCacheLine, work), begin == end ? lines : Lines{}};
       scattered_ |= sides_[i].scattered.count() > 0;
     }
   }
 
-  ACCELOPS_INLINE void step() {
+  ACCELOPS_INLINE void step(Index work) {
     unroll<2>([&](int i) ACCELOPS_LAMBDA {
       Side& side = sides_[i];
-      side.due = std::min<uintptr_t>(side.due + side.pace * kCacheLine, side.end);
+      side.due = std::min<uintptr_t>(side.due + side.pace * work, side.end);
       for (; side.next < side.due; side.next += 4 * kCacheLine) {
         unroll<4>([&](int line) ACCELOPS_LAMBDA { prefetch(side.next + line * kCacheLine); });
       }
     });
-    if (__builtin_expect(scattered_, false)) step_scattered();
+    if (__builtin_expect(scattered_, false)) step_scattered(work);
   }
 
  private:
-  ACCELOPS_NOINLINE void step_scattered() {
-    for (Side& side : sides_) side.scattered.prefetch_next(side.pace);
+  ACCELOPS_NOINLINE void step_scattered(Index work) {
+    for (Side& side : sides_) side.scattered.prefetch_next(ceil_div(side.pace * work, kCacheLine));
   }
 
   struct Side {
     uintptr_t next, due, end;  // if its lines are all adjacent
-    Index pace;
-    Lines scattered;  // otherwise
+    Index pace;                // in bytes
+    Lines scattered;           // otherwise
   } sides_[2];
   bool scattered_;
 };
@@ -99,13 +100,19 @@ class Walker {
   // Writes the target.
   template <class Format>
   void convolve(const Stencil& stencil) {
-    each_strip(stencil, kStrip, [&](const Strip& strip) { convolve<Format>(stencil, strip); });
+    if constexpr (kRegisters == 32 && sizeof(T) == 4) {
+      if (suits_pairs(stencil)) {
+        return each_strip(stencil, kStrip / 2, kPairRun,
+                          [&](const Strip& strip) { convolve<Format, 2>(stencil, strip); });
+      }
+    }
+    each_strip(stencil, kStrip, kRun<T>, [&](const Strip& strip) { convolve<Format, 1>(stencil, strip); });
   }
 
   // Reads the target as a gradient, and adds to the taps and to the bias.
   template <class Format>
   void correlate(const Stencil& stencil) {
-    each_strip(stencil, kGradStrip, [&](const Strip& strip) { correlate<Format>(stencil, strip); });
+    each_strip(stencil, kGradStrip, kRun<T>, [&](const Strip& strip) { correlate<Format>(stencil, strip); });
   }
 
  private:
@@ -123,13 +130,25 @@ class Walker {
     Index taps, tap, source;
     uint32_t inside;  // a bit for each pixel of the source that it reads
   };
+  struct Second {
+    Index tap, source, target;  // from a pair's first vector to its second
+  };
   struct Cursor {
     uintptr_t tap, source;
     uint32_t inside;
   };
 
+  // Two vectors fill the strip on a narrow map, and share the set-up of a stride's short runs. An odd one out is done
+  // twice.
+  static bool suits_pairs(const Stencil& stencil) {
+    const Line& x = stencil.x;
+    const Index sheets = ceil_div(stencil.channels, kLanes<T>);
+    const bool gains = x.terms <= kPairRun * x.target_step && (x.targets <= kStrip / 2 || x.target_step > 1);
+    return gains && !stencil.adds && (sheets % 2 == 0 || sheets > 8);
+  }
+
   template <class F>
-  void each_strip(const Stencil& stencil, Index width, F body) {
+  void each_strip(const Stencil& stencil, Index width, Index longest, F body) {
     const Line &y = stencil.y, &x = stencil.x;
     // With a dilation, a strip takes targets that are some way apart. If too few are, each tap is a run of its own.
     const Index common = std::gcd(x.target_step, x.term_step);
@@ -146,7 +165,7 @@ class Walker {
       for (Index target = phase; target < x.targets; target += width * apart) {
         strip.pixels = std::min(ceil_div(x.targets - target, apart), width);
         strip.target = (x.pixel + target * x.pixel_step) * stencil.target.pixel;
-        find_runs(stencil, target, strip.pixels, apart, period);
+        find_runs(stencil, target, strip.pixels, apart, period, longest);
         body(strip);
       }
     }
@@ -165,12 +184,13 @@ class Walker {
   }
 
   // For `pixels` targets from `target` on, which are `apart`. A run takes one term in each `period`.
-  ACCELOPS_NOINLINE void find_runs(const Stencil& stencil, Index target, Index pixels, Index apart, Index period) {
+  ACCELOPS_NOINLINE void find_runs(const Stencil& stencil, Index target, Index pixels, Index apart, Index period,
+                                   Index longest) {
     const Line& x = stencil.x;
     runs_.clear();
     for (Index start = 0; start < std::min(period, x.terms); ++start) {
       const Index terms = ceil_div(x.terms - start, period);
-      each_piece({0, terms}, even_size(terms, kRun<T>), [&](Range run) {
+      each_piece({0, terms}, even_size(terms, longest), [&](Range run) {
         const Index term = start + run.begin * period, left = x.first + target * x.target_step + term * x.term_step;
         const Range inside =
             steps_within(x.filled.size(), left - x.filled.begin, apart * x.target_step, pixels + run.size() - 1);
@@ -183,11 +203,11 @@ class Walker {
 
   // Calls body(its length as a constant, where it is) for each run, in each row of the window that is inside the
   // source.
-  template <class F>
+  template <int Longest, class F>
   ACCELOPS_INLINE void each_run(const Strip& strip, const Row& row, uintptr_t source, uintptr_t taps, F body) const {
     if (!row.terms) return;
     for (const Run& run : runs_) {
-      unroll_while<kRun<T>>([&](auto k) ACCELOPS_LAMBDA {
+      unroll_while<Longest>([&](auto k) ACCELOPS_LAMBDA {
         if (run.taps != k + 1) return true;
         Cursor at{taps + row.tap + run.tap, source + row.source + run.source, run.inside};
         Index left = row.terms;
@@ -201,31 +221,40 @@ class Walker {
     }
   }
 
-  // Gives the place that an address is at, and moves it on.
-  static ACCELOPS_INLINE void* next(uintptr_t& address, Index step) {
-    return reinterpret_cast<void*>(std::exchange(address, opaque(address + step)));
-  }
+  // Addresses are integers, since those in the padding lie outside their tensor.
+  static ACCELOPS_INLINE void* place(uintptr_t address) { return reinterpret_cast<void*>(address); }
+  static ACCELOPS_INLINE void advance(uintptr_t& address, Index step) { address = opaque(address + step); }
 
   static ACCELOPS_INLINE void add_to(void* sum, V term) { store(sum, load_as<V>(sum) + term); }
 
-  template <class Format>
+  template <class Format, int Sheets>
   ACCELOPS_NOINLINE void convolve(const Stencil& stencil, const Strip strip) {
+    constexpr int kPixels = kStrip / Sheets, kLongest = Sheets == 1 ? kRun<T> : kPairRun;
     const Lanes<Format, T> lanes(stencil.channels);
-    const bool adds = std::is_same_v<Format, Plain<T>> && stencil.adds;
-    for (Index v = 0; v * kLanes<T> < stencil.channels; ++v) {
+    const bool adds = Sheets == 1 && std::is_same_v<Format, Plain<T>> && stencil.adds;
+    const Index sheets = ceil_div(stencil.channels, kLanes<T>);
+    for (Index v = 0; v < sheets; v += Sheets) {
+      const auto to_second = [&](const Map& map) { return Index(map.at(std::min(v + 1, sheets - 1)) - map.at(v)); };
       const uintptr_t source = stencil.source.at(v), taps = stencil.taps.at(v), targets = stencil.target.at(v);
-      const V bias = adds ? V{} : load(reinterpret_cast<T*>(stencil.bias.at(v)));
+      const Second second{to_second(stencil.taps), to_second(stencil.source), to_second(stencil.target)};
+      V bias[Sheets] = {};
+      if (!adds)
+        unroll<Sheets>([&](int s) { bias[s] = load_as<V>(place(stencil.bias.at(v) + s * to_second(stencil.bias))); });
       for (const Row& row : rows_) {
-        ahead.step();
-        V sums[kStrip];
-        unroll<kStrip>([&](int p) ACCELOPS_LAMBDA { sums[p] = bias; });
-        each_run(strip, row, source, taps,
-                 [&](auto k, Cursor at) ACCELOPS_LAMBDA { add_to_strip<decltype(k)::value>(lanes, strip, at, sums); });
+        ahead.step(Sheets * strip.pixels);
+        V sums[kPixels][Sheets];
+        unroll<kPixels * Sheets>([&](int i) ACCELOPS_LAMBDA { sums[i / Sheets][i % Sheets] = bias[i % Sheets]; });
+        each_run<kLongest>(strip, row, source, taps, [&](auto k, Cursor at) ACCELOPS_LAMBDA {
+          add_to_strip<decltype(k)::value>(lanes, strip, at, second, sums);
+        });
         const auto finish = [&](auto adding) ACCELOPS_LAMBDA {
           uintptr_t target = targets + row.target + strip.target;
-          unroll_while<kStrip>([&, pixels = opaque(strip.pixels)](int p) ACCELOPS_LAMBDA {
-            void* const pixel = next(target, strip.target_step);
-            lanes.write(pixel, adding ? sums[p] + lanes.read(pixel) : sums[p]);
+          unroll_while<kPixels>([&, pixels = opaque(strip.pixels)](int p) ACCELOPS_LAMBDA {
+            unroll<Sheets>([&](int s) ACCELOPS_LAMBDA {
+              void* const pixel = place(target + s * second.target);
+              lanes.write(pixel, adding ? sums[p][s] + lanes.read(pixel) : sums[p][s]);
+            });
+            advance(target, strip.target_step);
             return p + 1 < pixels;
           });
         };
@@ -234,16 +263,22 @@ class Walker {
     }
   }
 
-  template <int K, class Reader>
-  static ACCELOPS_INLINE void add_to_strip(const Reader& lanes, const Strip& strip, Cursor at, V (&sums)[kStrip]) {
-    V taps[K];
-    unroll<K>([&](int j) ACCELOPS_LAMBDA { taps[j] = load_as<V>(next(at.tap, strip.tap_step)); });
-    unroll_while<kStrip + K - 1>([&](auto q) ACCELOPS_LAMBDA {
-      if (q) next(at.source, strip.source_step);
-      if (__builtin_expect(!(at.inside & 1u << q), false)) return at.inside >> q != 0;
-      const V pixel = opaque(lanes.read(reinterpret_cast<void*>(at.source)));
-      constexpr int Q = q, kFirst = std::max(Q - K + 1, 0), kLast = std::min(Q, kStrip - 1);
-      unroll<kLast + 1 - kFirst>([&](int i) ACCELOPS_LAMBDA { sums[kFirst + i] += taps[Q - kFirst - i] * pixel; });
+  template <int K, class Reader, int Pixels, int Sheets>
+  static ACCELOPS_INLINE void add_to_strip(const Reader& lanes, const Strip& strip, Cursor at, const Second& second,
+                                           V (&sums)[Pixels][Sheets]) {
+    V taps[K][Sheets];
+    unroll<K>([&](int j) ACCELOPS_LAMBDA {
+      if (j) advance(at.tap, strip.tap_step);
+      unroll<Sheets>([&](int s) ACCELOPS_LAMBDA { taps[j][s] = load_as<V>(place(at.tap + s * second.tap)); });
+    });
+    unroll_while<Pixels + K - 1>([&](auto q) ACCELOPS_LAMBDA {
+      constexpr int Q = q, kFirst = std::max(Q - K + 1, 0), kCount = std::min(Q + 1, Pixels) - kFirst;
+      if (Q) advance(at.source, strip.source_step);
+      if (__builtin_expect(!(at.inside & 1u << Q), false)) return at.inside >> Q != 0;
+      unroll<Sheets>([&](int s) ACCELOPS_LAMBDA {
+        const V pixel = opaque(lanes.read(place(at.source + s * second.source)));
+        unroll<kCount>([&](int i) ACCELOPS_LAMBDA { sums[kFirst + i][s] += taps[Q - kFirst - i][s] * pixel; });
+      });
       return true;
     });
   }
@@ -253,19 +288,21 @@ class Walker {
     const Lanes<Format, T> lanes(stencil.channels);
     for (Index v = 0; v * kLanes<T> < stencil.channels; ++v) {
       const uintptr_t source = stencil.source.at(v), taps = stencil.taps.at(v), targets = stencil.target.at(v);
-      T* const bias = reinterpret_cast<T*>(stencil.bias.at(v));
+      void* const bias = place(stencil.bias.at(v));
       for (const Row& row : rows_) {
-        ahead.step();
+        ahead.step(strip.pixels);
         V grads[kGradStrip] = {}, totals[2] = {};
         uintptr_t target = targets + row.target + strip.target;
         unroll_while<kGradStrip>([&, pixels = opaque(strip.pixels)](int p) ACCELOPS_LAMBDA {
-          grads[p] = lanes.read(next(target, strip.target_step));
+          grads[p] = lanes.read(place(target));
+          advance(target, strip.target_step);
           totals[p % 2] += grads[p];
           return p + 1 < pixels;
         });
         add_to(bias, totals[0] + totals[1]);
-        each_run(strip, row, source, taps,
-                 [&](auto k, Cursor at) ACCELOPS_LAMBDA { add_to_run<decltype(k)::value>(lanes, strip, at, grads); });
+        each_run<kRun<T>>(strip, row, source, taps, [&](auto k, Cursor at) ACCELOPS_LAMBDA {
+          add_to_run<decltype(k)::value>(lanes, strip, at, grads);
+        });
       }
     }
   }
@@ -277,13 +314,16 @@ class Walker {
     V sums[K] = {}, ring[K];
     const Index pixels = opaque(strip.pixels);
     unroll_while<kGradStrip + K - 1>([&](auto q) ACCELOPS_LAMBDA {
-      if (q) next(at.source, strip.source_step);
-      ring[q % K] = __builtin_expect(at.inside & 1u << q, true) ? lanes.read(reinterpret_cast<void*>(at.source)) : V{};
+      if (q) advance(at.source, strip.source_step);
+      ring[q % K] = __builtin_expect(at.inside & 1u << q, true) ? lanes.read(place(at.source)) : V{};
       constexpr int p = q - (K - 1);
       if constexpr (p >= 0) unroll<K>([&](int j) ACCELOPS_LAMBDA { sums[j] += grads[p] * ring[(p + j) % K]; });
       return p < 0 || p + 1 < pixels;
     });
-    unroll<K>([&](int j) ACCELOPS_LAMBDA { add_to(next(at.tap, strip.tap_step), sums[j]); });
+    unroll<K>([&](int j) ACCELOPS_LAMBDA {
+      add_to(place(at.tap), sums[j]);
+      advance(at.tap, strip.tap_step);
+    });
   }
 
   std::vector<Row> rows_;

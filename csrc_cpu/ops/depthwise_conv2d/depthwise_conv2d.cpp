@@ -51,13 +51,13 @@ class Pass {
   }
 
   // Queues the next item's pixels, to be fetched during this one. Rows that this one reads are in the cache by then.
-  void look_ahead(const Item& item, const Item& next, Index strip) {
+  void look_ahead(const Item& item, const Item& next) {
     const Range is{0, tiling_.y.taps}, js{0, tiling_.x.taps};
     Patch fresh = source_patch(next, 0, is, js);
     if (next.n == item.n && next.channels == item.channels && next.xs == item.xs)
       fresh.ys.begin = std::max(fresh.ys.begin, problem_.y.source(item.ys, is).end);
-    const Index steps = item.ys.size() * ceil_div(item.xs.size(), strip) * ceil_div(item.channels.size(), kLanes<T>);
-    walker_.ahead.restart(Lines(problem_.source(), fresh), Lines(problem_.target(), tile_patch(next, 0)), steps);
+    const Index work = item.ys.size() * item.xs.size() * ceil_div(item.channels.size(), kLanes<T>);
+    walker_.ahead.restart(Lines(problem_.source(), fresh), Lines(problem_.target(), tile_patch(next, 0)), work);
   }
 
   // Calls body(format, stencil) for each phase of an item, under one chunk of the window.
@@ -120,7 +120,7 @@ class Convolve : Pass<T> {
     const Item item = index == next_index_ ? next_ : this->tiling_.item(problem, index);
     next_index_ = index + 1;
     next_ = this->tiling_.item(problem, next_index_);
-    this->look_ahead(item, next_, stencil::kStrip);
+    this->look_ahead(item, next_);
 
     for (Index m = 0; m < problem.multiplier; ++m) {
       if (problem.bias) this->bias_.read(problem.bias, this->of_weight(item, m));
@@ -162,7 +162,7 @@ class GradWeight : Pass<T> {
         Item item = item_at(ranks.begin);
         for (Index rank = ranks.begin, pending = 0; rank < ranks.end; ++rank) {
           const Item next = item_at(rank + 1);
-          this->look_ahead(item, next, stencil::kGradStrip);
+          this->look_ahead(item, next);
           add(item, m, is, grad_weight ? js : Range{});
           pending += item.ys.size() * item.xs.size();
           if (pending >= kPendingTerms || rank == ranks.end - 1) {

@@ -12,7 +12,7 @@ namespace accelops::depthwise_conv2d {
 
 using stencil::Line;
 
-constexpr Index kMostColumns = 224;        // of a tile: long runs of memory, in whole strips of `stencil.h`
+constexpr Index kMostColumns = 224;        // of a tile: long runs of memory
 constexpr Index kTileBytes = 96 << 10;     // a task's canvases together stay in L2, beside the next task's pixels
 constexpr Index kBandBytes = 192 << 10;    // the same for its rows of both maps, where it needs no canvases
 constexpr Index kMostTileBytes = 1 << 20;  // for a window that large, its taps are taken in several chunks
@@ -121,8 +121,7 @@ struct Tiling {
   // At most `most_parts` threads can share a group of channels.
   Tiling(const Problem& problem, const Launch& launch, Index most_parts = INT32_MAX)
       : y{problem.y.length(), problem.y.kernel},
-        x{std::min(round_up(even_size(problem.x.length(), kMostColumns), stencil::kStrip), problem.x.length()),
-          problem.x.kernel},
+        x{problem.x.length(), problem.x.kernel},
         interleaved(problem.input.strides[1] == 1 || problem.output.strides[1] == 1),
         direct(needs_no_canvases(problem)) {
     direct ? fit_in_place(problem) : fit_canvases(problem);
@@ -176,16 +175,20 @@ struct Tiling {
            problem.y.kernel * problem.x.kernel <= kMostDirectTaps;
   }
 
+  void fit_columns(Index most) { x.pixels = std::min(round_up(even_size(x.pixels, most), stencil::kStrip), x.pixels); }
+
   // All channels, so that a thread arranges the weight once and follows the order of memory.
   void fit_in_place(const Problem& problem) {
     const Index vectors = ceil_div(problem.channels, kLanes<T>);
     depth = even_size(vectors, Index(kMostTileBytes / sheet_bytes(y.taps, x.taps)));
     const double sources = problem.y.transposed ? 1 : double(problem.y.stride) * problem.x.stride;  // for each target
-    const double row_bytes = (1 + sources) * x.pixels * depth * kLanes<T> * problem.output.element_bytes();
-    y.pixels = even_size(y.pixels, std::max(Index(kBandBytes / row_bytes), Index{2}));
+    const double pixel_bytes = (1 + sources) * depth * kLanes<T> * problem.output.element_bytes();
+    fit_columns(Index(kBandBytes / pixel_bytes));
+    y.pixels = even_size(y.pixels, std::max(Index(kBandBytes / pixel_bytes / x.pixels), Index{2}));
   }
 
   void fit_canvases(const Problem& problem) {
+    fit_columns(kMostColumns);
     depth = std::max(Index(kSmallBytes / bytes(problem)), interleaved ? kPixelBytes / ACCELOPS_VECTOR_BYTES : 1);
     depth = std::clamp<Index>(depth, 1, 32);
     const Index vectors = ceil_div(problem.channels, kLanes<T>);
