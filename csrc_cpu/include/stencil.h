@@ -21,7 +21,7 @@ constexpr int kGradStrip = 14;
 // float64 is there to check the others, and does with less code.
 template <class T>
 constexpr int kRun = sizeof(T) == 4 ? 7 : 3;
-constexpr int kPairRun = 3;  // where a strip is half as long, and has two vectors of channels
+constexpr int kShortRun = 3;  // for the forms that few windows need
 
 // One axis, in pixels and taps.
 struct Line {
@@ -48,30 +48,36 @@ class Ahead {
     for (int i : {0, 1}) {
       const Lines& lines = i ? target : source;
       const auto [begin, end] = lines.only_run();
-      sides_[i] = {begin, begin, end, ceil_div(lines.count() * kCacheLine, work), begin == end ? lines : Lines{}};
+      const Index part = ceil_div(end - begin, kStreams[i] * kCacheLine) * kCacheLine;
+      const Index pace = ceil_div(begin == end ? lines.count() * kCacheLine : part, work);
+      sides_[i] = {begin, begin, begin + part, part, pace, begin == end ? lines : Lines{}};
       scattered_ |= sides_[i].scattered.count() > 0;
     }
   }
 
   ACCELOPS_INLINE void step(Index work) {
-    unroll<2>([&](int i) ACCELOPS_LAMBDA {
+    unroll<2>([&](auto i) ACCELOPS_LAMBDA {
+      constexpr int kParts = kStreams[i];
       Side& side = sides_[i];
       side.due = std::min<uintptr_t>(side.due + side.pace * work, side.end);
-      for (; side.next < side.due; side.next += 4 * kCacheLine) {
-        unroll<4>([&](int line) ACCELOPS_LAMBDA { prefetch(side.next + line * kCacheLine); });
+      for (; side.next < side.due; side.next += 4 / kParts * kCacheLine) {
+        unroll<4>([&](int k)
+                      ACCELOPS_LAMBDA { prefetch(side.next + k % kParts * side.part + k / kParts * kCacheLine); });
       }
     });
     if (__builtin_expect(scattered_, false)) step_scattered(work);
   }
 
  private:
+  static constexpr int kStreams[2] = {4, 2};  // memory serves a few parts of a run side by side faster than the whole
+
   ACCELOPS_NOINLINE void step_scattered(Index work) {
     for (Side& side : sides_) side.scattered.prefetch_next(ceil_div(side.pace * work, kCacheLine));
   }
 
   struct Side {
-    uintptr_t next, due, end;  // if its lines are all adjacent
-    Index pace;                // in bytes
+    uintptr_t next, due, end;  // in the first part, if its lines are all adjacent
+    Index part, pace;          // in bytes
     Lines scattered;           // otherwise
   } sides_[2];
   bool scattered_;
@@ -81,17 +87,29 @@ struct Stencil {
   Line y, x;
   Map source, target, taps, bias;  // the taps and the bias are as wide as the sums
   Index channels;
-  bool adds;  // to what the target holds, in place of the bias
+  bool adds;     // to what the target holds, in place of the bias
+  bool streams;  // the target is stored past the cache
 };
 
-// Calls body(0) to body(N - 1) with constants, until one returns false.
-template <int N, int I = 0, class F>
-ACCELOPS_INLINE void unroll_while(F body) {
-  if constexpr (I < N) {
-    if (body(Constant<I>{})) unroll_while<N, I + 1>(body);
-  }
+// Whether a strip may take two vectors of these channels at once. An odd one out is done twice.
+template <class T>
+bool pairs_up(Index channels) {
+  const Index sheets = ceil_div(channels, kLanes<T>);
+  return kMasks && sizeof(T) == 4 && (sheets % 2 == 0 || sheets > 8);
 }
 
+template <class F, int... I>
+ACCELOPS_INLINE void unroll_while(F body, std::integer_sequence<int, I...>) {
+  (void)(body(Constant<I>{}) && ...);
+}
+
+// Calls body(0) to body(N - 1) with constants, until one returns false.
+template <int N, class F>
+ACCELOPS_INLINE void unroll_while(F body) {
+  unroll_while(body, std::make_integer_sequence<int, N>{});
+}
+
+// It takes a stencil's strips in turn, and keeps its tables from one stencil to the next.
 template <class T>
 class Walker {
  public:
@@ -100,13 +118,13 @@ class Walker {
   // Writes the target.
   template <class Format>
   void convolve(const Stencil& stencil) {
-    if constexpr (kRegisters == 32 && sizeof(T) == 4) {
-      if (suits_pairs(stencil)) {
-        return each_strip(stencil, kStrip / 2, kPairRun,
-                          [&](const Strip& strip) { convolve<Format, 2>(stencil, strip); });
-      }
+    if constexpr (kMasks) {
+      if (stencil.channels < kLanes<T>) return convolve<Format, 1, kShortRun, true>(stencil);
     }
-    each_strip(stencil, kStrip, kRun<T>, [&](const Strip& strip) { convolve<Format, 1>(stencil, strip); });
+    if constexpr (kMasks && sizeof(T) == 4) {
+      if (suits_pairs(stencil)) return convolve<Format, 2, kShortRun, false>(stencil);
+    }
+    convolve<Format, 1, kRun<T>, false>(stencil);
   }
 
   // Reads the target as a gradient, and adds to the taps and to the bias.
@@ -138,13 +156,11 @@ class Walker {
     uint32_t inside;
   };
 
-  // Two vectors fill the strip on a narrow map, and share the set-up of a stride's short runs. An odd one out is done
-  // twice.
+  // Two vectors fill the strip on a narrow map, and share the set-up of a stride's short runs.
   static bool suits_pairs(const Stencil& stencil) {
     const Line& x = stencil.x;
-    const Index sheets = ceil_div(stencil.channels, kLanes<T>);
-    const bool gains = x.terms <= kPairRun * x.target_step && (x.targets <= kStrip / 2 || x.target_step > 1);
-    return gains && !stencil.adds && (sheets % 2 == 0 || sheets > 8);
+    const bool gains = x.terms <= kShortRun * x.target_step && (x.targets <= kStrip / 2 || x.target_step > 1);
+    return (gains || stencil.streams) && !stencil.adds && pairs_up<T>(stencil.channels);
   }
 
   template <class F>
@@ -227,11 +243,19 @@ class Walker {
 
   static ACCELOPS_INLINE void add_to(void* sum, V term) { store(sum, load_as<V>(sum) + term); }
 
-  template <class Format, int Sheets>
+  // A strip has `Sheets` vectors of channels, and a run at most `Longest` taps.
+  template <class Format, int Sheets, int Longest, bool Partial>
+  void convolve(const Stencil& stencil) {
+    each_strip(stencil, kStrip / Sheets, Longest,
+               [&](const Strip& strip) { convolve<Format, Sheets, Longest, Partial>(stencil, strip); });
+  }
+
+  template <class Format, int Sheets, int Longest, bool Partial>
   ACCELOPS_NOINLINE void convolve(const Stencil& stencil, const Strip strip) {
-    constexpr int kPixels = kStrip / Sheets, kLongest = Sheets == 1 ? kRun<T> : kPairRun;
-    const Lanes<Format, T> lanes(stencil.channels);
-    const bool adds = Sheets == 1 && std::is_same_v<Format, Plain<T>> && stencil.adds;
+    constexpr int kPixels = kStrip / Sheets;
+    const Converter<Format, T, Partial> lanes(stencil.channels);
+    constexpr bool kMayAdd = Sheets == 1 && std::is_same_v<Format, Plain<T>>;  // only canvases do
+    const bool adds = kMayAdd && stencil.adds;
     const Index sheets = ceil_div(stencil.channels, kLanes<T>);
     for (Index v = 0; v < sheets; v += Sheets) {
       const auto to_second = [&](const Map& map) { return Index(map.at(std::min(v + 1, sheets - 1)) - map.at(v)); };
@@ -244,21 +268,24 @@ class Walker {
         ahead.step(Sheets * strip.pixels);
         V sums[kPixels][Sheets];
         unroll<kPixels * Sheets>([&](int i) ACCELOPS_LAMBDA { sums[i / Sheets][i % Sheets] = bias[i % Sheets]; });
-        each_run<kLongest>(strip, row, source, taps, [&](auto k, Cursor at) ACCELOPS_LAMBDA {
+        each_run<Longest>(strip, row, source, taps, [&](auto k, Cursor at) ACCELOPS_LAMBDA {
           add_to_strip<decltype(k)::value>(lanes, strip, at, second, sums);
         });
-        const auto finish = [&](auto adding) ACCELOPS_LAMBDA {
+        const auto finish = [&](auto write) ACCELOPS_LAMBDA {
           uintptr_t target = targets + row.target + strip.target;
           unroll_while<kPixels>([&, pixels = opaque(strip.pixels)](int p) ACCELOPS_LAMBDA {
-            unroll<Sheets>([&](int s) ACCELOPS_LAMBDA {
-              void* const pixel = place(target + s * second.target);
-              lanes.write(pixel, adding ? sums[p][s] + lanes.read(pixel) : sums[p][s]);
-            });
+            unroll<Sheets>([&](int s) ACCELOPS_LAMBDA { write(place(target + s * second.target), sums[p][s]); });
             advance(target, strip.target_step);
             return p + 1 < pixels;
           });
         };
-        adds ? finish(std::true_type{}) : finish(std::false_type{});
+        if (kMayAdd && adds) {
+          finish([&](void* to, V sum) ACCELOPS_LAMBDA { lanes.write(to, sum + lanes.read(to)); });
+        } else if (Sheets == 2 && stencil.streams) {
+          finish([&](void* to, V sum) ACCELOPS_LAMBDA { stream(to, lanes.narrow(sum)); });
+        } else {
+          finish([&](void* to, V sum) ACCELOPS_LAMBDA { lanes.write(to, sum); });
+        }
       }
     }
   }
@@ -285,7 +312,7 @@ class Walker {
 
   template <class Format>
   ACCELOPS_NOINLINE void correlate(const Stencil& stencil, const Strip strip) {
-    const Lanes<Format, T> lanes(stencil.channels);
+    const Converter<Format, T, kMasks> lanes(stencil.channels);
     for (Index v = 0; v * kLanes<T> < stencil.channels; ++v) {
       const uintptr_t source = stencil.source.at(v), taps = stencil.taps.at(v), targets = stencil.target.at(v);
       void* const bias = place(stencil.bias.at(v));

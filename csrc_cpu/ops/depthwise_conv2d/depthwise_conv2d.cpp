@@ -14,9 +14,10 @@ namespace accelops::depthwise_conv2d {
 template <class T>
 class Pass {
  protected:
-  Pass(const Problem& problem, const Tiling<T>& tiling)
+  Pass(const Problem& problem, const Tiling<T>& tiling, bool streams = false)
       : problem_(problem),
         tiling_(tiling),
+        streams_(streams),
         tile_(staging(tiling.y.pixels, tiling.x.pixels)),
         source_(staging(problem.y.source_size(tiling.y.pixels, tiling.y.taps),
                         problem.x.source_size(tiling.x.pixels, tiling.x.taps))),
@@ -57,7 +58,8 @@ class Pass {
     if (next.n == item.n && next.channels == item.channels && next.xs == item.xs)
       fresh.ys.begin = std::max(fresh.ys.begin, problem_.y.source(item.ys, is).end);
     const Index work = item.ys.size() * item.xs.size() * ceil_div(item.channels.size(), kLanes<T>);
-    walker_.ahead.restart(Lines(problem_.source(), fresh), Lines(problem_.target(), tile_patch(next, 0)), work);
+    walker_.ahead.restart(Lines(problem_.source(), fresh),
+                          streams_ ? Lines{} : Lines(problem_.target(), tile_patch(next, 0)), work);
   }
 
   // Calls body(format, stencil) for each phase of an item, under one chunk of the window.
@@ -65,7 +67,8 @@ class Pass {
   void each_phase(const Item& item, Range is, Range js, bool adds, F body) const {
     const PassAxis &y = problem_.y, &x = problem_.x;
     [[maybe_unused]] const Index dtype = tiling_.direct ? problem_.output.dtype : kDtype<T>;
-    stencil::Stencil stencil{{}, {}, map(source_), map(tile_), map(taps_), map(bias_), item.channels.size(), adds};
+    stencil::Stencil stencil{{},   {},      map(source_), map(tile_), map(taps_), map(bias_), item.channels.size(),
+                             adds, streams_};
     if (tiling_.direct) {
       stencil.source = map(problem_.source(), source_patch(item, 0, is, js));
       stencil.target = map(problem_.target(), tile_patch(item, 0));
@@ -85,6 +88,7 @@ class Pass {
 
   const Problem& problem_;
   const Tiling<T>& tiling_;
+  const bool streams_;
   Canvas<T> tile_, source_, taps_, bias_;  // `bias_` is zero where there is none
   stencil::Walker<T> walker_;
 
@@ -111,7 +115,8 @@ class Pass {
 template <class T>
 class Convolve : Pass<T> {
  public:
-  Convolve(const Problem& problem, const Tiling<T>& tiling) : Pass<T>(problem, tiling) {}
+  Convolve(const Problem& problem, const Tiling<T>& tiling) : Pass<T>(problem, tiling, tiling.streams(problem)) {}
+  ~Convolve() { finish_streaming(); }
 
   void operator()(Index index) {
     const Problem& problem = this->problem_;

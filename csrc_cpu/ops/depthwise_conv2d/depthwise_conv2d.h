@@ -19,7 +19,8 @@ constexpr Index kMostTileBytes = 1 << 20;  // for a window that large, its taps 
 constexpr Index kSmallBytes = 48 << 10;    // small maps share a tile up to this size, which spreads its set-up
 constexpr Index kPixelBytes = 1024;     // in channels-last a task takes whole pixels up to this size, and so long runs
 constexpr Index kMostDirectTaps = 128;  // a larger window repays the copy to a canvas, where its pixels stay in L1
-constexpr Index kPendingTerms = 1024;   // then they go on in double: a batch's pixels can stall a sum in float
+constexpr Index kStreamedBytes = 16 << 20;  // with its source, such a target fills the last cache
+constexpr Index kPendingTerms = 1024;       // then they go on in double: a batch's pixels can stall a sum in float
 
 // The input's gradient is `transposed`: its tiles are of the input, and their source is the output's gradient.
 struct PassAxis : WindowAxis<Index> {
@@ -133,6 +134,16 @@ struct Tiling {
     while (!launch.balanced(items(problem)) && y.pixels > 1) y.pixels = even_size(problem.y.length(), y.pixels - 1);
   }
 
+  // Whether the target is stored past the cache, where it would not stay anyway. That takes pairs of vectors that fill
+  // whole cache lines, and repays only a window that waits for memory.
+  bool streams(const Problem& problem) const {
+    const Tensor& target = problem.target();
+    const Index pixel_bytes = problem.channels * target.element_bytes();
+    const bool aligned = (reinterpret_cast<uintptr_t>(target.data) | pixel_bytes) % kCacheLine == 0;
+    return direct && aligned && stencil::pairs_up<T>(problem.channels) && problem.x.kernel <= stencil::kShortRun &&
+           target.bytes() >= kStreamedBytes;
+  }
+
   Index groups(const Problem& problem) const { return ceil_div(problem.channels, depth * kLanes<T>); }
   Index tiles(const Problem& problem) const {
     return ceil_div(problem.y.length(), y.pixels) * ceil_div(problem.x.length(), x.pixels);
@@ -171,7 +182,7 @@ struct Tiling {
 
   static bool needs_no_canvases(const Problem& problem) {
     return problem.input.strides[1] == 1 && problem.output.strides[1] == 1 && problem.multiplier == 1 &&
-           problem.channels >= Lanes<Plain<T>, T>::kFewest && (kConvertsHalves || problem.output.dtype == kDtype<T>) &&
+           (kMasks || problem.channels >= kLanes<T>) && (kConvertsHalves || problem.output.dtype == kDtype<T>) &&
            problem.y.kernel * problem.x.kernel <= kMostDirectTaps;
   }
 

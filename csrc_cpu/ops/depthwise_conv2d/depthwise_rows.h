@@ -2,8 +2,9 @@
 // transposition to a canvas; 25 already do.
 //
 // An item is a band of one plane, or a few small planes. A column of vectors slides down it and loads each row once,
-// with masks in place of the padding; the sums that the row adds to stay in registers. Meanwhile the next item is
-// prefetched. float32 is used where it lies, and other types pass through L1.
+// with masks in place of the padding; the sums that the row adds to stay in registers. On a narrow map a vector of 16
+// lanes holds two planes (`depthwise_halves.h`). Meanwhile the next item is prefetched. float32 is used where it lies,
+// and other types pass through L1.
 #pragma once
 
 #include "depthwise_conv2d.h"
@@ -191,7 +192,8 @@ class Rows {
     const auto aim = [&](int i, const Tensor& map, const Item& item) {
       const Index size = map.element_bytes(), origin = map.at(item.n, item.channels.begin, item.ys.begin);
       ahead_.next[i] = reinterpret_cast<uintptr_t>(map.data) + origin * size;
-      ahead_.pace[i] = ceil_div(map.at(0, item.channels.size() - 1, item.ys.size()) * size, steps * Ahead::kLines[i]);
+      const Index bytes = map.at(0, item.channels.size() - 1, item.ys.size()) * size;
+      ahead_.pace[i] = ceil_div(bytes, steps * Ahead::kLines[i]);
     };
     aim(problem_.y.transposed, problem_.target(), next);
     aim(!problem_.y.transposed, problem_.source(), source_of(next));
