@@ -9,8 +9,8 @@
 
 #include <numeric>
 
+#include "ahead.h"
 #include "registers.h"
-#include "traffic.h"
 
 namespace accelops::stencil {
 
@@ -21,7 +21,8 @@ constexpr int kGradStrip = 14;
 // float64 is there to check the others, and does with less code.
 template <class T>
 constexpr int kRun = sizeof(T) == 4 ? 7 : 3;
-constexpr int kShortRun = 3;  // for the forms that few windows need
+// For strips of two vectors and of less than one, which would not repay more code.
+constexpr int kShortRun = 3;
 
 // One axis, in pixels and taps.
 struct Line {
@@ -40,55 +41,12 @@ struct Map {
   uintptr_t at(Index v) const { return first + std::min(v * sheet, last_sheet); }
 };
 
-// The next tile's two sides, which are fetched at a steady pace during this one's `work`, in vectors of the target.
-class Ahead {
- public:
-  void restart(const Lines& source, const Lines& target, Index work) {
-    scattered_ = false;
-    for (int i : {0, 1}) {
-      const Lines& lines = i ? target : source;
-      const auto [begin, end] = lines.only_run();
-      const Index part = ceil_div(end - begin, kStreams[i] * kCacheLine) * kCacheLine;
-      const Index pace = ceil_div(begin == end ? lines.count() * kCacheLine : part, work);
-      sides_[i] = {begin, begin, begin + part, part, pace, begin == end ? lines : Lines{}};
-      scattered_ |= sides_[i].scattered.count() > 0;
-    }
-  }
-
-  ACCELOPS_INLINE void step(Index work) {
-    unroll<2>([&](auto i) ACCELOPS_LAMBDA {
-      constexpr int kParts = kStreams[i];
-      Side& side = sides_[i];
-      side.due = std::min<uintptr_t>(side.due + side.pace * work, side.end);
-      for (; side.next < side.due; side.next += 4 / kParts * kCacheLine) {
-        unroll<4>([&](int k)
-                      ACCELOPS_LAMBDA { prefetch(side.next + k % kParts * side.part + k / kParts * kCacheLine); });
-      }
-    });
-    if (__builtin_expect(scattered_, false)) step_scattered(work);
-  }
-
- private:
-  static constexpr int kStreams[2] = {4, 2};  // memory serves a few parts of a run side by side faster than the whole
-
-  ACCELOPS_NOINLINE void step_scattered(Index work) {
-    for (Side& side : sides_) side.scattered.prefetch_next(ceil_div(side.pace * work, kCacheLine));
-  }
-
-  struct Side {
-    uintptr_t next, due, end;  // in the first part, if its lines are all adjacent
-    Index part, pace;          // in bytes
-    Lines scattered;           // otherwise
-  } sides_[2];
-  bool scattered_;
-};
-
 struct Stencil {
   Line y, x;
   Map source, target, taps, bias;  // the taps and the bias are as wide as the sums
-  Index channels;
-  bool adds;     // to what the target holds, in place of the bias
-  bool streams;  // the target is stored past the cache
+  Index channels;                  // fewer than a vector only with `kMasks`
+  bool adds;                       // to what the target holds, in place of the bias
+  bool streams;                    // the target is stored past the cache
 };
 
 // Whether a strip may take two vectors of these channels at once. An odd one out is done twice.
@@ -217,8 +175,7 @@ class Walker {
     }
   }
 
-  // Calls body(its length as a constant, where it is) for each run, in each row of the window that is inside the
-  // source.
+  // Calls body(its length as a constant, its cursor) for each run, in each of the window's rows inside the source.
   template <int Longest, class F>
   ACCELOPS_INLINE void each_run(const Strip& strip, const Row& row, uintptr_t source, uintptr_t taps, F body) const {
     if (!row.terms) return;

@@ -27,12 +27,20 @@ def _leaves_our_lanes_empty(plan: Plan) -> bool:
     return bool((channels < 8 and outputs > channels) or (height * width < 8 and not plan.backward))
 
 
+def _fits_a_masked_vector(plan: Plan) -> bool:
+    """AVX-512 reads a few adjacent channels where they lie."""
+    specs: Any = plan.inputs[plan.backward :]
+    return bool(plan.options.channels_last and specs[0].shape[1] == specs[1].shape[0])
+
+
 @op.runner("cpu", when=_leaves_our_lanes_empty)
 def _onednn(plan: Plan, inputs: Tensors, backend: Backend) -> tuple[Tensors, str]:
     """This was measured on x86-64. oneDNN has had a precision of its own since torch 2.9."""
     onednn: Any = torch.backends.mkldnn
     lowered = hasattr(onednn, "conv") and onednn.conv.fp32_precision not in ("none", "ieee")
-    if getattr(backend, "isa", None) in ("avx2", "avx512") and onednn.is_available() and onednn.enabled and not lowered:
+    isa = getattr(backend, "isa", None)
+    ahead = isa == "avx2" or (isa == "avx512" and not _fits_a_masked_vector(plan))
+    if ahead and onednn.is_available() and onednn.enabled and not lowered:
         return _vendor.depthwise(plan, inputs), f"{plan.kernel}_onednn"
     return backend.run(plan, inputs)
 

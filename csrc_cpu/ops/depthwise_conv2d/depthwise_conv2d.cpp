@@ -67,9 +67,10 @@ class Pass {
   void each_phase(const Item& item, Range is, Range js, bool adds, F body) const {
     const PassAxis &y = problem_.y, &x = problem_.x;
     [[maybe_unused]] const Index dtype = tiling_.direct ? problem_.output.dtype : kDtype<T>;
-    stencil::Stencil stencil{{},   {},      map(source_), map(tile_), map(taps_), map(bias_), item.channels.size(),
-                             adds, streams_};
+    const Index lanes = round_up(item.channels.size(), kLanes<T>);
+    stencil::Stencil stencil{{}, {}, map(source_), map(tile_), map(taps_), map(bias_), lanes, adds, streams_};
     if (tiling_.direct) {
+      stencil.channels = item.channels.size();
       stencil.source = map(problem_.source(), source_patch(item, 0, is, js));
       stencil.target = map(problem_.target(), tile_patch(item, 0));
     }

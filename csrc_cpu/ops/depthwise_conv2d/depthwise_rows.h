@@ -209,9 +209,10 @@ class Rows {
     return kSplit ? std::min(c + planes_, item.channels.size()) - 1 : c;
   }
 
-  // The way to that half, in a map that has `step` pixels for each lane.
+  // The way to that half, in a map that has `step` pixels for each lane. Without halves, the way to the next vector.
   Index apart(const Item& item, Index c, const View& view, int step) const {
-    return kSplit && planes_ == 2 ? (partner(item, c) - c) * view.plane_pitch : step * kHalf;
+    if (!kSplit) return kN;
+    return planes_ == 2 ? (partner(item, c) - c) * view.plane_pitch : step * kHalf;
   }
 
   template <int Step>
