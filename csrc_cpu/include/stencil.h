@@ -16,7 +16,7 @@ namespace accelops::stencil {
 
 // A strip, a run and one pixel fill the registers.
 constexpr int kStrip = kRegisters == 32 ? 14 : 8;
-// The weight's gradient only reads its strip, which may therefore spill.
+// The weight's gradient only reads its strip, so with few registers that stays in memory.
 constexpr int kGradStrip = 14;
 // float64 is there to check the others, and does with less code.
 template <class T>
@@ -31,6 +31,11 @@ struct Line {
   Range filled;                         // the source is zero outside this
   Index pixel, pixel_step;              // the first target's place in its map, and the way to the next
   Index tap, tap_step;                  // likewise for the terms, in the window
+
+  // The terms of a target that are inside the source.
+  Range inside(Index target) const {
+    return steps_within(filled.size(), first + target * target_step - filled.begin, term_step, terms);
+  }
 };
 
 // The strides are in bytes. A sheet holds one vector of channels, and the last may overlap its neighbour.
@@ -150,7 +155,7 @@ class Walker {
     rows_.resize(y.targets);
     for (Index row = 0; row < y.targets; ++row) {
       const Index top = y.first + row * y.target_step;
-      const Range inside = steps_within(y.filled.size(), top - y.filled.begin, y.term_step, y.terms);
+      const Range inside = y.inside(row);
       rows_[row] = {inside.size(), (y.tap + inside.begin * y.tap_step) * stencil.taps.row,
                     (top + inside.begin * y.term_step) * stencil.source.row,
                     (y.pixel + row * y.pixel_step) * stencil.target.row};
@@ -284,8 +289,9 @@ class Walker {
           return p + 1 < pixels;
         });
         add_to(bias, totals[0] + totals[1]);
+        const V* const factors = kRegisters == 32 ? grads : opaque(&grads[0]);
         each_run<kRun<T>>(strip, row, source, taps, [&](auto k, Cursor at) ACCELOPS_LAMBDA {
-          add_to_run<decltype(k)::value>(lanes, strip, at, grads);
+          add_to_run<decltype(k)::value>(lanes, strip, at, factors);
         });
       }
     }
@@ -293,15 +299,17 @@ class Walker {
 
   // It stops at the strip's last pixel, so that a NaN in the source reaches only the taps that read it.
   template <int K, class Reader>
-  static ACCELOPS_INLINE void add_to_run(const Reader& lanes, const Strip& strip, Cursor at,
-                                         const V (&grads)[kGradStrip]) {
+  static ACCELOPS_INLINE void add_to_run(const Reader& lanes, const Strip& strip, Cursor at, const V* grads) {
     V sums[K] = {}, ring[K];
     const Index pixels = opaque(strip.pixels);
     unroll_while<kGradStrip + K - 1>([&](auto q) ACCELOPS_LAMBDA {
       if (q) advance(at.source, strip.source_step);
       ring[q % K] = __builtin_expect(at.inside & 1u << q, true) ? lanes.read(place(at.source)) : V{};
       constexpr int p = q - (K - 1);
-      if constexpr (p >= 0) unroll<K>([&](int j) ACCELOPS_LAMBDA { sums[j] += grads[p] * ring[(p + j) % K]; });
+      if constexpr (p >= 0) {
+        const V grad = kRegisters == 32 ? grads[p] : opaque(grads[p]);
+        unroll<K>([&](int j) ACCELOPS_LAMBDA { sums[j] += grad * ring[(p + j) % K]; });
+      }
       return p < 0 || p + 1 < pixels;
     });
     unroll<K>([&](int j) ACCELOPS_LAMBDA {

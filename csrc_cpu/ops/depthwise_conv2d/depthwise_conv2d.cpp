@@ -3,9 +3,11 @@
 // Each pass runs the one stencil of `stencil.h`, with channels in the lanes. Channels-last maps are used where they
 // lie, and others are copied to canvases (`canvas.h`), a tile at a time. A task owns a tile of the output, or of the
 // input's gradient. For the weight's and the bias's gradients it owns some rows of the window for a group of channels,
-// in one part of the batch (`partials.h`), which is all that needs workspace. NCHW under 3 by 3 has `depthwise_rows.h`.
+// in one part of the batch (`partials.h`), which is all that needs workspace. Small windows have two quicker variants,
+// in `depthwise_rows.h` and `depthwise_direct.h`.
 #include "depthwise_conv2d.h"
 
+#include "depthwise_direct.h"
 #include "depthwise_rows.h"
 #include "partials.h"
 
@@ -225,6 +227,12 @@ Variant convolve(Launch& launch, const Problem& problem) {
       launch.parallel_runs(bands.items(problem), [&] { return Rows<stride>(problem, bands); });
     });
     return kRows;
+  }
+  if constexpr (!kMasks && sizeof(T) == 4) {
+    if (Direct<T>::serves(problem)) {
+      launch.parallel_runs(problem.batch * problem.y.length(), [&] { return Direct<T>(problem); });
+      return kDirect;
+    }
   }
   const Tiling<T> tiling(problem, launch);
   launch.parallel_runs(tiling.items(problem), [&] { return Convolve<T>(problem, tiling); });
