@@ -41,7 +41,7 @@ class LineList {
     const uintptr_t first = reinterpret_cast<uintptr_t>(tensor.data) + tile.origin * size;
     const Index lines = std::min(ceil_div(first % kCacheLine + tile.columns * size, kCacheLine), kMost - count_);
     const Index rows = count_ + tile.rows * lines <= kMost ? tile.rows : (kMost - count_) / lines;
-    Vec<uintptr_t> offsets;
+    Vec<uintptr_t> offsets{};
     unroll<kAddresses>([&](int i) ACCELOPS_LAMBDA { offsets[i] = i * kCacheLine; });
     // A row's last vector spills into the next row, whose own are written later.
     for (Index line = round_up(lines, kAddresses) - kAddresses; line >= 0; line -= kAddresses) {

@@ -80,7 +80,7 @@ ACCELOPS_NOINLINE void multiply_block(const Operands<T>& operands, Index x, Inde
   if constexpr (!kAccumulates) {
     each_vector([](Vec<T>& vector, T* place, const Inside<T>& lanes) ACCELOPS_LAMBDA { lanes.write(place, vector); });
   }
-  ahead.finish();
+  ahead.finish();  // Before the stores, this loop would make GCC keep a block of pairs in memory.
 }
 
 // The size of the next block, at most `most`, that leaves no thin one at the end: 21 is 7 + 7 + 7, not 9 + 9 + 3.

@@ -22,7 +22,7 @@ namespace accelops::correlation {
 constexpr Index kScale = ACCELOPS_VECTOR_BYTES == 64 ? 2 : 1;
 constexpr Index kRingBytes = kScale * 256 << 10;  // half of L2
 constexpr Index kChannelChunk = kScale * 64;      // the displaced row of this depth stays in L1
-constexpr Index kMostTileBytes = 2 << 20;         // a thread's tiles together; past it the general kernel runs
+constexpr Index kMostTileBytes = 3 << 20;         // a thread's tiles together; past it the general kernel runs
 
 // How the problem is cut into tasks.
 template <class T>
@@ -64,11 +64,10 @@ struct Split {
   Index row_pitch(const Problem& problem) const {
     return pitch_for<T>(strip + (live(problem).size() - 1) * problem.x.step);
   }
-  Index plane_pitch(const Problem& problem) const { return problem.flipped() ? row_pitch(problem) : pitch(); }
   double bytes(const Problem& problem) const {
-    const double ring = double(slots(problem)) * chunk, plane = live(problem).size();
-    return ((ring + plane) * pitch() + chunk * double(row_pitch(problem)) + kBlockRows * plane * plane_pitch(problem)) *
-           sizeof(T);
+    const double ring = double(slots(problem)) * chunk;
+    const double volume = (kBlockRows + 1.0) * live(problem).size();  // with the masks
+    return ((ring + volume) * pitch() + double(chunk) * row_pitch(problem)) * sizeof(T);
   }
   Index tasks(const Problem& problem) const {
     const Index per_phase = ceil_div(problem.channels, chunk) * ceil_div(problem.x.size, strip) * ceil_div(rows, band);
@@ -88,11 +87,10 @@ class Sweep {
         slots_(split.slots(problem)),
         pitch_(split.pitch()),
         row_pitch_(split.row_pitch(problem)),
-        plane_pitch_(split.plane_pitch(problem)),
         in_place_(volume_in_place(problem)),
         ring_(slots_ * split.chunk * pitch_),
         row_(split.chunk * row_pitch_),
-        planes_(in_place_ ? 0 : kBlockRows * live_.size() * plane_pitch_),
+        planes_(in_place_ ? 0 : kBlockRows * live_.size() * pitch_),
         reach_(split.strip / kLanes<T>),
         inside_(split.strip / kLanes<T> * live_.size()) {}
 
@@ -123,7 +121,7 @@ class Sweep {
   bool forward() const { return problem_.role == Role::kOutput; }
   Index pixel_row(Index row) const { return phase_ + row * y_.step; }
   T* slot(Index row) const { return ring_ + row % slots_ * split_.chunk * pitch_; }
-  T* plane(Index i) const { return planes_ + i * live_.size() * plane_pitch_; }
+  T* plane(Index i) const { return planes_ + i * live_.size() * pitch_; }
 
   // False if it gave up, at a value that is too small for a pair.
   bool sweep(Range band) {
@@ -255,26 +253,41 @@ class Sweep {
   // The products of the displaced row with `count` fixed rows from `fixed` on.
   void multiply_rows(Index fixed, Index count, Index displaced) {
     const Tensor& volume = problem_.volume;
-    const Index shear = problem_.flipped() ? x_.step : 0, margin = problem_.flipped() ? outside() : 0;
-    Operands<T> operands{{}, {}, row_, pitch_, row_pitch_, x_.step, plane_pitch_ + shear};
+    Operands<T> operands{{}, {}, row_, pitch_, row_pitch_, x_.step, pitch_};
     for (Index i = 0; i < count; ++i) {
-      const Tile tile = volume_tile(fixed + i, displaced);
       operands.fixed[i] = slot(fixed + i);
-      if (in_place_) {
-        operands.volume[i] = static_cast<T*>(volume.data) + tile.origin - margin;
-        operands.volume_q = tile.row_stride + shear;
-      } else {
+      if (!in_place_) {
         operands.volume[i] = plane(i);
-        if (!forward()) volume.read(tile, plane(i) + margin, plane_pitch_);
+        continue;
       }
+      const Tile tile = volume_tile(fixed + i, displaced);
+      operands.volume[i] = static_cast<T*>(volume.data) + tile.origin - (problem_.flipped() ? outside() : 0);
+      operands.volume_q = tile.row_stride + (problem_.flipped() ? x_.step : 0);
     }
+    if (!forward() && !in_place_) read_planes(fixed, count, displaced);
     each_piece({0, depth()}, kChannelChunk, [&](Range channels) {
       for (Index vector = 0; vector * kLanes<T> < columns_.size(); ++vector) {
         multiply_vector(operands, count, vector, channels);
       }
     });
     for (Index i = 0; i < count && forward() && !in_place_; ++i) {
-      volume.write(volume_tile(fixed + i, displaced), plane(i), plane_pitch_);
+      volume.write(volume_tile(fixed + i, displaced), plane(i), pitch_);
+    }
+  }
+
+  void read_planes(Index fixed, Index count, Index displaced) const {
+    const Tensor& volume = problem_.volume;
+    if (!problem_.flipped()) {
+      for (Index i = 0; i < count; ++i) volume.read(volume_tile(fixed + i, displaced), plane(i), pitch_);
+      return;
+    }
+    const Index p = displaced - fixed + y_.centre;
+    for (Index q = live_.begin; q < live_.end; ++q) {
+      const Range columns = x_.staying(columns_, q);
+      if (!columns.size()) continue;
+      const Index origin = problem_.volume_at(n_, p, q, pixel_row(displaced), columns.begin + x_.shift(q));
+      T* first = plane(0) + (q - live_.begin) * pitch_ + (columns.begin - columns_.begin);
+      volume.read({origin, count, volume.strides[1], columns.size(), volume.strides[4]}, first, live_.size() * pitch_);
     }
   }
 
@@ -298,7 +311,7 @@ class Sweep {
   const Split<T>& split_;
   const PatchAxis y_, x_;
   const Range live_;
-  const Index slots_, pitch_, row_pitch_, plane_pitch_;
+  const Index slots_, pitch_, row_pitch_;
   const bool in_place_;  // whether the volume needs no copy in `planes_`
   Buffer<T> ring_, row_, planes_;
   Buffer<Range> reach_;       // for each vector of the strip, the displacements that reach the map, from `live_.begin`
