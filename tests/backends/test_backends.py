@@ -16,7 +16,7 @@ def ran(work):
     """The backend of each pass. A pass may run a part of the operator several times."""
     with audited() as audit:
         work()
-    passes = len({plan.backward for plan in audit.plans})
+    passes = len({plan.backward for plan in audit.plans if plan.operator.name in OPERATORS})
     return list({kernel.split(":")[0] for kernel in audit.kernels}) * passes
 
 

@@ -18,6 +18,8 @@ assert_near = partial(assert_close, rtol=1e-4, atol=1e-4)
 
 
 class Everything(nn.Module):
+    has_flow = True
+
     def __init__(self):
         super().__init__()
         self.up = nn.Parameter(torch.empty(2, 4, 2, 2))
@@ -38,9 +40,10 @@ class Everything(nn.Module):
     def forward(self, x):
         x = accelops.bias_act(accelops.upfirdn2d(x, self.taps, padding=1), self.bias, act="lrelu", clamp=1)
         x = accelops.filtered_lrelu(x, self.taps, self.taps, self.bias, up=2, down=2, padding=2)
-        x = accelops.deform_conv2d(x, x.cos(), self.dense, self.bias)
-        x = accelops.softsplat(x, x.sin() / 2, x[:, :1].cos())
-        x = accelops.flow_lookup(x, x.cos(), x.sin() + 1.5, num_levels=2, radius=0)
+        if self.has_flow:
+            x = accelops.deform_conv2d(x, x.cos(), self.dense, self.bias)
+            x = accelops.softsplat(x, x.sin() / 2, x[:, :1].cos())
+            x = accelops.flow_lookup(x, x.cos(), x.sin() + 1.5, num_levels=2, radius=0)
         x = self.depthwise(accelops.conv2d_gradfix.conv_transpose2d(x, self.up, stride=2))
         x = self.deformable(self.correlation(x, x.sin())[:, :, 0].permute(0, 2, 3, 1))
         x = self.packed(x.flatten(1, 2), (4, 5))
@@ -83,6 +86,7 @@ def test_onnx_has_standard_operators_any_batch_size_and_the_same_values(model, r
         pytest.skip("this torch's newer exporter does not say that it is running")
     onnx, runtime = map(pytest.importorskip, ("onnx", "onnxruntime"))
     path = str(tmp_path / "model.onnx")
+    model.has_flow = route != "a module"  # That takes a minute, and is among the slow tests of test_flow_onnx.py.
     if route == "TorchScript":
         torch.onnx.export(model, images(2), path, dynamo=False, input_names=["x"], dynamic_axes={"x": {0: "batch"}})
     elif route == "a module":

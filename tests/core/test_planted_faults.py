@@ -27,12 +27,13 @@ def with_inputs(run, plan, inputs):
 
 
 def dropped_edge_tap(run, plan, inputs):
-    """One channel of one corner pixel is never read."""
+    """One channel of one corner pixel is never read. A splat's very corner may leave the map anyway."""
     first, *others = inputs
     if not plan.backward:
         first = first.clone()
         pixel = first.movedim(1, -1) if plan.operator.operands[0].axes[1] in ("C", "...") else first
-        pixel = pixel[(-1,) * (pixel.dim() - 1)]
+        corner = (-1, -4, -4) if plan.operator.name == "softsplat" else (-1,) * (pixel.dim() - 1)
+        pixel = pixel[corner]
         pixel[pixel.abs().argmax()] = 0
     return run(plan, [first, *others])
 

@@ -148,6 +148,8 @@ def test_a_gradient_that_is_zero_for_one_subset_of_requires_grad_fails(plant, mo
 
 
 def test_each_geometry_meets_every_subset_in_its_dtypes_and_tiers(operator):
+    if operator.name == "softsplat":
+        pytest.skip("its exact tier has no metric")
     twins = [case for case in operator.suite.cases if case.name.removesuffix("-exact") == "shuffled-strides"]
     subsets = {tuple(*trial(operator, case, dtype).subsets) for case in twins for dtype in DTYPES}
     assert len(subsets) == min(2 ** len(variables(operator)) - 1, 2 * len(DTYPES))
@@ -164,6 +166,8 @@ SWALLOWED = {
 def test_a_kernel_that_swallows_a_non_finite_value_of_any_tensor_fails(plant, monkeypatch, operator, value):
     for index, name in enumerate(["grad_output", *floats(operator)]):
         if name in ("offset", "sampling_locations", "coords", "flow"):  # A tap at no position does not count.
+            continue
+        if name == "metric" and value != "nan":  # The exponential of a huge metric is that of an infinite one.
             continue
         if name in ("fu", "fd") and value != "nan":  # The NaN among their taps spoils every result.
             continue
