@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from samples import Altered, is_composite, leaves, plan_of, plugin, python, reference, sample
+from samples import OPERATORS, Altered, is_composite, leaves, plan_of, plugin, python, reference, sample
 
 import accelops
 from accelops._core import backends

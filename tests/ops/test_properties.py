@@ -234,6 +234,9 @@ def test_a_non_finite_value_shows_in_what_reads_it_and_nowhere_else(tuned, searc
         may = [torch.ones_like(each) for each in may]
     elif (operator.name, names[which]) == ("depthwise_conv2d", "weight"):  # times the padding of `grad_output`
         may[1][:, element // tensors[which][0].numel() * case.extent.channels // len(tensors[which])] = True
+    elif (operator.name, names[which]) == ("flow_lookup", "grad_output"):  # times a sample of the padding
+        sample, _, row, column = torch.unravel_index(torch.tensor(element), tensors[0].shape)
+        may[3][sample, :, row, column] = True
     for before, after, reads, might in zip(clean, spoiled, must, may, strict=True):
         assert not after[reads].isfinite().any()
         torch.testing.assert_close(after[~might], before[~might])
