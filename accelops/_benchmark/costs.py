@@ -43,7 +43,7 @@ class Counting(Choosing, Protocol):
 
 
 def counted_part(bench: Bench) -> tuple[Case, int]:
-    """Some of the row's samples, channels and pixels, and the multiprocessors that an H100 has for those when it times it."""
+    """A part of the row, and the multiprocessors that an H100 has for that part when it times the row."""
     row = part = bench.row
     share = 1.0
     if row.draw:

@@ -34,7 +34,7 @@ def direct_plan(operator: Declaration, call: Call) -> Plan | None:
         return None
     present: Sequence[Any] = [tensor for tensor in tensors if tensor is not None]
     absent = () if len(present) == len(tensors) else [tensor is None for tensor in tensors]
-    facts = tuple(options), absent, lengths, needs
+    facts: Any = tuple(options), absent, lengths, needs
     try:
         text = marshal.dumps(facts, 2)  # As `repr` does, it tells 1 from 1.0 and from True.
         key = operator, state, text, present[0].shape
