@@ -95,8 +95,8 @@ def forward(
 ) -> Tensor:
     operands = input.float().contiguous(), weight.float().contiguous(), _packed(_finite(offset), mask)
     bias = None if bias is None else bias.float().contiguous()
-    output: Tensor
-    output, _ = import_module("torch_npu").npu_deformable_conv2d(*operands, bias, *_geometry(input, weight, options))
+    convolve = import_module("torch_npu").npu_deformable_conv2d
+    output: Tensor = convolve(*operands, bias, *_geometry(input, weight, options))[0]
     return output
 
 

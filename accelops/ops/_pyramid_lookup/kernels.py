@@ -148,7 +148,7 @@ def forward(
         products = torch.mul(products, options.scale, out=products.new_empty(products.shape))
         xs, ys = windows.weights.unbind(1)
         target = out[samples, :, some].unflatten(1, (-1, side, side))
-        _blended(_blended(products, _X, *xs), _Y, *ys, out=target)
+        _blended(_blended(products, _X, *xs), _Y, ys[0], ys[1], out=target)
 
 
 @op.kernel("portable", backward=True)
