@@ -100,6 +100,9 @@ ACCELOPS_INLINE V opaque(V value) {
 // These give `b` where either is NaN.
 template <class V>
 ACCELOPS_INLINE V lesser(V a, V b) {
+#ifdef __AVX512F__
+  if constexpr (std::is_same_v<V, Vec<float, 16>>) return _mm512_maskz_min_ps(0xffff, a, b);
+#endif
 #ifdef __AVX__
   if constexpr (std::is_same_v<V, Vec<float, 8>>) return _mm256_min_ps(a, b);
 #endif
@@ -107,6 +110,9 @@ ACCELOPS_INLINE V lesser(V a, V b) {
 }
 template <class V>
 ACCELOPS_INLINE V greater(V a, V b) {
+#ifdef __AVX512F__
+  if constexpr (std::is_same_v<V, Vec<float, 16>>) return _mm512_maskz_max_ps(0xffff, a, b);
+#endif
 #ifdef __AVX__
   if constexpr (std::is_same_v<V, Vec<float, 8>>) return _mm256_max_ps(a, b);
 #endif
@@ -116,6 +122,9 @@ ACCELOPS_INLINE V greater(V a, V b) {
 // For values that fit 32 bits.
 template <class V>
 ACCELOPS_INLINE V round_down(V value) {
+#ifdef __AVX512F__
+  if constexpr (std::is_same_v<V, Vec<float, 16>>) return _mm512_maskz_roundscale_ps(0xffff, value, _MM_FROUND_FLOOR);
+#endif
 #ifdef __AVX__
   if constexpr (std::is_same_v<V, Vec<float, 8>>) return _mm256_floor_ps(value);
 #endif

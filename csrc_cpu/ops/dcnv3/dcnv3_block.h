@@ -11,11 +11,11 @@ namespace accelops::dcnv3 {
 using bilinear::Cells;
 using bilinear::Map;
 
-constexpr Index kBlockTaps = 288;        // a block's arrays then leave most of L1 to the map
-constexpr Index kBlockFeatures = 4096;   // the same, for deep groups
-constexpr Index kStripBytes = 16 << 10;  // of one row of the map: the rows that taps reach then stay in L2
-constexpr Index kRowsAhead = 7;          // learned offsets seldom reach further than this
-constexpr double kCachedWork = 1e6;      // multiply-adds; a smaller call gains nothing from prefetching
+constexpr Index kBlockTaps = 288;       // a block's arrays then leave most of L1 to the map
+constexpr Index kBlockFeatures = 4096;  // the same, for deep groups
+constexpr Index kStripBytes = 8 << 10;  // of one row of the map: the rows that taps reach then stay in L2
+constexpr Index kReach = 8;             // learned offsets seldom reach further than this
+constexpr double kCachedWork = 1e6;     // multiply-adds; a smaller call gains nothing from prefetching
 
 // The largest divisor of `whole` up to `most`, or 1.
 inline Index divisor(Index whole, Index most) {
@@ -36,7 +36,8 @@ struct Blocking {
         chunks(problem.groups / groups) {
     const Index fitting = std::min(kBlockTaps / (groups * problem.taps), kBlockFeatures / (groups * problem.depth));
     const Index pixel_bytes = groups * problem.depth * problem.x.stride * sizeof(float);
-    strips = ceil_div(problem.x.outputs, std::max<Index>(kStripBytes / pixel_bytes, 16));
+    const bool whole_rows = problem.x.outputs * pixel_bytes <= 2 * kStripBytes;  // which have no margins to fetch twice
+    strips = whole_rows ? 1 : ceil_div(problem.x.outputs, std::max<Index>(kStripBytes / pixel_bytes, 16));
     const Index width = ceil_div(problem.x.outputs, strips);
     runs = ceil_div(width, std::max<Index>(fitting, 1));
     pixels = ceil_div(width, runs);
@@ -118,9 +119,9 @@ class Block {
 
   // False if the block lies past the output's right edge.
   bool select(Index index) {
-    const Index run = peel(index, blocking.runs);
+    run_ = peel(index, blocking.runs);
     row = peel(index, problem.y.outputs);
-    column_ = (peel(index, blocking.strips) * blocking.runs + run) * blocking.pixels;
+    column_ = (peel(index, blocking.strips) * blocking.runs + run_) * blocking.pixels;
     group_ = peel(index, blocking.chunks) * blocking.groups;
     n = index;
     pixels_ = std::min(blocking.pixels, problem.x.outputs - column_);
@@ -176,10 +177,14 @@ class Block {
   void look_ahead(const Tensor& map, const Part& per_output) {
     lookahead.restart(pixels_);
     if (!prefetches_) return;
-    const Index top = problem.y.anchor(row) + kRowsAhead, left = problem.x.anchor(column_);
+    // The blocks at a strip's edges also fetch its margins, where each miss would otherwise stall on its own.
+    const Index top = problem.y.anchor(row) + kReach, anchor = problem.x.anchor(column_);
+    const Index end = anchor + pixels_ * std::min<Index>(problem.x.stride, 2) + (run_ == blocking.runs - 1) * kReach;
+    const Range columns = Range{anchor - (run_ == 0) * kReach, end}.within(problem.x.whole());
+    const Index channels = blocking.groups * problem.depth;
     for (Index y = top; y < top + std::min<Index>(problem.y.stride, 2); ++y) {
-      const Index columns = pixels_ * std::min<Index>(problem.x.stride, 2), channels = blocking.groups * problem.depth;
-      lookahead.add(map, {map.at(n, y, left, group_ * problem.depth), columns, map.strides[2], channels, 1});
+      const Index origin = map.at(n, y, columns.begin, group_ * problem.depth);
+      lookahead.add(map, {origin, columns.size(), map.strides[2], channels, 1});
     }
     look_ahead(problem.offset);
     look_ahead(problem.mask);
@@ -289,7 +294,7 @@ class Block {
   T* const columns_ = storage_ + 5 * capacity;  // each tap's anchor, from the block's first
   const bool prefetches_;
   Packed<T> unread_;
-  Index column_ = 0, group_ = 0, pixels_ = 0;
+  Index run_ = 0, column_ = 0, group_ = 0, pixels_ = 0;
 };
 
 }  // namespace accelops::dcnv3

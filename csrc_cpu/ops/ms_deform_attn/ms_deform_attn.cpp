@@ -10,8 +10,8 @@ namespace accelops::ms_deform_attn {
 
 using bilinear::direct;
 
-// The workspace of a call that stages its maps. If each thread has several heads, it has room for one,
-// which then stays in its cache. Otherwise every head has room.
+// The workspace of a call that stages its maps. A thread with several heads to work on has room for just one, which
+// then stays in its cache. Otherwise every head has its own room.
 template <class T>
 class Rooms {
  public:
@@ -134,7 +134,7 @@ struct GradTaps {
   }
 };
 
-// `sums` is the gradient itself, or else workspace of its shape.
+// `sums` is the gradient itself, already cleared, or else a room in workspace.
 template <class T>
 struct GradValue {
   Block<T> block;
