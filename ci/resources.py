@@ -41,7 +41,7 @@ _REQUIRED = {
     r"FusedTiles<": "tile16",
     r"In(Planes|Columns)<.*Vectors<": "load16 store16",
     r"LookUp<Vectors<float, 4": "load16",
-    r"(TileGradients|GatherLevel)<Vectors<float, 4": "load16 store16 tile16",
+    r"(TileGradients|GatherLevel)<Vectors<float, 4": "load16 store16",
     r"PatchColumns<Vectors<": "load16 store16",
     r"PatchGradients<Vectors<": "load16",
     r"(Divide|Differentiate)<Vectors<float, 4": "load16 store16",
