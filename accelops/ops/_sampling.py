@@ -63,10 +63,17 @@ def locate(
 
 
 def displaced(
-    anchors: Tensor, offset: Tensor, side: int, precision: torch.dtype, *, open_border: bool, unsigned: bool
+    anchors: Tensor,
+    offset: Tensor,
+    side: int,
+    precision: torch.dtype,
+    *,
+    open_border: bool,
+    unsigned: bool,
+    scale: float = 1.0,
 ) -> tuple[Neighbour, Neighbour]:
-    """`locate`, for an offset in pixels. If they are `unsigned`, both weights rise with it, as `magnitudes` needs."""
-    before, after = locate(anchors, offset.detach().to(precision), offset, 1.0, side, open_border)
+    """`locate`, at `offset*scale`. If they are `unsigned`, both weights rise with the offset, for `magnitudes`."""
+    before, after = locate(anchors, offset.detach().to(precision) * scale, offset, scale, side, open_border)
     if unsigned:
         before = before._replace(weight=2 * before.weight.detach() - before.weight)
     return before, after

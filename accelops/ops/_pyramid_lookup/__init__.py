@@ -108,10 +108,14 @@ def looked_up(
         maps = volume.reshape(batch * height * width, level.shape[1], level.shape[2], 1, 1)
         axes = []
         for axis in 0, 1:
-            centres = coords[:, 1 - axis].reshape(maps.shape[0], 1, 1, 1, 1) * 0.5**number
+            centres = coords[:, 1 - axis].reshape(maps.shape[0], 1, 1, 1, 1)
             anchors = shifts.view(-1, *[1] * (2 + axis))  # The shift along x is the slow index.
             side = level.shape[1 + axis]
-            axes.append(_sampling.displaced(anchors, centres, side, precision, open_border=False, unsigned=unsigned))
+            axes.append(
+                _sampling.displaced(
+                    anchors, centres, side, precision, open_border=False, unsigned=unsigned, scale=0.5**number
+                )
+            )
         corners = _sampling.corners(axes[0], axes[1], maps.shape, level.shape[2])
         window = _sampling.Sampling(maps, maps.new_ones(()), corners).sample()
         windows.append(window.reshape(batch, height, width, len(shifts) ** 2))
