@@ -32,7 +32,7 @@ def dropped_edge_tap(run, plan, inputs):
     if not plan.backward:
         first = first.clone()
         pixel = first.movedim(1, -1) if plan.operator.operands[0].axes[1] in ("C", "...") else first
-        corner = (-1, -4, -4) if plan.operator.name == "softsplat" else (-1,) * (pixel.dim() - 1)
+        corner = (-1, -3, -3) if plan.operator.name == "softsplat" else (-1,) * (pixel.dim() - 1)
         pixel = pixel[corner]
         pixel[pixel.abs().argmax()] = 0
     return run(plan, [first, *others])
