@@ -3,7 +3,6 @@
 They call `mmcv._ext` only for CUDA tensors. With `use_custom_op=False` they stay mmcv's reference.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from types import ModuleType
@@ -19,9 +18,7 @@ from ..ops._filtered_lrelu import filtered_lrelu
 from ..ops._upfirdn2d import upfirdn2d
 from . import _native, _wrappers
 from ._stand_in import is_ours
-from ._wrappers import says_cpu
-
-_ROOT_OF_2 = math.sqrt(2)
+from ._wrappers import USUAL_GAIN, says_cpu
 
 
 def amend(module: ModuleType) -> None:
@@ -75,7 +72,7 @@ def _filtered_lrelu(
     up: int = 1,
     down: int = 1,
     padding: int | Sequence[int] = 0,
-    gain: float = _ROOT_OF_2,
+    gain: float = USUAL_GAIN,
     slope: float = 0.2,
     clamp: float | None = None,
     flip_filter: bool = False,

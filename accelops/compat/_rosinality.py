@@ -5,7 +5,6 @@ A function is replaced only if it uses nothing unknown, and if both of its paths
 
 import functools
 import logging
-import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -21,10 +20,9 @@ from ..ops._bias_act import bias_act
 from ..ops._upfirdn2d import upfirdn2d
 from . import _native, _wrappers
 from ._stylegan_trial import Arguments, SaysCuda, example, matches, trying
-from ._wrappers import Ours, Theirs, says_cpu
+from ._wrappers import USUAL_GAIN, Ours, Theirs, says_cpu
 
 _log = logging.getLogger("accelops")
-_ROOT_OF_2 = math.sqrt(2)
 _USUAL_SLOPE = 0.2
 
 
@@ -103,7 +101,7 @@ def _activation(
     input: Tensor,
     bias: Tensor | None = None,
     negative_slope: float = _USUAL_SLOPE,
-    scale: float = _ROOT_OF_2,
+    scale: float = USUAL_GAIN,
     device: object = "cpu",
 ) -> Tensor:
     """The extension's result has the input's dtype. The CPU's path adds the bias in PyTorch, which may widen it."""

@@ -4,9 +4,8 @@ Each function is replaced in its own module, where the module's other functions 
 """
 
 import inspect
-import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial, wraps
 from types import ModuleType
@@ -24,11 +23,8 @@ from ..ops._filtered_lrelu import filtered_lrelu
 from ..ops._upfirdn2d import upfirdn2d
 from ._native import without_autocast
 from ._stylegan_trial import Arguments, example, matches
+from ._wrappers import USUAL_GAIN, Ours, Theirs
 
-Theirs = Callable[..., Tensor]
-Ours = Callable[..., Tensor | None]  # It returns None for a call that is the fork's own business.
-
-_ROOT_OF_2 = math.sqrt(2)
 #: An activation that uses any other name may have the usual values and a gradient of its own.
 _PLAIN_NAMES = {"torch", "nn", "functional", "F", "leaky_relu", "silu", *get_args(Name)}
 
@@ -128,7 +124,7 @@ def _filtered_lrelu(
     up: int = 1,
     down: int = 1,
     padding: int | Sequence[int] = 0,
-    gain: float = _ROOT_OF_2,
+    gain: float = USUAL_GAIN,
     slope: float = 0.2,
     clamp: float | None = None,
     flip_filter: bool = False,

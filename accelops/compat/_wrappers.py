@@ -6,6 +6,7 @@ The function is replaced in its own module. The module's classes stay, and so do
 import dis
 import functools
 import inspect
+import math
 import os
 from collections.abc import Callable, Collection, Iterator
 from types import CodeType, ModuleType
@@ -20,6 +21,8 @@ from ._stand_in import is_ours
 
 Theirs = Callable[..., Tensor]
 Ours = Callable[..., Tensor | None]  # It returns None for a call that is the original's business.
+
+USUAL_GAIN = math.sqrt(2)  # of a leaky ReLU, in every copy
 
 _IMITATED = "_ACCELOPS_CUDA_AS" in os.environ
 _PLAIN_MODULES = {"torch", "torch.nn", "torch.nn.functional", "collections.abc", "math", "platform"}
