@@ -15,7 +15,7 @@ _convolution_backward = torch.ops.aten.convolution_backward.default
 def convolution(
     plan: Plan, inputs: Sequence[Any], groups: int, transposed: bool = False, output_padding: Pair = (0, 0)
 ) -> list[Tensor | None]:
-    """The plan's results from ATen's convolution and its first-order backward, one call for each."""
+    """The plan's results from ATen's convolution or its first-order backward."""
     layout = torch.channels_last if plan.options.channels_last else torch.contiguous_format
     geometry: Any = *plan.options[:3], transposed, output_padding, groups
     dtype = _sound_dtype(plan, groups)

@@ -151,7 +151,7 @@ def library(tmp_path_factory):
 
 
 def test_the_committed_headers_are_current():
-    expected = _header.committed(OPERATORS.values())
+    expected = _header.committed(each for operator in OPERATORS.values() for each in (operator, *operator.parts))
     found = {path: path.read_text(encoding="utf-8") for path in (ROOT / "csrc_common").glob("ops/*/arguments.h")}
     assert found
     assert found == expected, "run `make headers`"

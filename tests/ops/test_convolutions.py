@@ -110,14 +110,21 @@ def calls(work):
     return Counter(event.name for event in profile.events())
 
 
+def asked_of_aten(work):
+    """For each backward convolution, whether it gives the input's gradient, and whether it gives the weight's."""
+    with torch.profiler.profile(record_shapes=True) as profile:
+        work()
+    return [each.concrete_inputs[-1][:2] for each in profile.events() if each.name == "aten::convolution_backward"]
+
+
 @pytest.mark.parametrize("kind", ["plain", "grouped", "transposed"])
 def test_no_weight_gradients_saves_a_convolution(kind):
     ours, _, inputs = convolution(kind)
-    assert calls(ours(*inputs).sum().backward)["aten::convolution_backward"] == 2
+    assert asked_of_aten(ours(*inputs).sum().backward) == [[True, True]]
     expected, (input, weight, bias) = [inputs[0].grad, None, inputs[2].grad], leaves(inputs)
     output = ours(input, weight, bias).sum()  # the flag is read when backward runs
     with no_weight_gradients():
-        assert calls(output.backward)["aten::convolution_backward"] == 1
+        assert asked_of_aten(output.backward) == [[True, False]]
     assert_close([input.grad, weight.grad, bias.grad], expected)
 
 

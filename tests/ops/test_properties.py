@@ -228,6 +228,8 @@ def test_a_non_finite_value_shows_in_what_reads_it_and_nowhere_else(tuned, searc
     # It must show wherever a finite change of the value would, and may show only where it does in the definition.
     must = [low != high for low, high in zip(run(reference, 0), run(reference, 1024), strict=True)]
     may = [~tensor.isfinite() for tensor in run(reference, poison)]
+    if names[which] == "metric":  # The definition itself can stay finite, since exp(-inf) and 1/inf are zero.
+        must = [reads & might for reads, might in zip(must, may, strict=True)]
     if (
         is_composite(operator) or ":vendor_" in audit.kernels[0] or tuned.any_device
     ):  # ATen's sums may spread it further
