@@ -73,7 +73,7 @@ class Products:
 
 
 class OneDnnProducts(Products):
-    """By a channels-last convolution with one tap. MKL's `matmul` leaves half of an AMD processor's AVX-512 unused."""
+    """By a channels-last convolution with one tap. On AMD's processors, MKL's `matmul` is up to twice as slow."""
 
     @staticmethod
     def serves(plan: Plan) -> bool:
@@ -83,7 +83,7 @@ class OneDnnProducts(Products):
         if plan.precision != torch.float32 or input.shape[1] != weight.shape[1] or may_round(plan):
             return False
         has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-        return bool(has_onednn) and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        return bool(has_onednn) and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
     def arranged(self, grad: Tensor) -> Tensor:
         return _as_map(dense(grad.movedim(1, 3), grad.dtype), grad.shape[1])
