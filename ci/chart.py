@@ -2,6 +2,7 @@
 
 import json
 import math
+import statistics
 import sys
 from html import escape
 from pathlib import Path
@@ -15,8 +16,8 @@ def text(x: float, y: float, words: str, anchor: str = "start") -> str:
 
 
 def main(report: str) -> None:
-    means = [mean for mean in json.loads(Path(report).read_bytes())["means"] if mean["family"] != "conv2d_gradfix"]
-    families = list(dict.fromkeys(mean["family"] for mean in means))
+    results = [each for each in json.loads(Path(report).read_bytes())["results"] if each["op"] != "conv2d_gradfix"]
+    families = list(dict.fromkeys(each["family"] for each in results))
     bottom = 36 + LINE * len(families)
     print(f'<svg xmlns="http://www.w3.org/2000/svg" width="700" height="{bottom + 26}" font-family="sans-serif"')
     print('font-size="13"><rect width="100%" height="100%" fill="#fff"/>')
@@ -26,10 +27,12 @@ def main(report: str) -> None:
     for index, (name, colour) in enumerate(COLOURS.items()):
         x = LEFT + 100 * index
         print(f'<rect x="{x}" y="9" width="12" height="12" fill="{colour}"/>', text(x + 17, 20, name))
-        for mean in (mean for mean in means if mean["pass"] == name):
-            y, width = 36 + LINE * families.index(mean["family"]) + 16 * index, DECADE * math.log10(mean["ratio"])
+        for place, family in enumerate(families):
+            rows = [each for each in results if (each["family"], each["pass"]) == (family, name)]
+            mean = statistics.geometric_mean(row["peers"][0]["ratio"] for row in rows)
+            y, width = 36 + LINE * place + 16 * index, DECADE * math.log10(mean)
             print(f'<rect x="{LEFT}" y="{y}" width="{width:.0f}" height="14" fill="{colour}"/>')
-            print(text(LEFT + width + 5, y + 12, f"{mean['ratio']:.1f}x"))
+            print(text(LEFT + width + 5, y + 12, f"{mean:.1f}x"))
     print(*(text(LEFT - 8, 56 + LINE * index, family, "end") for index, family in enumerate(families)), "</svg>")
 
 
