@@ -57,7 +57,15 @@ class Products:
         """The gradient of a tile's outputs, as both backward products take it."""
         return grad.transpose(0, 1).reshape(*self.filters.shape[:2], -1)
 
-    def output(self, columns: Tensor) -> Tensor:
+    def write(self, columns: Tensor, bias: Tensor | None, target: Tensor) -> None:
+        """Fill the tile's part of the output."""
+        sums = self._output(columns).unflatten(1, (len(target), *target.shape[2:])).transpose(0, 1)
+        if bias is None:
+            target.copy_(sums)
+        else:
+            torch.add(sums, bias[:, None, None], out=target)
+
+    def _output(self, columns: Tensor) -> Tensor:
         """`(O, n*pixels)`, in the order that is quickest to copy to the output."""
         if self._channels_last:
             return (self._matrix(columns) @ self.filters.mT).transpose(0, 1).flatten(1).T
@@ -88,7 +96,7 @@ class OneDnnProducts(Products):
     def arranged(self, grad: Tensor) -> Tensor:
         return _as_map(dense(grad.movedim(1, 3), grad.dtype), grad.shape[1])
 
-    def output(self, columns: Tensor) -> Tensor:
+    def _output(self, columns: Tensor) -> Tensor:
         terms = self.filters.shape[2]
         return torch.convolution(_as_map(columns, terms), _as_weight(self.filters, terms), None, *_GEOMETRY)[0, :, 0]
 

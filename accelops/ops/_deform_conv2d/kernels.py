@@ -67,13 +67,7 @@ class _Call:
         (output,) = self.plan.allocate()
         assert output is not None
         for tile in self.tiles:
-            target = output[tile.outputs]
-            sums = self.products.output(_columns(self._operands(tile), tile))
-            sums = sums.unflatten(1, (len(target), *target.shape[2:])).transpose(0, 1)
-            if self.bias is None:
-                target.copy_(sums)
-            else:
-                torch.add(sums, self.bias[:, None, None], out=target)
+            self.products.write(_columns(self._operands(tile), tile), self.bias, target=output[tile.outputs])
         return [output]
 
     def backward(self, grad: Tensor | None) -> Tensors:

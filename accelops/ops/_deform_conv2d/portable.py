@@ -32,13 +32,8 @@ class _Call:
         (output,) = self.plan.allocate()
         assert output is not None
         for (samples, rows, places, _), columns in _sampler.sampled(layout(self.options), *self.operands):
-            target = output[samples, :, rows, places]
-            sums = self.products.output(columns).unflatten(1, (len(target), *target.shape[2:])).transpose(0, 1)
+            self.products.write(columns, self.bias, target=output[samples, :, rows, places])
             del columns
-            if self.bias is None:
-                target.copy_(sums)
-            else:
-                torch.add(sums, self.bias[:, None, None], out=target)
         return [output]
 
     def backward(self, grad: Tensor | None) -> Tensors:
