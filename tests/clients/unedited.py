@@ -74,6 +74,7 @@ def losses(batch, model):
 
 def detr(config):
     reference, batch = detector(config, num_queries=30, **{"encoder.num_layers": 2, "decoder.num_layers": 2})
+    torch.nn.init.normal_(reference.level_embed)  # Until `init_weights`, it holds whatever the memory held.
     model = accelops.accelerate(copy.deepcopy(reference))
     assert_trains_alike(partial(losses, batch), reference, model, "ms_deform_attn")
 
