@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from onnx_runs import runtime_for, standard_operators
 from samples import OPERATORS, SMALL_CASES, drawn, results
 from torch import nn
 from torch.testing import assert_close
@@ -82,9 +83,7 @@ def test_the_exported_program_keeps_our_operators_through_save_and_load(model):
     "route", ["a module", pytest.param("an exported program", marks=pytest.mark.slow), "TorchScript"]
 )
 def test_onnx_has_standard_operators_any_batch_size_and_the_same_values(model, route, tmp_path):
-    if route != "TorchScript" and torch.__version__ < "2.8":
-        pytest.skip("this torch's newer exporter does not say that it is running")
-    onnx, runtime = map(pytest.importorskip, ("onnx", "onnxruntime"))
+    runtime = runtime_for(route)
     path = str(tmp_path / "model.onnx")
     model.has_flow = route != "a module"  # That takes a minute, and is among the slow tests of test_flow_onnx.py.
     if route == "TorchScript":
@@ -93,8 +92,7 @@ def test_onnx_has_standard_operators_any_batch_size_and_the_same_values(model, r
         torch.onnx.export(model, (images(2),), path, dynamo=True, dynamic_shapes=({0: "batch"},))
     else:
         torch.onnx.export(export(model), (), path, dynamo=True)
-    onnx.checker.check_model(saved := onnx.load(path), full_check=True)
-    assert {node.domain for node in saved.graph.node} == {""}
+    assert standard_operators(path)
     session = runtime.InferenceSession(path)
     for x in images(1), images(3):
         assert_near(torch.from_numpy(session.run(None, {"x": x.numpy()})[0]), model(x))

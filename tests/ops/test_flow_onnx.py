@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from onnx_runs import runtime_for, standard_operators
 from torch import nn
 from torch.testing import assert_close
 
@@ -65,14 +66,10 @@ NEWER = [pytest.param(route, marks=pytest.mark.slow) for route in ("a module", "
 
 @pytest.mark.parametrize("route", [*NEWER, "TorchScript"])
 def test_onnx_has_standard_operators_any_size_and_the_same_values(route, tmp_path):
-    if route != "TorchScript" and torch.__version__ < "2.8":
-        pytest.skip("this torch's newer exporter does not say that it is running")
-    onnx, runtime = map(pytest.importorskip, ("onnx", "onnxruntime"))
+    runtime = runtime_for(route)
     model, path = Uses().eval(), str(tmp_path / "model.onnx")
     export(model, route, path)
-    onnx.checker.check_model(saved := onnx.load(path), full_check=True)
-    assert {node.domain for node in saved.graph.node} == {""}
-    kinds = [node.op_type for node in saved.graph.node]
+    kinds = standard_operators(path)
     assert (kinds.count("GridSample"), kinds.count("ScatterElements")) == (6, 8)
     session = runtime.InferenceSession(path)
     for x, moves in inputs(1, 5, 7), inputs(3, 12, 9):  # The first one's last level is a single pixel.

@@ -4,6 +4,7 @@ from typing import get_args
 
 import pytest
 import torch
+from onnx_runs import runtime_for, standard_operators
 from torch import nn
 from torch.testing import assert_close
 
@@ -69,13 +70,10 @@ def export(model, route, path):
 
 @pytest.mark.parametrize("route", ["a module", "an exported program", "TorchScript"])
 def test_onnx_has_standard_operators_any_batch_size_and_the_same_values(route, tmp_path):
-    if route != "TorchScript" and torch.__version__ < "2.8":
-        pytest.skip("this torch's newer exporter does not say that it is running")
-    onnx, runtime = map(pytest.importorskip, ("onnx", "onnxruntime"))
+    runtime = runtime_for(route)
     model, path = Uses().eval(), str(tmp_path / "model.onnx")
     export(model, route, path)
-    onnx.checker.check_model(saved := onnx.load(path), full_check=True)
-    assert {node.domain for node in saved.graph.node} == {""}
+    assert standard_operators(path)
     session = runtime.InferenceSession(path)
     for x in images(1), images(3):
         outputs = map(torch.from_numpy, session.run(None, {"x": x.numpy()}))
