@@ -59,9 +59,7 @@ class Converter {
 
   ACCELOPS_INLINE Stored narrow(Vec<T> value) const {
 #if ACCELOPS_MASKS
-    if constexpr (std::is_same_v<Format, Float16>) {
-      return Stored(_mm512_maskz_cvtps_ph(0xffff, value, _MM_FROUND_TO_NEAREST_INT));
-    } else if constexpr (std::is_same_v<Format, BFloat16>) {
+    if constexpr (std::is_same_v<Format, BFloat16>) {
       // Of the values that are half way or more, only a tie above an even one must not carry.
       const __m512i bits = __m512i(value);
       const __mmask16 carries = _mm512_test_epi32_mask(bits, __m512i(odd_or_past_tie_));
@@ -76,9 +74,7 @@ class Converter {
  private:
   ACCELOPS_INLINE Vec<T> widen(Stored halves) const {
 #if ACCELOPS_MASKS
-    if constexpr (std::is_same_v<Format, Float16>) {
-      return _mm512_maskz_cvtph_ps(0xffff, __m256i(halves));
-    } else if constexpr (std::is_same_v<Format, BFloat16>) {
+    if constexpr (std::is_same_v<Format, BFloat16>) {
       Vec<T> value;  // with an intrinsic, GCC would first clear the register's upper half, which nothing reads
       asm("vpermw %g1, %2, %0%{%3%}%{z%}" : "=v"(value) : "v"(halves), "v"(spread_), "Yk"(odd_words_));
       return value;
