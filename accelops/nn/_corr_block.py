@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
+from .._core.definition import DTYPES
 from ..extend import check_tensor
 from ..ops import _flow_lookup, _pyramid_lookup
-
-_HALVES = torch.float16, torch.bfloat16
 
 
 class CorrBlock:
@@ -39,7 +38,7 @@ class CorrBlock:
         queries = self._features[0]
         if coords.device != queries.device:
             raise ValueError(f"coords is on {coords.device} but fmap1 is on {queries.device}; move them to one device")
-        if coords.dtype in _HALVES:
+        if coords.dtype in (torch.float16, torch.bfloat16):
             coords = coords.to(queries.dtype)
         if coords.dtype != queries.dtype:
             raise TypeError(
@@ -50,7 +49,7 @@ class CorrBlock:
 
 def _as_the_operator_takes(name: str, fmap: Tensor) -> Tensor:
     check_tensor(name, fmap)
-    if fmap.dtype not in (torch.float64, torch.float32, *_HALVES):
+    if fmap.dtype not in DTYPES:
         raise TypeError(f"{name} has dtype {fmap.dtype}; convert it to float64, float32, float16 or bfloat16")
     if fmap.dim() != 4:
         raise ValueError(f"{name} has shape {tuple(fmap.shape)}; pass (N, C, H, W)")
