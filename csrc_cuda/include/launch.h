@@ -71,6 +71,11 @@ class Launch : public LaunchBase {
 
   Index processors() const { return processors_; }
 
+  // Whether one atomic instruction adds four floats.
+  bool has_vector_atomics() const {
+    return hardware::kVectorAtomicsFrom && attribute(cudaDevAttrComputeCapabilityMajor) >= hardware::kVectorAtomicsFrom;
+  }
+
   // So many tasks that the last few do not leave the device idle for long.
   Index enough_tasks() const { return 32 * processors_; }
 

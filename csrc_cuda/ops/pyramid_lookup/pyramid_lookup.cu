@@ -46,9 +46,7 @@ void sum_by_tiles(Launch& launch, const BackwardArguments& arguments, const Prob
   if (grads.fine) launch.clear(arguments.grad_fine);
   if (grads.coarse) launch.clear(arguments.grad_coarse);
   // Where an atomic adds one element, neighbouring lanes should have neighbouring channels.
-  const bool has_vector_atomics = hardware::kVectorAtomicsFrom &&
-                                  launch.attribute(cudaDevAttrComputeCapabilityMajor) >= hardware::kVectorAtomicsFrom;
-  with_access(problem, !adds || has_vector_atomics, [&](auto access) {
+  with_access(problem, !adds || launch.has_vector_atomics(), [&](auto access) {
     using V = decltype(access);
     const Tiles tiles(problem.size);
     const Index slabs = ceil_div(problem.channels, Slab<V>::kSlab);

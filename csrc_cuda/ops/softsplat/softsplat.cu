@@ -107,11 +107,7 @@ class Passes {
   static V features(const TensorArgument& tensor) { return {static_cast<typename V::Element*>(tensor.data)}; }
   bool is_planar() const { return !is_channels_last(input_); }
   bool takes_lists() const { return launch_.call.deterministic || launch_.chooses("listed_sources", false); }
-
-  bool has_wide_atomics() const {
-    constexpr int kFrom = hardware::kVectorAtomicsFrom;
-    return sizeof(S) == 4 && kFrom && launch_.attribute(cudaDevAttrComputeCapabilityMajor) >= kFrom;
-  }
+  bool has_wide_atomics() const { return sizeof(S) == 4 && launch_.has_vector_atomics(); }
 
   // A pixel gets more lanes than these where the device would otherwise lack threads, as far as it has quads for them.
   ByPixel<S> by_pixel(Index channels, int lanes) const {
