@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from samples import results
 
 import accelops
 from accelops._core import backends
@@ -29,12 +30,6 @@ def small_integers(*shape):
     return torch.randint(-3, 4, shape, generator=torch.Generator().manual_seed(len(shape) + sum(shape))).float()
 
 
-def with_gradients(function, grad, *operands):
-    leaves = [operand.detach().requires_grad_() for operand in operands]
-    output = function(*leaves)
-    return output, *torch.autograd.grad(output, leaves, grad)
-
-
 @EACH_ISA
 @pytest.mark.parametrize("name", FORMS)
 def test_each_form_is_exact_on_integers(isa, name):
@@ -44,12 +39,12 @@ def test_each_form_is_exact_on_integers(isa, name):
     operands = small_integers(*extent), small_integers(channels, 1, *window), small_integers(channels)
     grad = small_integers(*F.conv2d(*operands, *geometry, channels).shape)
     wide = [tensor.double() for tensor in (grad, *operands)]
-    expected = with_gradients(lambda *each: F.conv2d(*each, *geometry, channels), *wide)
+    expected = results(lambda *each: F.conv2d(*each, *geometry, channels), wide[0], wide[1:])
     for dtype in DTYPES:
         maps = [tensor.to(dtype, memory_format=layout) for tensor in (grad, operands[0])]
         parameters = [tensor.to(dtype) for tensor in operands[1:]]
         with backends.using(Cpu(isa=isa)):
-            actual = with_gradients(lambda *each: accelops.depthwise_conv2d(*each, *geometry), *maps, *parameters)
+            actual = results(lambda *each: accelops.depthwise_conv2d(*each, *geometry), maps[0], [maps[1], *parameters])
         torch.testing.assert_close(actual, [tensor.to(dtype) for tensor in expected], rtol=0, atol=0)
 
 
@@ -70,7 +65,7 @@ def test_a_batch_that_is_stored_past_the_cache_equals_its_samples(dtype):
     batch = sample.expand(2**24 // sample.nbytes + 1, -1, -1, -1)
 
     def convolve(input):
-        return with_gradients(lambda each: accelops.depthwise_conv2d(each, weight, padding=1), input, input)
+        return results(lambda each: accelops.depthwise_conv2d(each, weight, padding=1), input, [input])
 
     with backends.using(Cpu()):
         for many, one in zip(convolve(batch), convolve(sample), strict=True):
