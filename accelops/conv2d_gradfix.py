@@ -6,9 +6,9 @@ from collections.abc import Iterator as _Iterator
 
 import torch as _torch
 
+from ._aten_node import call as _call
 from ._core.capture import is_captured as _is_captured
 from .extend import IntOrPair as _IntOrPair
-from .ops._conv2d_gradfix import op as _op
 from .ops._convolution import convolve as _convolve
 
 __all__ = ["conv2d", "conv_transpose2d", "enabled", "no_weight_gradients", "weight_gradients_disabled"]
@@ -33,7 +33,7 @@ def conv2d(
     """`F.conv2d`, with the same arguments and results."""
     if not enabled or _is_captured(input):
         return _torch.conv2d(input, weight, bias, stride, padding, dilation, groups)
-    return _convolve(_op, input, weight, bias, stride, padding, dilation, (groups, False, 0))
+    return _convolve(_call, input, weight, bias, stride, padding, dilation, (groups, False, 0))
 
 
 def conv_transpose2d(
@@ -51,7 +51,7 @@ def conv_transpose2d(
         return _torch.conv_transpose2d(input, weight, bias, stride, padding, output_padding, groups, dilation)
     if isinstance(padding, str):
         raise TypeError(f"padding is {padding!r}; pass an int or an (h, w) pair to a transposed convolution")
-    return _convolve(_op, input, weight, bias, stride, padding, dilation, (groups, True, output_padding))
+    return _convolve(_call, input, weight, bias, stride, padding, dilation, (groups, True, output_padding))
 
 
 @_contextlib.contextmanager

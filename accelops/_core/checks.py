@@ -18,15 +18,16 @@ from .signature import Call
 MAX_ELEMENTS = 2**40  # This is the limit of any one tensor.
 _STRIDED = torch.strided
 _MOST_PLANS = 1024
+_MOST_GUARDS = 4  # So many calls may take turns with the same options and first shape, as a model's layers do.
 _plans: dict[object, Plan] = {}
-_guarded: dict[object, tuple[Callable[..., bool], Plan]] = {}
+_guarded: dict[object, list[tuple[Callable[..., bool], Plan]]] = {}
 
 
 def direct_plan(operator: Declaration, call: Call) -> Plan | None:
     """The Plan of a call that nothing observes, and None for any other.
 
-    Asking each tensor about itself takes a third of a tiny call. So a call is first tried against the guard of the last
-    one that had the same options and first shape.
+    Asking each tensor about itself takes a third of a tiny call. So a call is first tried against the guards of the last
+    few that had the same options and first shape.
     """
     tensors, options, lengths, needs = call
     state = torch_private.dispatch_state(tensors)
@@ -38,17 +39,18 @@ def direct_plan(operator: Declaration, call: Call) -> Plan | None:
     try:
         text = marshal.dumps(facts, 2)  # As `repr` does, it tells 1 from 1.0 and from True.
         key = operator, state, text, present[0].shape
-        known = _guarded.get(key)
+        known = _guarded.get(key, ())
     except (ValueError, TypeError, RuntimeError, AttributeError, IndexError):  # An option or a shape is not plain.
         return plan_for(operator, call) if torch_private.unobserved(tensors) else None
-    if known is not None and known[0](*present):
-        return known[1]
+    for passes, plan in known:
+        if passes(*present):
+            return plan
     if not torch_private.unobserved(tensors):
         return None
     plan = plan_for(operator, call)
     # A NumPy scalar is marshalled as its bare bytes, which one of another type may have too.
     if repr(marshal.loads(text)) == repr(facts) and (guard := torch_private.guard_of(present)):
-        _guarded[key] = guard, plan
+        _guarded[key] = [(guard, plan), *known][:_MOST_GUARDS]
     return plan
 
 

@@ -128,26 +128,26 @@ def only_the_device_is_left(keyset: Any) -> bool:
     return _CAN_SKIP and keyset.raw_repr() & ~_IDLE in _DEVICES
 
 
-def dispatch_state(tensors: Sequence[object]) -> int | None:
+def dispatch_state(tensors: Sequence[object], but_for_the_profiler: bool = False) -> int | None:
     """The keys that this thread adds to a call. It is None where something observes the call from outside them."""
     if (
         torch.compiler.is_dynamo_compiling()
         or not _CAN_SKIP
         or _has_torch_function(tensors)
         or forward_ad._current_level >= 0
-        or profiler._is_profiler_enabled
+        or (profiler._is_profiler_enabled and not but_for_the_profiler)
     ):
         return None
     keys: int = _included_keys().raw_repr()
     return keys
 
 
-def unobserved(tensors: Sequence[object]) -> bool:
+def unobserved(tensors: Sequence[object], but_for_the_profiler: bool = False) -> bool:
     """Whether no compiler, mode, subclass, transform, profiler or tangent has a part in a call on these tensors.
 
     The dispatcher then has nothing to add, and passing through it takes as long as all the rest of a tiny call.
     """
-    keys = dispatch_state(tensors)
+    keys = dispatch_state(tensors, but_for_the_profiler)
     if keys is None:
         return False
     for tensor in tensors:
@@ -160,6 +160,7 @@ def unobserved(tensors: Sequence[object]) -> bool:
 
 _TensorGuards = _find("torch._C:_dynamo.guards.TensorGuards")
 empty_on_the_cpu = _find("torch._C:_dynamo.guards._empty_strided_cpu")  # It takes a shape, strides and a dtype.
+make_wrapper = _find("torch:Tensor._make_wrapper_subclass")  # It takes a class and a shape, and allocates nothing.
 
 
 def guard_of(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:

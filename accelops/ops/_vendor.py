@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accelops.extend import Pair, Plan, converted
+from accelops.extend import Pair, Plan, Shape, converted
 
 _convolution_backward = torch.ops.aten.convolution_backward.default
 
@@ -18,7 +18,7 @@ def convolution(
     """The plan's results from ATen's convolution or its first-order backward."""
     layout = torch.channels_last if plan.options.channels_last else torch.contiguous_format
     geometry: Any = *plan.options[:3], transposed, output_padding, groups
-    dtype = _sound_dtype(plan, groups)
+    dtype = _sound_dtype(plan, groups, for_weight=plan.backward and plan.needs[1])
     if dtype != plan.dtype:
         inputs = converted(inputs, dtype)
     if plan.backward:
@@ -34,8 +34,17 @@ def depthwise(plan: Plan, inputs: Sequence[Any]) -> list[Tensor | None]:
     return convolution(plan, inputs, groups=inputs[plan.backward].shape[1])
 
 
+def is_sound_as_given(plan: Plan, groups: int) -> bool:
+    """Whether `convolution` would take a forward call's input and bias as they are, and so would its backward."""
+    layout = torch.channels_last if plan.options.channels_last else torch.contiguous_format
+    input, _, bias = plan.inputs
+    assert input is not None
+    dense = input.strides == usual_strides(input.shape, layout) and (bias is None or bias.strides == (1,))
+    return dense and _sound_dtype(plan, groups, for_weight=True) == plan.dtype
+
+
 @lru_cache(maxsize=1024)
-def _sound_dtype(plan: Plan, groups: int) -> torch.dtype:
+def _sound_dtype(plan: Plan, groups: int, for_weight: bool) -> torch.dtype:
     """The narrowest dtype in which PyTorch's convolution gets this call right, and has a fast kernel for it.
 
     oneDNN's AVX-512 kernels give garbage, or crash, on a narrow map that is strided along its width. They also get the
@@ -43,18 +52,18 @@ def _sound_dtype(plan: Plan, groups: int) -> torch.dtype:
     """
     if plan.device.type != "cpu":
         return plan.dtype
-    inputs: Any = plan.inputs
-    input = inputs[plan.backward]
-    output_shape = inputs[0].shape if plan.backward else plan.outputs[0].shape  # type: ignore[union-attr]
-    width = min(input.shape[3], output_shape[3])
+    input = plan.inputs[plan.backward]
+    output = plan.inputs[0] if plan.backward else plan.outputs[0]
+    assert input is not None
+    assert output is not None
+    width = min(input.shape[3], output.shape[3])
     strided = plan.options.stride[1] > 1
     if strided and width == 1:
         return torch.float64
     if plan.dtype == plan.precision or _lacks_instructions(plan.dtype):
         return plan.precision
-    for_weight = plan.backward and plan.outputs[1] is not None
     dilated = for_weight and plan.options.channels_last and plan.options.dilation != (1, 1)
-    depthwise = groups == input.shape[1] > 1  # PyTorch's own gradients round at every tap
+    depthwise = groups == input.shape[1] > 1  # PyTorch's own gradients round at every tap.
     return plan.precision if (strided and width == 2) or dilated or depthwise else plan.dtype
 
 
@@ -67,8 +76,8 @@ def _lacks_instructions(half_type: torch.dtype) -> bool:
     return capability == "AVX2"
 
 
-def _strides(tensor: Tensor, layout: torch.memory_format) -> tuple[int, ...]:
-    _, channels, height, width = tensor.shape
+def usual_strides(shape: Shape, layout: torch.memory_format) -> tuple[int, ...]:
+    _, channels, height, width = shape
     if layout == torch.channels_last:
         return height * width * channels, 1, width * channels, channels
     return channels * height * width, height * width, width, 1
@@ -81,7 +90,7 @@ def canonical(tensor: Tensor, layout: torch.memory_format) -> Tensor:
     and reads the tensor in the wrong order. A view of a flat tensor has the usual ones, on an NPU too, whose
     `as_strided` takes no half types.
     """
-    if tensor.stride() == _strides(tensor, layout):
+    if tensor.stride() == usual_strides(tensor.shape, layout):
         return tensor
     stored = tensor.movedim(1, 3) if layout == torch.channels_last else tensor
     dense = stored.contiguous().view(-1).view(stored.shape)
@@ -99,7 +108,7 @@ def _backward(plan: Plan, inputs: Sequence[Any], layout: torch.memory_format, ge
 
     def unread(tensor: Tensor) -> Tensor:
         """ATen reads only the shape and the format, so the values need no copy."""
-        strides = _strides(tensor, layout)
+        strides = usual_strides(tensor.shape, layout)
         return tensor if tensor.stride() == strides else tensor.new_empty_strided(tensor.shape, strides)
 
     grad_input = grad_weight = grad_bias = None

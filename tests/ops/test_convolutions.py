@@ -1,15 +1,19 @@
 """`depthwise_conv2d` and `conv2d_gradfix` take what `F.conv2d` takes, and give what it gives."""
 
 import itertools
+import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
+import torch.utils.checkpoint
 from samples import leaves, results
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import accelops
 from accelops import conv2d_gradfix
@@ -104,17 +108,20 @@ def test_gradgradcheck_of_a_transposed_convolution_to_one_channel_a_group(device
     assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
 
 
-def calls(work):
-    with torch.profiler.profile() as profile:
+def events(work):
+    """Without the call on a diverted gradient, which computes nothing."""
+    with torch.profiler.profile(record_shapes=True) as profile:
         work()
-    return Counter(event.name for event in profile.events())
+    return [each for each in profile.events() if "PythonSubclass" not in [child.name for child in each.cpu_children]]
+
+
+def calls(work):
+    return Counter(event.name for event in events(work))
 
 
 def asked_of_aten(work):
     """For each backward convolution, whether it gives the input's gradient, and whether it gives the weight's."""
-    with torch.profiler.profile(record_shapes=True) as profile:
-        work()
-    return [each.concrete_inputs[-1][:2] for each in profile.events() if each.name == "aten::convolution_backward"]
+    return [each.concrete_inputs[-1][:2] for each in events(work) if each.name == "aten::convolution_backward"]
 
 
 @pytest.mark.parametrize("kind", ["plain", "grouped", "transposed"])
@@ -177,6 +184,87 @@ def test_a_gradient_of_zeros_runs_no_convolution_unless_it_would_meet_a_nan():
         spoiled.detach()[-1, -1, 1, 1] = value
         assert_close(results(ours, zeros, inputs), results(theirs, zeros, inputs), equal_nan=True)
         spoiled.detach()[-1, -1, 1, 1] = 0
+
+
+DENSE = [kind for kind in KINDS if "depthwise" not in kind]
+
+
+@pytest.mark.parametrize("kind", DENSE)
+def test_a_penalty_on_atens_node_runs_no_double_backward_and_no_convolution_of_zeros(kind):
+    """The profiler starts after the forward call, which would otherwise record the operator's own node."""
+    ours, theirs, inputs = convolution(kind)
+    output = ours(*inputs)
+    assert output.grad_fn.name() == "ConvolutionBackward0"
+    found = []
+
+    def penalise(output):
+        (grad,) = torch.autograd.grad(F.leaky_relu(output).sum(), inputs[0], create_graph=True)
+        return torch.autograd.grad(grad.square().sum(), inputs)
+
+    names = calls(lambda: found.extend(penalise(output)))
+    assert (names["aten::_convolution_double_backward"], names["aten::convolution_backward"]) == (0, 2)
+    assert_close(found, penalise(theirs(*inputs)))
+
+
+def _checkpointed(function, inputs):
+    return torch.utils.checkpoint.checkpoint(function, *inputs, use_reentrant=False)
+
+
+@pytest.mark.parametrize("layout", FORMATS, ids=str)
+@pytest.mark.parametrize("way", ["checkpoint", "saved on the cpu", "edited in place", "twice", "anomaly detection"])
+def test_a_diverted_backward_pass_works_with_autograds_tools(way, layout):
+    ours, theirs, inputs = convolution("plain", layout=layout)
+    inputs[1] = inputs[1].detach().contiguous().requires_grad_()
+    around = {
+        "saved on the cpu": torch.autograd.graph.save_on_cpu,
+        "anomaly detection": torch.autograd.set_detect_anomaly,
+    }
+
+    def step(function):
+        with around[way](True) if way in around else nullcontext():
+            output = _checkpointed(function, inputs) if way == "checkpoint" else function(*inputs)
+            loss = (output.mul_(3) if way == "edited in place" else output).sin().sum()
+            first = torch.autograd.grad(loss, inputs, retain_graph=True) if way == "twice" else ()
+            grads = torch.autograd.grad(loss, inputs, create_graph=True)
+            return *first, *grads, *torch.autograd.grad(sum(each.square().sum() for each in grads), inputs)
+
+    assert_close(step(ours), step(theirs))
+
+
+@pytest.mark.parametrize("watcher", ["batched", "mode", "compiled autograd"])
+def test_a_backward_pass_that_something_watches_still_skips_the_weight(watcher):
+    torch.compiler.reset()
+    ours, theirs, inputs = convolution("plain")
+    grad_output = torch.randn_like(ours(*inputs))
+    expected = results(theirs, grad_output, inputs)[1:]
+    for disable in False, True, False:
+        output = ours(*inputs)
+        watching = {
+            "mode": lambda: FlopCounterMode(display=False),
+            "compiled autograd": lambda: torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")),
+        }
+        batched = watcher == "batched"
+        with no_weight_gradients(disable), watching.get(watcher, nullcontext)():
+            seed = grad_output[None] if batched else grad_output
+            found = torch.autograd.grad(output, inputs, seed, allow_unused=True, is_grads_batched=batched)
+        found = [each[0] if batched and each is not None else each for each in found]
+        assert_close(found[::2], expected[::2])
+        if disable:
+            assert found[1] is None or not found[1].any()
+        else:
+            assert_close(found[1], expected[1])
+
+
+def test_atens_node_lets_go_of_its_input_after_a_diverted_pass():
+    ours, _, (input, *parameters) = convolution("plain")
+    hidden = input * 2
+    storage = weakref.ref(hidden.untyped_storage())
+    loss = ours(hidden, *parameters).sum()
+    del hidden
+    assert storage() is not None
+    with no_weight_gradients():
+        loss.backward()
+    assert storage() is None
 
 
 def test_the_block_nests_restores_and_holds_for_every_thread():
@@ -252,7 +340,7 @@ def test_callers_may_assign_the_attributes(monkeypatch):
     monkeypatch.setattr(conv2d_gradfix, "enabled", False)
     for kind in "plain", "transposed":
         ours, _, inputs = convolution(kind)
-        assert ours(*inputs).grad_fn.name() == "ConvolutionBackward0"
+        assert torch.autograd.grad(ours(*inputs).sum(), inputs)[1].any()
 
 
 @pytest.mark.parametrize("first", [False, True], ids=["traced without the flag", "traced with it"])

@@ -1,5 +1,6 @@
 """The operator behind `accelops.conv2d_gradfix`: any convolution, under the bilinear gradient rule."""
 
+import ctypes
 import math
 import sys
 from collections.abc import Sequence
@@ -28,10 +29,25 @@ class Options(NamedTuple):
     output_padding: Margin = (0, 0)
 
 
-def _wanted(needs: Sequence[bool]) -> tuple[bool, ...]:
+def skips_weights() -> bool:
     """Callers assign this flag of the public module."""
-    skip = sys.modules["accelops.conv2d_gradfix"].weight_gradients_disabled
-    return tuple([need and not (skip and index == 1) for index, need in enumerate(needs)])
+    return bool(sys.modules["accelops.conv2d_gradfix"].weight_gradients_disabled)
+
+
+def _wanted(needs: Sequence[bool]) -> tuple[bool, ...]:
+    for_input, for_weight, for_bias = needs
+    return for_input, for_weight and not skips_weights(), for_bias
+
+
+def may_be_zeros(grad: Tensor) -> bool:
+    """A quick test, which the low bytes of the first element settle for most tensors without a call of ATen.
+
+    Only on the CPU can one look without a synchronisation.
+    """
+    first = grad.is_cpu and grad.data_ptr()
+    if not first or any(ctypes.string_at(first, grad.itemsize - 1)):
+        return False
+    return not grad[0, 0].any()
 
 
 def output_shape(input: Shape, weight: Shape, bias: Shape | None, options: Options) -> Shape:

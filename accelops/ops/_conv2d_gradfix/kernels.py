@@ -1,6 +1,5 @@
 """It has no kernel of its own. Depthwise shapes go to `depthwise_conv2d`'s, and all others to the device's library."""
 
-import ctypes
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +10,7 @@ from accelops.extend import Backend, Plan, Tensors
 
 from .. import _vendor
 from .._depthwise_conv2d import op as depthwise
-from . import op
+from . import may_be_zeros, op
 
 
 @op.runner()
@@ -37,10 +36,9 @@ def _vanishes(grad_output: Tensor, input: Tensor, weight: Tensor) -> bool:
     """Whether every gradient is zero.
 
     The second derivative of a piecewise linear activation is a tensor of zeros, which a gradient penalty then sends
-    back through every layer: a third of its convolutions. Only on the CPU can one look without a synchronisation.
+    back through every layer: a third of its convolutions.
     """
-    first = grad_output.is_cpu and grad_output.data_ptr()  # its low bytes settle most calls, without a trip into ATen
-    if not first or any(ctypes.string_at(first, grad_output.itemsize - 1)) or grad_output[0, 0].any():
+    if not may_be_zeros(grad_output):
         return False
     return not any(grad_output.aminmax()) and all(math.isfinite(tensor.sum()) for tensor in (input, weight))
 
