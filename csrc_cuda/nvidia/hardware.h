@@ -1,6 +1,8 @@
 // The sizes that suit NVIDIA's GPUs. `csrc_hip` has a header of the same name.
 #pragma once
 
+#include "index.h"
+
 namespace accelops::hardware {
 
 constexpr int kWarp = 32;  // for device code only: one AMD library serves two widths
@@ -24,6 +26,14 @@ constexpr int kRadialRows = 6;  // of an upsampling filter, that a thread of fil
 
 constexpr int kVectorAtomicsFrom = 9;  // the compute capability that adds four floats at once
 
+// A launch bound must not ask for more threads than a multiprocessor holds. Turing's holds the fewest.
+#if __CUDA_ARCH__ == 750
+constexpr int kResidentThreads = 1024;
+#else
+constexpr int kResidentThreads = 1536;
+#endif
+
 }  // namespace accelops::hardware
 
-#define ACCELOPS_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads, blocks)
+#define ACCELOPS_LAUNCH_BOUNDS(threads, blocks) \
+  __launch_bounds__(threads, accelops::lesser(blocks, accelops::hardware::kResidentThreads / (threads)))
