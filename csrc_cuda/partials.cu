@@ -30,14 +30,19 @@ struct FinishSums {
     __syncthreads();
     if (member || !live) return;
     for (int other = 1; other < team; ++other) sum += shared<S>()[other * elements + threadIdx.x];
-    in_first ? first.output.set(element, sum) : second.output.set(element - first.count, sum);
+    if (in_first) {
+      first.output.set(element, sum);
+    } else {
+      second.output.set(element - first.count, sum);
+    }
   }
 };
 
 template <class S>
 void finish_sums(Launch& launch, S* partials, Index parts, Totals<S> first, Totals<S> second) {
   constexpr int kThreads = FinishSums<S>::kThreads, kLeastElements = 8;  // a sector's worth
-  const int team = power_of_two(ceil_div(parts, kBatch), kThreads / kLeastElements), elements = kThreads / team;
+  const int team = power_of_two(ceil_div(parts, kBatch), kThreads / kLeastElements);
+  const int elements = kThreads / team;
   launch.blocks(FinishSums<S>{{partials}, first, second, parts, elements, team},
                 ceil_div(first.count + second.count, elements), kThreads * sizeof(S));
 }

@@ -48,8 +48,7 @@ struct Origin {
   bool inside;
 };
 
-// Fills a tile with `count` items, each of which is one access at origin_of(item). A thread has a few under way at
-// once.
+// Fills a tile with `count` items, each of which is one access at origin_of(item). A thread loads a few at once.
 template <class V, class OriginOf>
 DEVICE void fill_tile(V tensor, typename V::Sum* tile, int count, OriginOf origin_of) {
   constexpr int kBatch = 4;
@@ -88,13 +87,15 @@ DEVICE void sum_teams(Array<S, N> values, int team, Put put) {
   const int member = threadIdx.x & (team - 1), warp = threadIdx.x / kWarp;
   sum_lanes(values, lesser(team, kWarp));
   if (team <= kWarp) {
-    if (member == 0)
+    if (member == 0) {
       UNROLLED(i, N) put(i, values[i]);
+    }
     return;
   }
   __syncthreads();  // the caller has finished with its tile
-  if (threadIdx.x % kWarp == 0)
+  if (threadIdx.x % kWarp == 0) {
     UNROLLED(i, N) shared<S>()[warp * N + i] = values[i];
+  }
   __syncthreads();
   for (int i = member; i < N; i += team) {
     const S* column = shared<S>() + (threadIdx.x - member) / kWarp * N + i;

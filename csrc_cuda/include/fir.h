@@ -85,11 +85,13 @@ struct Resampling {
     filter.tensor.template typed<1>([&](auto taps) {
 #pragma unroll 1
       for (int i = 0; i < rows.count; ++i) {
-        const int row = rows.tap + i * int(y.up), first = (filter.separable ? 0 : row * x.taps) + columns.tap;
+        const int row = rows.tap + i * int(y.up);
+        const int first = (filter.separable ? 0 : row * x.taps) + columns.tap;
         S line = 0;
 #pragma unroll 2
-        for (int j = 0; j < columns.count; ++j)
+        for (int j = 0; j < columns.count; ++j) {
           add_product(line, filter.at(taps, first + j * int(x.up)), pixel_at(i, j));
+        }
         add_product(total, filter.separable ? filter.at(taps, row) : S(1), line);
       }
     });

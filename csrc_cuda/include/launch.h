@@ -54,8 +54,9 @@ class Launch : public LaunchBase {
  public:
   explicit Launch(accelops_call& call) : LaunchBase(call) {
     for (Index i = 0; i < call.tensor_count; ++i) {
-      if (reinterpret_cast<uintptr_t>(call.data[i]) % 16)
+      if (reinterpret_cast<uintptr_t>(call.data[i]) % 16) {
         throw Failure{"a tensor does not start on a 16-byte boundary"};
+      }
     }
     int current = -1;
     check(cudaGetDevice(&current));

@@ -32,9 +32,17 @@ inline bool is_channels_last(const TensorArgument& tensor) {
 
 enum class Layout : char { kContiguous, kChannelsLast };
 
+// The layout of the results, for an operator that has the option `channels_last`.
+template <class Inputs>
+Layout layout_of_results(const Inputs& inputs) {
+  return inputs.channels_last ? Layout::kChannelsLast : Layout::kContiguous;
+}
+
 // Only `choose_layouts` may call this: there, a tensor's data is one byte that holds its layout.
-inline void ask_for(const TensorArgument& tensor, Layout layout) {
-  if (tensor && tensor.rank == 4) *static_cast<Layout*>(tensor.data) = layout;
+inline void ask_for(Layout layout, std::initializer_list<TensorArgument> tensors) {
+  for (const TensorArgument& tensor : tensors) {
+    if (tensor && tensor.rank == 4) *static_cast<Layout*>(tensor.data) = layout;
+  }
 }
 
 }  // namespace accelops

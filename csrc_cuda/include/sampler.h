@@ -48,9 +48,8 @@ auto with_tuned_path(Index depth, Body body) {
 template <class S, class Body>
 auto with_path(const Scalars<S>& features, Index depth, bool tunable, Body body) {
   if constexpr (sizeof(S) == 4) {
-    if (tunable && features.dtype == ACCELOPS_FLOAT32) return with_tuned_path<float>(depth, body);
-    if (tunable && features.dtype == ACCELOPS_FLOAT16) return with_tuned_path<Float16>(depth, body);
-    if (tunable && features.dtype == ACCELOPS_BFLOAT16) return with_tuned_path<BFloat16>(depth, body);
+    const auto tuned = [&](auto element) { return with_tuned_path<decltype(element)>(depth, body); };
+    if (tunable) return with_element(features.dtype, tuned);
   }
   return body(General<S>{});
 }
@@ -133,7 +132,7 @@ Index gradient_workspace(const Launch& launch, const Map<Index>& map, Index taps
   const Index heads = map.batch * map.pixels * map.groups;
   if (!grad_input.data) return 0;
   if (launch.call.deterministic) return (heads + taps) * sizeof(Index);
-  return is_half(grad_input) * heads * map.depth * sizeof(S);
+  return is_half(grad_input) ? heads * map.depth * sizeof(S) : 0;
 }
 
 // Whether `gradients` sums the map's in the workspace, and rounds it afterwards.

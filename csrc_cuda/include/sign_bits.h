@@ -19,11 +19,9 @@ struct SignBits {
   }
 };
 
-// A row of signs. It is false if the tensor is left out.
+// A row of signs.
 struct SignRow {
   unsigned short* groups;
-
-  ANYWHERE explicit operator bool() const { return groups != nullptr; }
 
   // The bits from this element to the end of its group.
   DEVICE SignBits load_if(Index element, bool inside) const {

@@ -93,25 +93,26 @@ struct InPlanes {
     Values bias;
     UNROLLED(i, kWidth) bias[i] = own_bias;
     Array<S, 2> sums{};
-    take_steps(
-        step, {first, stride, at_most(last - first, kFar), stride}, rounds,
-        [&](int left) {
-          if (left - borrowed < kWidth)
-            UNROLLED(i, kWidth) bias[i] = i < left - borrowed ? own_bias : next_bias;
-          return bias;
-        },
-        [&](int left, const Values& results) {
-          S own = 0, next = 0;
-          if (left - borrowed >= kWidth) {
-            UNROLLED(i, kWidth) own += results[i];
-          } else {
-            UNROLLED(i, kWidth) {
-              own += i < left - borrowed ? results[i] : 0;
-              next += i < left - borrowed ? 0 : results[i];
-            }
-          }
-          sums = {sums[0] + own, sums[1] + next};
-        });
+    // The last `borrowed` elements of a walk lie in the next plane.
+    const auto bias_at = [&](int left) {
+      if (left - borrowed < kWidth) {
+        UNROLLED(i, kWidth) bias[i] = i < left - borrowed ? own_bias : next_bias;
+      }
+      return bias;
+    };
+    const auto add = [&](int left, const Values& results) {
+      S own = 0, next = 0;
+      if (left - borrowed >= kWidth) {
+        UNROLLED(i, kWidth) own += results[i];
+      } else {
+        UNROLLED(i, kWidth) {
+          own += i < left - borrowed ? results[i] : 0;
+          next += i < left - borrowed ? 0 : results[i];
+        }
+      }
+      sums = {sums[0] + own, sums[1] + next};
+    };
+    take_steps(step, {first, stride, at_most(last - first, kFar), stride}, rounds, bias_at, add);
 
     if (!Step::kSums || !channels.partials) return;
     sum_teams(sums, team, [&](int which, S sum) {
@@ -201,7 +202,8 @@ class Pass {
       using V = decltype(access(b_));
       const auto step =
           make_step([&](const TensorArgument& tensor) { return Cursor<V>{access(scalars<S>(tensor)), bool(tensor)}; });
-      has_large_planes() ? in_planes(step) : in_columns(step);
+      if (has_large_planes()) return in_planes(step);
+      in_columns(step);
     };
     if constexpr (sizeof(S) == 8) {
       with_access([](Scalars<S> each) { return each; });  // A warp's doubles are already two cache lines.
@@ -231,7 +233,8 @@ class Pass {
   void in_planes(const Step& step) const {
     const Index planes = planes_.elements / planes_.size;
     const Index threads = ceil_div(planes_.size, Step::kBatch * Step::Access::kWidth);
-    const int team = power_of_two(threads, kBlockThreads), teams = kBlockThreads / team;
+    const int team = power_of_two(threads, kBlockThreads);
+    const int teams = kBlockThreads / team;
     const Index batches = ceil_div(round_up(planes_.size, kSignGroup), team * Step::kBatch * Step::Access::kWidth);
     const int rounds = rounds_for(batches, double(planes) / teams);
     InPlanes<Step> kernel{step, {}, planes_.elements, planes_.size, ceil_div(batches, rounds), team, teams, rounds};
@@ -252,8 +255,16 @@ class Pass {
     const int rounds = rounds_for(batches, double(strips));
     const Index slices = ceil_div(batches, rounds);
     with_sums(slices * lesser(width, planes_.elements) / planes_.channels, [&](const Channels<S>& channels) {
-      const InColumns<Step> kernel{step,         channels, planes_.elements, width, planes_.elements / width,
-                                   planes_.size, strips,   across,           down,  rounds};
+      const InColumns<Step> kernel{.step = step,
+                                   .channels = channels,
+                                   .elements = planes_.elements,
+                                   .width = width,
+                                   .whole_rows = planes_.elements / width,
+                                   .size = planes_.size,
+                                   .strips = strips,
+                                   .across = across,
+                                   .down = down,
+                                   .rounds = rounds};
       launch_.blocks(kernel, slices * strips, (kBlockThreads * kWidth + strip_width) * sizeof(S));
     });
   }
@@ -265,16 +276,10 @@ class Pass {
 };
 
 // The signs are in the order of the output's memory, so every map must be too.
-void ask_for_one_layout(const Inputs& inputs, std::initializer_list<TensorArgument> maps) {
-  for (const TensorArgument& map : maps) {
-    ask_for(map, inputs.channels_last ? Layout::kChannelsLast : Layout::kContiguous);
-  }
-}
-
-void choose_layouts(const ForwardArguments& arguments) { ask_for_one_layout(arguments, {arguments.x}); }
+void choose_layouts(const ForwardArguments& arguments) { ask_for(layout_of_results(arguments), {arguments.x}); }
 
 void choose_layouts(const BackwardArguments& arguments) {
-  ask_for_one_layout(arguments, {arguments.x, arguments.grad_output});
+  ask_for(layout_of_results(arguments), {arguments.x, arguments.grad_output});
 }
 
 template <class V>

@@ -150,8 +150,8 @@ bool launch_gathers(Launch& launch, const Geometry& g, const BackwardArguments& 
   const Sites sites = sites_of<Kernel, Dilation>(g);
   const Index sides = bool(arguments.grad_input1) + bool(arguments.grad_input2);
   const Index chunks = ceil_div(g.channels, Kernel::kChannels);
-  const auto first = side_of<Kernel, S, Dilation>(g, arguments, !arguments.grad_input1);
-  const auto last = side_of<Kernel, S, Dilation>(g, arguments, bool(arguments.grad_input2));
+  const auto first = side_of<Kernel, S, Dilation>(g, arguments, /*second=*/!arguments.grad_input1);
+  const auto last = side_of<Kernel, S, Dilation>(g, arguments, /*second=*/bool(arguments.grad_input2));
   const Kernel kernel{{{first, last}, sides, chunks, sites, int(g.channels)}};
   return launch_tiles(launch, kernel, g.batch * sites.in_a_sample() * chunks * sides);
 }
@@ -211,8 +211,7 @@ const char* backward(Launch& launch, const BackwardArguments& arguments) {
 void choose_layouts(const ForwardArguments&) {}
 
 void choose_layouts(const BackwardArguments& arguments) {
-  ask_for(arguments.grad_input1, Layout::kContiguous);
-  ask_for(arguments.grad_input2, Layout::kContiguous);
+  ask_for(Layout::kContiguous, {arguments.grad_input1, arguments.grad_input2});
 }
 
 }  // namespace

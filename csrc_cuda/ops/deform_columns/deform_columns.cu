@@ -62,8 +62,9 @@ static Work<V, I> work_of(const Launch& launch, const Inputs& arguments, V input
   // A small map of many channels has too few patches to fill the device, so a block takes fewer taps.
   Index run = even_size(sites.kernel_taps, kPatchTaps);
   const auto runs = [&] { return ceil_div(sites.kernel_taps, run); };
-  while (run > 1 && lanes == kTapLanes && patches * runs() < kBlocksToFill * launch.processors())
+  while (run > 1 && lanes == kTapLanes && patches * runs() < kBlocksToFill * launch.processors()) {
     run = ceil_div(run, 3);
+  }
   return {{sites, input, columns, run, runs(), across, down, lanes}, patches * runs()};
 }
 
@@ -130,16 +131,17 @@ const char* backward(Launch& launch, const BackwardArguments& arguments) {
   return "deform_columns_backward_patches";
 }
 
-// The mask and the gradients take the offsets' layout.
-static void follow_offset(const Inputs& arguments, std::initializer_list<const TensorArgument*> tensors) {
-  const Layout layout = is_contiguous(arguments.offset) ? Layout::kContiguous : Layout::kChannelsLast;
-  for (const TensorArgument* tensor : tensors) ask_for(*tensor, layout);
+static Layout layout_of_offset(const Inputs& arguments) {
+  return is_contiguous(arguments.offset) ? Layout::kContiguous : Layout::kChannelsLast;
 }
 
-static void choose_layouts(const ForwardArguments& arguments) { follow_offset(arguments, {&arguments.mask}); }
+// The mask and the gradients take the offsets' layout.
+static void choose_layouts(const ForwardArguments& arguments) {
+  ask_for(layout_of_offset(arguments), {arguments.mask});
+}
 
 static void choose_layouts(const BackwardArguments& arguments) {
-  follow_offset(arguments, {&arguments.mask, &arguments.grad_offset, &arguments.grad_mask});
+  ask_for(layout_of_offset(arguments), {arguments.mask, arguments.grad_offset, arguments.grad_mask});
 }
 
 }  // namespace accelops::deform_columns

@@ -42,8 +42,11 @@ bool with_patch(const Geometry& g, int dtype, Body body) {
 // Its runs of targets are `run` long, or as even as can be if `evenly`.
 Walk walk(const Window& w, bool mirrored, int run, bool evenly = false) {
   const Pass pass(w, mirrored);
-  const Index up = mirrored ? Index(w.stride) : 1, down = w.stride / up;
-  const Index lead = ceil_div(pass.padding, up), spacing = w.dilation * up, length = ceil_div(pass.target, spacing);
+  const Index up = mirrored ? Index(w.stride) : 1;
+  const Index down = w.stride / up;
+  const Index lead = ceil_div(pass.padding, up);
+  const Index spacing = w.dilation * up;
+  const Index length = ceil_div(pass.target, spacing);
   return {.sources = int(pass.source),
           .targets = int(pass.target),
           .kernel = int(w.kernel),
@@ -68,7 +71,8 @@ Index patch_count(const Geometry& g, const Walk& y, const Walk& x) {
 
 // Groups of channels start on a sector where they can.
 Team team_for(Index channels, int width, int threads, Index most_lanes) {
-  const Index vectors = channels / width, most = lesser(lesser(most_lanes, width > 1 ? 16 : 32), vectors);
+  const Index vectors = channels / width;
+  const Index most = lesser(lesser(most_lanes, width > 1 ? 16 : 32), vectors);
   const Index lanes = lesser(round_up(even_size(vectors, most), 8), most);
   return {lanes, ceil_div(vectors, lanes), int(threads / lanes), int(channels)};
 }
@@ -124,7 +128,8 @@ template <class T, class Patch, class S>
 bool sum(Launch& launch, const Geometry& g, const Summing<S>& pass) {
   using Kernel = ChannelsLastPartials<T, Patch>;
   using V = typename Kernel::V;
-  const Walk y = walk(g.y, false, kBandRows, true), x = walk(g.x, false, Patch::kTaps);
+  const Walk y = walk(g.y, /*mirrored=*/false, kBandRows, /*evenly=*/true);
+  const Walk x = walk(g.x, /*mirrored=*/false, Patch::kTaps);
   const auto patches = [&](const Walk& axis, int length) {
     return pass.weight.data ? axis.tap_phases * ceil_div(axis.kernel, axis.stride * length) : 1;
   };

@@ -8,16 +8,10 @@ namespace {
 enum Way { kStrips, kTiles, kChannelsLast, kGeneral };
 
 // The maps of one call have one layout, which is that of its results.
-void ask_for_one_layout(const Inputs& arguments, std::initializer_list<TensorArgument> maps) {
-  for (const TensorArgument& map : maps) {
-    ask_for(map, arguments.channels_last ? Layout::kChannelsLast : Layout::kContiguous);
-  }
-}
-
-void choose_layouts(const ForwardArguments& arguments) { ask_for_one_layout(arguments, {arguments.input}); }
+void choose_layouts(const ForwardArguments& arguments) { ask_for(layout_of_results(arguments), {arguments.input}); }
 
 void choose_layouts(const BackwardArguments& arguments) {
-  ask_for_one_layout(arguments, {arguments.input, arguments.grad_output, arguments.grad_input});
+  ask_for(layout_of_results(arguments), {arguments.input, arguments.grad_output, arguments.grad_input});
 }
 
 Geometry geometry(const Inputs& arguments, const TensorArgument& output) {
@@ -82,8 +76,15 @@ const char* backward(Launch& launch, const BackwardArguments& arguments) {
   const auto grad = scalars<S>(arguments.grad_output);
   // The bias's gradient alone reads no input, but its kernels still work out addresses in one.
   const auto input = arguments.input.data ? scalars<S>(arguments.input) : grad;
-  const Summing<S> summing{grad, input, scalars<S>(arguments.grad_weight), scalars<S>(arguments.grad_bias)};
-  const Filtering<S> filtering{grad, scalars<S>(arguments.weight), {}, scalars<S>(arguments.grad_input), true};
+  const Summing<S> summing{.grad = grad,
+                           .input = input,
+                           .weight = scalars<S>(arguments.grad_weight),
+                           .bias = scalars<S>(arguments.grad_bias)};
+  const Filtering<S> filtering{.source = grad,
+                               .weight = scalars<S>(arguments.weight),
+                               .bias = {},
+                               .target = scalars<S>(arguments.grad_input),
+                               .mirrored = true};
   static const char* const kNames[] = {"depthwise_conv2d_backward_strips", "depthwise_conv2d_backward_tiles",
                                        "depthwise_conv2d_backward_channels_last", "depthwise_conv2d_backward_general"};
   if (arguments.grad_weight && !g.channels_last && in_strips(launch, g, summing, filtering)) return kNames[kStrips];

@@ -33,7 +33,8 @@ struct Lattice {
   // Calls body(vectors) with the widest access that the spans allow.
   template <class Body>
   DEVICE void accessed(Body body) const {
-    aligned ? tensor.template typed<kSpan<S>>(body) : tensor.template typed<1>(body);
+    if (aligned) return tensor.template typed<kSpan<S>>(body);
+    tensor.template typed<1>(body);
   }
 
   // Stores a span in each of N rows, as far as they lie inside the map.

@@ -41,8 +41,8 @@ std::optional<Sized<S, K, Down, Up>> lay_out(const Geometry& g, bool mirrored, I
   const int lead = int(y.padding % Up);
   const Index runs = ceil_div(y.target + lead, kRun);
   const auto source = [&](Index planes, Index runs) {
-    return kAlign +
-           Rows<S>::capacity((planes > 1 ? planes * y.source : lesser(y.source, Shape::reach(runs * kRun))) * x.source);
+    const Index rows = planes > 1 ? planes * y.source : lesser(y.source, Shape::reach(runs * kRun));
+    return kAlign + Rows<S>::capacity(rows * x.source);
   };
   const auto bytes = [&](Index planes, Index runs) {
     return (source(planes, runs) + Rows<S>::capacity(planes * lesser(y.target, runs * kRun) * x.target)) * sizeof(S);
@@ -101,7 +101,7 @@ bool in_strips(Launch& launch, const Geometry& g, const Summing<S>& pass, const 
   return with_window<S>(g, [&](auto kernel, auto stride) {
     constexpr int K = decltype(kernel)::value, kStride = decltype(stride)::value;
     using Kernel = StripGradients<S, K, kStride>;
-    const auto layout = lay_out<S, K, 1, kStride>(g, true, g.channels);
+    const auto layout = lay_out<S, K, 1, kStride>(g, /*mirrored=*/true, g.channels);
     if (!layout) return false;
     const int planes = layout->strips.planes;
     const Index groups = ceil_div(g.channels, planes), units = g.batch * layout->strips.count;

@@ -67,7 +67,8 @@ bool in_tiles(Launch& launch, const Geometry& g, const Filtering<S>& pass) {
     return Tile<S>(source, e.planes, e.bands * kPatchRows + kernel.y - 1, e.spans * kSpan<S> + filter_width);
   };
   const auto bytes = [&](Extent e) {
-    return (tile_of(e).size() + e.planes * kernel.y * filter_pitch + kSlack<S>)*sizeof(S);
+    const int elements = tile_of(e).size() + e.planes * kernel.y * filter_pitch + kSlack<S>;
+    return elements * sizeof(S);
   };
   if (!shrink(extent, whole, bytes)) return false;
 
@@ -114,7 +115,8 @@ bool in_tiles(Launch& launch, const Geometry& g, const Summing<S>& pass) {
   };
   const auto threads = [&](Extent e) { return e.planes * bands(e) * patch_rows * spans; };
   const auto bytes = [&](Extent e) {
-    return greater((grad_tile(e).size() + input_tile(e).size() + kSlack<S>)*sizeof(S), threads(e) * sizeof(Patch<S>));
+    const int elements = grad_tile(e).size() + input_tile(e).size() + kSlack<S>;
+    return greater(elements * sizeof(S), threads(e) * sizeof(Patch<S>));
   };
   extent.planes = int(lesser(groups / bands(extent), g.batch));
   if (!shrink(extent, whole, bytes)) return false;

@@ -24,7 +24,8 @@ Geometry geometry(const Inputs& arguments) {
 
 // Returns whether the heads divided into vectors.
 template <class S>
-bool band(Launch& launch, const Geometry& g, Scalars<S> source, Scalars<S> weight, Scalars<S> target, bool transposed) {
+bool multiply_band(Launch& launch, const Geometry& g, Scalars<S> source, Scalars<S> weight, Scalars<S> target,
+                   bool transposed) {
   const Index sources = transposed ? g.steps : g.inputs, targets = transposed ? g.inputs : g.steps;
   const Index shift = transposed ? 1 - g.taps - g.shift : g.shift;
   return with_widest(source, g.depth, [&](auto access) {
@@ -42,7 +43,11 @@ bool band(Launch& launch, const Geometry& g, Scalars<S> source, Scalars<S> weigh
             Kernel{g, access(source), access(target), weight, transposed, sources, targets, shift, columns, across},
             across * ceil_div(targets, kRuns * kRun), heads * Kernel::kHeadSize * sizeof(S));
       };
-      g.taps <= kRun ? start(std::true_type{}) : start(std::false_type{});
+      if (g.taps <= kRun) {
+        start(std::true_type{});
+      } else {
+        start(std::false_type{});
+      }
     }
     return V::kWidth > 1;
   });
@@ -101,14 +106,16 @@ void both_gradients(Launch& launch, const Geometry& g, const BackwardArguments& 
     launch.blocks(kernel, head_blocks * ceil_div(end_row - first_row, kRuns * kRun));
   };
   with_element(arguments.input.dtype, [&](auto feature) {
-    arguments.weight.dtype == ACCELOPS_FLOAT32 ? start(feature, float{}) : start(feature, feature);
+    if (arguments.weight.dtype == ACCELOPS_FLOAT32) return start(feature, float{});
+    start(feature, feature);
   });
 }
 
 template <class S>
 const char* forward(Launch& launch, const ForwardArguments& arguments) {
   const auto input = scalars<S>(arguments.input), weight = scalars<S>(arguments.weight);
-  const bool vectors = band(launch, geometry(arguments), input, weight, scalars<S>(arguments.output), false);
+  const bool vectors =
+      multiply_band(launch, geometry(arguments), input, weight, scalars<S>(arguments.output), /*transposed=*/false);
   return vectors ? "dynamic_conv1d_vectors" : "dynamic_conv1d_general";
 }
 
@@ -125,7 +132,8 @@ const char* backward(Launch& launch, const BackwardArguments& arguments) {
     vectors = weight_gradient(launch, g, grad, scalars<S>(arguments.input), scalars<S>(arguments.grad_weight));
   }
   if (arguments.grad_input) {
-    vectors = band(launch, g, grad, scalars<S>(arguments.weight), scalars<S>(arguments.grad_input), true);
+    vectors = multiply_band(launch, g, grad, scalars<S>(arguments.weight), scalars<S>(arguments.grad_input),
+                            /*transposed=*/true);
   }
   return vectors ? "dynamic_conv1d_backward_vectors" : "dynamic_conv1d_backward_general";
 }

@@ -36,7 +36,8 @@ struct Pass {
 template <int Up, bool RadialUp, int Down, bool RadialDown>
 bool in_tiles(Launch& launch, const Pass<float>& pass) {
   using Kernel = FusedTiles<Up, RadialUp, Down, RadialDown>;
-  const Resampling<float>&up = pass.up, &down = pass.down;
+  const Resampling<float>& up = pass.up;
+  const Resampling<float>& down = pass.down;
   if (!up.is(Kernel::kUpTaps, Up, 1) || up.filter.separable == RadialUp) return false;
   if (!down.is(Kernel::kDownTaps, 1, Down) || down.filter.separable == RadialDown) return false;
   const Point target{int(down.y.target), int(down.x.target)};
@@ -69,8 +70,8 @@ bool pointwise(Launch& launch, const Pass<float>& pass) {
   const Index height = pass.up.y.source, width = pass.up.x.source;
   return with_widest(pass.tensors.source, width, [&](auto access) {
     using V = decltype(access(pass.tensors.source));
-    const Index lanes = round_up(width, kSignGroup) / V::kWidth,
-                blocks = ceil_div(height * lanes, Pointwise<V>::kThreads);
+    const Index lanes = round_up(width, kSignGroup) / V::kWidth;
+    const Index blocks = ceil_div(height * lanes, Pointwise<V>::kThreads);
     const Pointwise<V> kernel{.tensors = pass.tensors,
                               .source = access(pass.tensors.source),
                               .target = access(pass.tensors.target),
@@ -89,10 +90,11 @@ bool pointwise(Launch& launch, const Pass<float>& pass) {
 template <class S>
 Way run(Launch& launch, const Pass<S>& pass) {
   if constexpr (sizeof(S) == 4) {
-    if (in_tiles<2, false, 2, false>(launch, pass) || in_tiles<4, false, 2, false>(launch, pass) ||
-        in_tiles<2, false, 4, false>(launch, pass) || in_tiles<2, false, 2, true>(launch, pass) ||
-        in_tiles<4, false, 2, true>(launch, pass) || in_tiles<2, true, 2, false>(launch, pass) ||
-        in_tiles<2, true, 4, false>(launch, pass)) {
+    constexpr bool kSeparable = false, kRadial = true;
+    if (in_tiles<2, kSeparable, 2, kSeparable>(launch, pass) || in_tiles<4, kSeparable, 2, kSeparable>(launch, pass) ||
+        in_tiles<2, kSeparable, 4, kSeparable>(launch, pass) || in_tiles<2, kSeparable, 2, kRadial>(launch, pass) ||
+        in_tiles<4, kSeparable, 2, kRadial>(launch, pass) || in_tiles<2, kRadial, 2, kSeparable>(launch, pass) ||
+        in_tiles<2, kRadial, 4, kSeparable>(launch, pass)) {
       return kTiles;
     }
     if (pointwise(launch, pass)) return kPointwise;
@@ -141,8 +143,10 @@ const char* backward(Launch& launch, const BackwardArguments& arguments) {
   static const char* const kNames[] = {"filtered_lrelu_backward_tiles", "filtered_lrelu_backward_pointwise",
                                        "filtered_lrelu_backward_general"};
   const TensorArgument& signs = arguments.fixed_signs ? arguments.fixed_signs : arguments.signs;
-  Pass<S> pass = forward_pass<S>(arguments, arguments.grad_output.shape, signs, true);
-  pass.down = std::exchange(pass.up, pass.down.transposed()).transposed();
+  Pass<S> pass = forward_pass<S>(arguments, arguments.grad_output.shape, signs, /*given=*/true);
+  std::swap(pass.up, pass.down);
+  pass.up = pass.up.transposed();
+  pass.down = pass.down.transposed();
   pass.tensors.source = scalars<S>(arguments.grad_output);
   pass.tensors.target = scalars<S>(arguments.grad_x);
   pass.grad_b = scalars<S>(arguments.grad_b);

@@ -27,7 +27,8 @@ struct BiasSums {
   DEVICE void add(Index plane, Index task, S total) const {
     if (!partials) return;
     Index sample = plane;
-    const Index channel = channels.peel(sample), part = sample * of_a_plane + task - plane * of_a_plane;
+    const Index channel = channels.peel(sample);
+    const Index part = sample * of_a_plane + task - plane * of_a_plane;
     sum_teams(Array<S, 1>{total}, blockDim.x, [&](int, S sum) { partials[part * channels + channel] = sum; });
   }
 };

@@ -10,8 +10,8 @@ namespace accelops::filtered_lrelu {
 template <class S>
 struct General {
   static constexpr int kSide = 16, kThreads = kSide * kSide, kBlocks = 2;
-  static constexpr int kChunk = 56,
-                       kBytes = kChunk * kChunk * sizeof(S);  // One is enough for 16 taps and a `down` of 2.
+  static constexpr int kChunk = 56;  // One is enough for 16 taps and a `down` of 2.
+  static constexpr int kBytes = kChunk * kChunk * sizeof(S);
   Tensors<S> tensors;
   Resampling<S> up, down;
   Leaky<S> leaky;
@@ -49,7 +49,8 @@ struct General {
 
   DEVICE Place place_of(Index task) const {
     Index plane = task + afresh(0);  // in the threads' own registers, since AMD has too few scalar ones for all this
-    const Index left = across.peel(plane) * kSide, top = along.peel(plane) * kSide;
+    const Index left = across.peel(plane) * kSide;
+    const Index top = along.peel(plane) * kSide;
     return {plane, top, left};
   }
 
@@ -122,7 +123,8 @@ struct Pointwise {
   DEVICE void operator()(Index task) const {
     Index plane = task;
     Index y = blocks.peel(plane) * kThreads + threadIdx.x;
-    const Index x = lanes.peel(y) * V::kWidth, element = (plane * tensors.signs.height + y) * width + x;
+    const Index x = lanes.peel(y) * V::kWidth;
+    const Index element = (plane * tensors.signs.height + y) * width + x;
     const bool live = y < tensors.signs.height && x < width;
     const SignRow signs = tensors.signs.row(plane, y);
     auto values = V::widen((source + element).load_if(live));

@@ -10,7 +10,7 @@
 #pragma once
 
 #include "filtered_lrelu.h"
-#include "polyphase.h"
+#include "plane_tiles.h"
 
 namespace accelops::filtered_lrelu {
 
@@ -276,22 +276,23 @@ struct FusedTiles {
   // A tile writes the signs up to where the next one's begin. Only forward writes any, and it has no `down_padding`.
   DEVICE void store_signs(const Tile& tile, const Window& window) const {
     constexpr int kRun = 8;
-    const bool lowest = tile.corner.y + tile.size.y == target_size.y,
-               last = tile.corner.x + tile.size.x == target_size.x;
+    const bool lowest = tile.corner.y + tile.size.y == target_size.y;
+    const bool last = tile.corner.x + tile.size.x == target_size.x;
     const int rows = lowest ? window.size.y : tile.size.y * Down, columns = last ? window.size.x : tile.size.x * Down;
     const int pitch = int(tensors.signs.pitch);
-    each_run(unsigned(rows + kRun - 1) / kRun, unsigned(columns + kSignGroup - 1) / kSignGroup,
-             [&](int run, int group) {
-               const unsigned in_row = 0x101 * bits_within<kSignGroup>(group * kSignGroup, columns);
-               unsigned short* cursor =
-                   tensors.signs.row(tile.plane, window.corner.y + run * kRun).groups + (window.corner.x >> 3) + group;
-               const unsigned short* const first = sign_groups(window.lead + run * kRun) + group;
-               UNROLLED(i, kRun) {
-                 const unsigned short bits = first[i * 2 * kSignPitch] & in_row;
-                 if (i < rows - run * kRun) write_global(cursor, bits);
-                 cursor += pitch;
-               }
-             });
+    const unsigned runs = unsigned(rows + kRun - 1) / kRun;
+    const unsigned groups = unsigned(columns + kSignGroup - 1) / kSignGroup;
+    each_run(runs, groups, [&](int run, int group) {
+      const unsigned in_row = 0x101 * bits_within<kSignGroup>(group * kSignGroup, columns);
+      unsigned short* cursor =
+          tensors.signs.row(tile.plane, window.corner.y + run * kRun).groups + (window.corner.x >> 3) + group;
+      const unsigned short* const first = sign_groups(window.lead + run * kRun) + group;
+      UNROLLED(i, kRun) {
+        const unsigned short bits = first[i * 2 * kSignPitch] & in_row;
+        if (i < rows - run * kRun) write_global(cursor, bits);
+        cursor += pitch;
+      }
+    });
   }
 
   // It returns the sum of this thread's pixels. A last run may read rows past the tile's, for pixels that it drops.

@@ -50,13 +50,13 @@ void sum_by_tiles(Launch& launch, const BackwardArguments& arguments, const Prob
     using V = decltype(access);
     const Tiles tiles(problem.size);
     const Index slabs = ceil_div(problem.channels, Slab<V>::kSlab);
-    const TileGradients<V> kernel{problem,
-                                  levels_of<S>(arguments.fine, arguments.coarse),
-                                  grads,
-                                  tiles,
-                                  slabs,
-                                  data_of<S>(arguments.grad_output),
-                                  data_of<S>(arguments.grad_queries)};
+    const TileGradients<V> kernel{.problem = problem,
+                                  .levels = levels_of<S>(arguments.fine, arguments.coarse),
+                                  .grad_levels = grads,
+                                  .tiles = tiles,
+                                  .slabs = slabs,
+                                  .grad = data_of<S>(arguments.grad_output),
+                                  .grad_queries = data_of<S>(arguments.grad_queries)};
     run(launch, kernel, arguments.queries.shape[0] * tiles.count() * slabs);
   });
 }
@@ -66,7 +66,7 @@ void gather_levels(Launch& launch, const BackwardArguments& arguments, const Pro
   for (int level = 0; level < problem.levels; ++level) {
     S* const grad_level = level ? grads.coarse : grads.fine;
     if (!grad_level) continue;
-    with_access(problem, true, [&](auto access) {
+    with_access(problem, /*wanted=*/true, [&](auto access) {
       using V = decltype(access);
       const Tiles tiles(problem.size_of(level));
       const Index slabs = ceil_div(problem.channels, Slab<V>::kSlab);
@@ -82,7 +82,7 @@ template <class S>
 const char* forward(Launch& launch, const ForwardArguments& arguments) {
   const Problem<S> problem(arguments);
   const Index panes = problem.panes_across();
-  const bool vectors = with_access(problem, true, [&](auto access) {
+  const bool vectors = with_access(problem, /*wanted=*/true, [&](auto access) {
     using V = decltype(access);
     const LookUp<V> kernel{products<V>(problem, arguments), problem.levels, panes, data_of<S>(arguments.output)};
     run(launch, kernel, arguments.queries.shape[0] * kernel.tiles.count() * panes * panes * problem.levels);
@@ -94,7 +94,7 @@ template <class S>
 const char* backward(Launch& launch, const BackwardArguments& arguments) {
   const Problem<S> problem(arguments);
   if (arguments.grad_coords) {
-    with_access(problem, true, [&](auto access) {
+    with_access(problem, /*wanted=*/true, [&](auto access) {
       using V = decltype(access);
       const CoordsGradient<V> kernel{products<V>(problem, arguments), data_of<S>(arguments.grad_output),
                                      data_of<S>(arguments.grad_coords)};

@@ -244,7 +244,7 @@ DEVICE void each_stretch(List& list, Point start, Point cells, Point level_size,
   }
 }
 
-// Calls body(entry, channels) for the entries from `first` on, `step` apart, while the next two's are under way. All
+// Calls body(entry, channels) for the entries from `first` on, `step` apart, while the next two are being loaded. All
 // threads take as many turns, so an entry may lie past the `count`; its channels are zero.
 template <class Slice, class List, class Body>
 DEVICE void each_entry(const List& list, int count, int first, int step, Slice slice, typename Slice::S* map,

@@ -112,7 +112,8 @@ struct LookUp : Products<V> {
     const int level = int(level_count.peel(task));
     const int column = int(panes_across.peel(task));
     const Pane pane = this->problem.pane(level, int(panes_across.peel(task)), column);
-    const Point corner = this->tiles.peel(task), pixel = pixel_of(corner, own_pixel());
+    const Point corner = this->tiles.peel(task);
+    const Point pixel = pixel_of(corner, own_pixel());
     const Index n = task;
     const bool inside = within(pixel, this->problem.size);
     const Window<S> window = this->problem.window(n, this->problem.place(pixel), inside, level);
@@ -130,7 +131,8 @@ struct CoordsGradient : Products<V> {
   S *grad, *grad_coords;
 
   DEVICE void operator()(Index task) const {
-    const Point corner = this->tiles.peel(task), pixel = pixel_of(corner, own_pixel());
+    const Point corner = this->tiles.peel(task);
+    const Point pixel = pixel_of(corner, own_pixel());
     const Index n = task;
     const bool inside = within(pixel, this->problem.size);
     Array<S, 2> sums{};

@@ -6,29 +6,24 @@
 namespace accelops::softsplat {
 
 // The maps of features of one call have one layout. The flow and its gradient may each have either.
-static void ask_for_one_layout(const Inputs& arguments, std::initializer_list<TensorArgument> maps) {
-  const Layout layout = arguments.channels_last ? Layout::kChannelsLast : Layout::kContiguous;
-  for (const TensorArgument& map : maps) ask_for(map, layout);
-}
-
 void choose_layouts(const ForwardArguments& arguments) {
-  ask_for_one_layout(arguments, {arguments.input, arguments.output});
+  ask_for(layout_of_results(arguments), {arguments.input, arguments.output});
 }
 
 void choose_layouts(const BackwardArguments& arguments) {
-  ask_for_one_layout(arguments, {arguments.input, arguments.grad_output, arguments.grad_input});
+  ask_for(layout_of_results(arguments), {arguments.input, arguments.grad_output, arguments.grad_input});
 }
 
-// Calls body(V{}) for the way in which kernels access the features: by quads if those are adjacent and aligned.
+// Returns body(V{}) for the way in which kernels access the features: by quads if those are adjacent and aligned.
 template <class S, class Body>
-void with_access(const TensorArgument& input, Body body) {
+const char* with_access(const TensorArgument& input, Body body) {
   if constexpr (sizeof(S) == 8) {
-    body(Vectors<S, 1>{});
+    return body(Vectors<S, 1>{});
   } else {
-    with_element(input.dtype, [&](auto element) {
+    return with_element(input.dtype, [&](auto element) {
       using T = decltype(element);
       if (is_channels_last(input) && input.shape[1] % kQuad == 0) return body(Vectors<T, kQuad>{});
-      body(Vectors<T, 1>{});
+      return body(Vectors<T, 1>{});
     });
   }
 }
@@ -63,17 +58,24 @@ class Passes {
 
   const char* backward(const BackwardArguments& arguments) {
     const Index channels = input_.shape[1];
-    const bool divides = sources_.weighting.divides, moves = arguments.grad_flow || arguments.grad_metric;
-    const bool twice = divides && moves, listed = divides && launch_.call.deterministic;
+    const bool divides = sources_.weighting.divides;
+    const bool needs_dots = arguments.grad_flow || arguments.grad_metric;
+    const bool twice = divides && needs_dots;  // A second launch finishes those two gradients.
+    const bool listed = divides && launch_.call.deterministic;
     const bool keeps_dots = twice && (listed || channels > kQuad);  // A quad is as quickly read again.
-    const Index dot_count = keeps_dots * 4 * pixels_, plane_count = round_up((divides + twice) * pixels_, 2);
-    S* const dots = launch_.workspace<S>(dot_count + plane_count + listed * 2 * pixels_ * sizeof(Index) / sizeof(S));
-    S *const totals = dots + dot_count, *const total_dots = totals + pixels_;
+
+    // The workspace has four dots for each pixel, a plane of totals, a plane of their dots, and then the lists.
+    const Index dot_count = keeps_dots ? 4 * pixels_ : 0;
+    const Index plane_count = round_up((divides + twice) * pixels_, 2);
+    const Index list_count = listed ? 2 * pixels_ * sizeof(Index) / sizeof(S) : 0;
+    S* const dots = launch_.workspace<S>(dot_count + plane_count + list_count);
+    S* const totals = dots + dot_count;
+    S* const total_dots = totals + pixels_;
     if (listed) {
       make_lists(reinterpret_cast<Index*>(totals + plane_count));
       collect(0, {}, nullptr, totals);
     } else if (divides) {
-      Sums<S> sums(0, true);
+      Sums<S> sums(/*channels=*/0, /*divides=*/true);
       sums.quads = sums.rest = totals;
       launch_.fill(totals, 0, plane_count * sizeof(S));
       run(Splat<V>{by_pixel(0, 1), features(input_), sums});
@@ -81,7 +83,7 @@ class Passes {
 
     const int lanes = is_planar() ? 1 : 4;
     Differentiate<V> kernel{by_pixel(channels, lanes),
-                            moves ? features(input_) : V{},
+                            needs_dots ? features(input_) : V{},
                             features(arguments.grad_output),
                             features(arguments.grad_input),
                             arguments.grad_flow.data,
@@ -90,7 +92,7 @@ class Passes {
                             divides ? totals : nullptr,
                             twice && !listed ? total_dots : nullptr,
                             keeps_dots ? dots : nullptr,
-                            moves && !twice};
+                            /*finishes=*/needs_dots && !twice};
     run(kernel);
     if (twice) {
       if (listed) collect(0, {}, dots, total_dots);
@@ -147,18 +149,14 @@ class Passes {
 
 template <class S>
 const char* forward(Launch& launch, const ForwardArguments& arguments) {
-  const char* variant = nullptr;
-  with_access<S>(arguments.input,
-                 [&](auto access) { variant = Passes<decltype(access)>(launch, arguments).forward(arguments.output); });
-  return variant;
+  const auto run = [&](auto access) { return Passes<decltype(access)>(launch, arguments).forward(arguments.output); };
+  return with_access<S>(arguments.input, run);
 }
 
 template <class S>
 const char* backward(Launch& launch, const BackwardArguments& arguments) {
-  const char* variant = nullptr;
-  with_access<S>(arguments.input,
-                 [&](auto access) { variant = Passes<decltype(access)>(launch, arguments).backward(arguments); });
-  return variant;
+  const auto run = [&](auto access) { return Passes<decltype(access)>(launch, arguments).backward(arguments); };
+  return with_access<S>(arguments.input, run);
 }
 
 }  // namespace accelops::softsplat

@@ -29,7 +29,9 @@ struct General : PerThread {
   DEVICE void operator()(Index element) const {
     const Resampling<S>& r = pass.resampling;
     Index plane = element;
-    const Index channel = pass.channels.peel(plane), x = r.x.target.peel(plane), y = r.y.target.peel(plane);
+    const Index channel = pass.channels.peel(plane);
+    const Index x = r.x.target.peel(plane);
+    const Index y = r.y.target.peel(plane);
     const Scalars<S> source = pass.source + (plane * r.y.source * r.x.source * pass.channels + channel);
     const S value = r.pixel(source, pass.channels, 0, y, x);
     reread(*this).pass.target.set(element, value);
@@ -130,10 +132,11 @@ bool in_channels_last(Launch& launch, const Pass<float>& pass) {
 template <class S>
 Way resample(Launch& launch, const Pass<S>& pass) {
   if constexpr (sizeof(S) == 4) {
+    constexpr bool kSquare = false, kSeparable = true;
     if (pass.channels == 1) {
-      if (in_tiles<4, false, 1, 1>(launch, pass) || in_tiles<4, false, 2, 1>(launch, pass) ||
-          in_tiles<4, false, 1, 2>(launch, pass) || in_tiles<12, true, 2, 1>(launch, pass) ||
-          in_tiles<12, true, 1, 2>(launch, pass)) {
+      if (in_tiles<4, kSquare, 1, 1>(launch, pass) || in_tiles<4, kSquare, 2, 1>(launch, pass) ||
+          in_tiles<4, kSquare, 1, 2>(launch, pass) || in_tiles<12, kSeparable, 2, 1>(launch, pass) ||
+          in_tiles<12, kSeparable, 1, 2>(launch, pass)) {
         return kTiles;
       }
     } else if (in_channels_last<1, 1>(launch, pass) || in_channels_last<2, 1>(launch, pass) ||
@@ -146,20 +149,20 @@ Way resample(Launch& launch, const Pass<S>& pass) {
 }
 
 // The maps of one call have one layout. A channels-last call that has no kernel of its own is quicker by way of NCHW.
-void ask_for_one_layout(const Inputs& arguments, std::initializer_list<TensorArgument> maps) {
+Layout layout_of_maps(const Inputs& arguments) {
   const TensorArgument &x = arguments.x, &f = arguments.f;
   const bool in_vectors = x.dtype != ACCELOPS_FLOAT64 && x.shape[1] * x.element_bytes() % 16 == 0;
-  const bool stays = arguments.channels_last && in_vectors && f.rank == 2 && f.shape[0] == kChannelsLastTaps &&
-                     f.shape[1] == kChannelsLastTaps;
-  for (const TensorArgument& map : maps) ask_for(map, stays ? Layout::kChannelsLast : Layout::kContiguous);
+  const bool has_kernel =
+      in_vectors && f.rank == 2 && f.shape[0] == kChannelsLastTaps && f.shape[1] == kChannelsLastTaps;
+  return has_kernel ? layout_of_results(arguments) : Layout::kContiguous;
 }
 
 void choose_layouts(const ForwardArguments& arguments) {
-  ask_for_one_layout(arguments, {arguments.x, arguments.output});
+  ask_for(layout_of_maps(arguments), {arguments.x, arguments.output});
 }
 
 void choose_layouts(const BackwardArguments& arguments) {
-  ask_for_one_layout(arguments, {arguments.grad_output, arguments.grad_x});
+  ask_for(layout_of_maps(arguments), {arguments.grad_output, arguments.grad_x});
 }
 
 template <class S>

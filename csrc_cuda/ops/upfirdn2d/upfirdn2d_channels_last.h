@@ -4,7 +4,7 @@
 // line of a pixel, and the block has the patches of a square, so that its cache serves most of their overlap.
 #pragma once
 
-#include "polyphase.h"
+#include "plane_tiles.h"
 
 namespace accelops::upfirdn2d {
 
@@ -76,8 +76,9 @@ struct ChannelsLastResampling {
     const auto store_where = [&](auto is_inside) {
       UNROLLED(i, kHeight)
         UNROLLED(j, kWidth) {
-          if (is_inside(corner.y + i, corner.x + j))
+          if (is_inside(corner.y + i, corner.x + j)) {
             (first + (Index(i) * target_size.x + j) * channels).store(sums[i][j]);
+          }
         }
     };
     const auto in_target = [&](int y, int x) { return within(y, target_size.y) && within(x, target_size.x); };

@@ -5,7 +5,7 @@
 // patches across and 4 down, so that it stores whole sectors.
 #pragma once
 
-#include "polyphase.h"
+#include "plane_tiles.h"
 
 namespace accelops::upfirdn2d {
 
@@ -57,7 +57,8 @@ struct TiledResampling {
   static constexpr int kPitch = odd_pitch(kVector + kVector * vectors_for(kMostColumns));
   static constexpr int kResultPitch = odd_pitch(kMostColumns);
   static constexpr int kTapCount = Separable ? 2 * Taps : Taps * Taps;
-  static constexpr int kBytes = (kTapCount + greater(kRowStep * kLoads * kPitch, kRows* kResultPitch)) * sizeof(float);
+  static constexpr int kWindowSize = kRowStep * kLoads * kPitch, kResultSize = kRows * kResultPitch;
+  static constexpr int kBytes = (kTapCount + greater(kWindowSize, kResultSize)) * sizeof(float);
   static constexpr int kThreads = 160, kBlocks = Down == 1 ? (Separable ? 4 : 6) : (Separable ? 3 : 4);
   static_assert(kBytes <= hardware::kTileBytes && kRowStep * vectors_for(kMostColumns) <= kThreads);
 
