@@ -1,5 +1,4 @@
-// The emulator's runtime, of which each library has a copy: a launch from its checks to its report, and what Python
-// calls.
+// The emulator's runtime, of which each library has a copy. It checks, runs and reports launches.
 //
 // Its parts are headers, so that the checks of an access are inlined into their hooks.
 #define EMULATOR_READ_ONLY

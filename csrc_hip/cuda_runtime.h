@@ -29,8 +29,7 @@
 
 #define __grid_constant__
 
-// Code asks for these before it uses what is mapped here, and often does nothing without them. The emulators say the
-// same.
+// Much code does nothing unless these say that it may use what is mapped here. The emulators define them alike.
 #define CUDART_VERSION 13000
 #define __CUDACC__ 1
 #ifdef __HIP_DEVICE_COMPILE__

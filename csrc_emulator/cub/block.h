@@ -1,5 +1,4 @@
-// CUB's reductions, scans, loads, stores and exchanges over a block. Each has one algorithm here, whichever is asked
-// for.
+// CUB's reductions, scans, loads, stores and exchanges over a block. Each has one algorithm, whichever is named.
 #pragma once
 
 #include "warp.h"
@@ -20,11 +19,12 @@ struct BlockTotals {
 
   template <class Operation>
   Scanned scan(T value, Operation operation, int valid = kThreads) {
-    if (accelops::lanes::block_size() != kThreads)
+    if (accelops::lanes::block_size() != kThreads) {
       fail("the block's size is not the one that its CUB collective was given");
+    }
     valid = max(min(valid, kThreads), 1);
-    const int warp = accelops::lanes::rank_in_block() / EMULATED_WARP,
-              lanes = min(valid - warp * EMULATED_WARP, Warp::size());
+    const int warp = accelops::lanes::rank_in_block() / EMULATED_WARP;
+    const int lanes = min(valid - warp * EMULATED_WARP, Warp::size());
     value = Warp::scan(value, operation, lanes);
     if (Warp::rank() == lanes - 1) totals[warp].Alias() = value;
     T before = Warp::from(max(Warp::rank() - 1, 0), value);
@@ -86,6 +86,13 @@ enum BlockStoreAlgorithm {
   BLOCK_STORE_TRANSPOSE,
   BLOCK_STORE_WARP_TRANSPOSE,
   BLOCK_STORE_WARP_TRANSPOSE_TIMESLICED
+};
+
+// The room of a load or a store, whose algorithms are numbered alike. Time slices take turns in one warp's room.
+template <class T, int kThreads, int kItems, int kAlgorithm>
+struct Transposing {
+  static constexpr int kHolders = kAlgorithm == BLOCK_LOAD_WARP_TRANSPOSE_TIMESLICED ? 32 : kThreads;
+  using Tile = emulator::Tile<T, (kAlgorithm >= BLOCK_LOAD_TRANSPOSE ? kHolders * kItems : 0)>;
 };
 
 // As on a GPU, only the first thread gets the result.
@@ -185,10 +192,7 @@ class BlockScan {
 template <class T, int kX, int kItems, BlockLoadAlgorithm kAlgorithm = BLOCK_LOAD_DIRECT, int kY = 1, int kZ = 1,
           int = 0>
 struct BlockLoad {
-  using TempStorage = emulator::Tile < T,
-        kAlgorithm<BLOCK_LOAD_TRANSPOSE                                 ? 0
-                   : kAlgorithm == BLOCK_LOAD_WARP_TRANSPOSE_TIMESLICED ? 32 * kItems
-                                                                        : kX * kY * kZ * kItems>;
+  using TempStorage = typename Transposing<T, kX * kY * kZ, kItems, kAlgorithm>::Tile;
   BlockLoad() = default;
   BlockLoad(TempStorage&) {}
 
@@ -211,10 +215,7 @@ struct BlockLoad {
 template <class T, int kX, int kItems, BlockStoreAlgorithm kAlgorithm = BLOCK_STORE_DIRECT, int kY = 1, int kZ = 1,
           int = 0>
 struct BlockStore {
-  using TempStorage = emulator::Tile < T,
-        kAlgorithm<BLOCK_STORE_TRANSPOSE                                 ? 0
-                   : kAlgorithm == BLOCK_STORE_WARP_TRANSPOSE_TIMESLICED ? 32 * kItems
-                                                                         : kX * kY * kZ * kItems>;
+  using TempStorage = typename Transposing<T, kX * kY * kZ, kItems, kAlgorithm>::Tile;
   BlockStore() = default;
   BlockStore(TempStorage&) {}
 

@@ -80,7 +80,8 @@ class Counter {
   // The lanes of this warp are together: at a barrier, at a shuffle or a vote, or at the end of their block.
   void settle(unsigned first, unsigned lanes) {
     each_request(program_, traces_ + first, lanes, [&](const Request& request) {
-      request.place->space == Space::kGlobal ? add_global(request) : add_shared(request);
+      if (request.place->space == Space::kShared) return add_shared(request);
+      add_global(request);
     });
     for (unsigned lane = 0; lane < lanes; ++lane) traces_[first + lane].clear();
   }

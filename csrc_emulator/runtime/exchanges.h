@@ -59,8 +59,8 @@ class Warp {
     for (; lanes; lanes &= lanes - 1) {
       const Thread& each = first_of(lanes);
       const bool meets = (leader.offer.mask && !kIsAmd) || is_the_same(each.site, leader.site);
-      if (meets && each.offer.mask == leader.offer.mask && each.offer.kind == leader.offer.kind)
-        found |= lanes & -lanes;
+      const bool is_alike = each.offer.mask == leader.offer.mask && each.offer.kind == leader.offer.kind;
+      if (meets && is_alike) found |= lanes & -lanes;
     }
     return found;
   }

@@ -72,8 +72,8 @@ const Range& nearest(const std::vector<Range>& ranges, uintptr_t address) {
   const auto after = std::upper_bound(ranges.begin(), ranges.end(), address, is_before);
   if (after == ranges.begin()) return *after;
   const Range& before = after[-1];
-  return after == ranges.end() || address < before.end || address - before.end < after->begin - address ? before
-                                                                                                        : *after;
+  if (after == ranges.end() || address < before.end) return before;
+  return address - before.end < after->begin - address ? before : *after;
 }
 
 std::string out_of_bounds(const Range& range, uintptr_t address, size_t bytes, Access access) {

@@ -48,8 +48,7 @@ __attribute__((noinline)) void check_closely(Worker& worker, const void* pointer
     if (address < uintptr_t(worker.stack_top - Worker::kStackBytes)) fail("a thread has more than 250 KB of variables");
     return;
   }
-  // The compiler gives a struct of two 8-byte members the hook of a 16-byte vector, and a kernel's arguments have
-  // those.
+  // A kernel's arguments have structs of two 8-byte members, which the compiler gives the hook of a 16-byte vector.
   if (traits.aligned && address % bytes) {
     const Launch& launch = worker.run->launch;
     if (!Range{launch.arguments_begin, launch.arguments_end}.holds(address, bytes) &&

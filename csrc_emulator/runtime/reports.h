@@ -70,8 +70,8 @@ const std::vector<std::string>& look_up(const void* address, const char* options
   static std::map<const void*, std::vector<std::string>> known;
   const auto [entry, is_new] = known.try_emplace(address);
   Dl_info own, its;
-  if (!is_new || !dladdr(&known, &own) || !dladdr(address, &its) || own.dli_fbase != its.dli_fbase)
-    return entry->second;
+  const bool can_ask = is_new && dladdr(&known, &own) && dladdr(address, &its) && own.dli_fbase == its.dli_fbase;
+  if (!can_ask) return entry->second;
   std::string command = std::string("addr2line ") + options + " -e '";
   for (const char* each = its.dli_fname; *each; ++each) command += *each == '\'' ? "'\\''" : std::string(1, *each);
   char line[4096];

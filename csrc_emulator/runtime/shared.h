@@ -108,11 +108,10 @@ void check_cell(Worker& worker, size_t place, const SharedAccess& access) {
     finding(worker, what, {}, cell.write_call);
   }
   if (access.kind == Access::kRead) {
-    if (cell.read < worker.barrier_time || cell.read < worker.threads[worker.self].synced) {
-      if (cell.read < worker.barrier_time || (cell.first_reader ^ worker.self) < worker.run->warp) {
-        cell.first_reader = worker.self;
-      }
-    }
+    // A barrier orders the first reader before what follows, and so does an exchange if it is in this warp.
+    const bool in_this_warp = (cell.first_reader ^ worker.self) < worker.run->warp;
+    const bool has_synced = in_this_warp && cell.read < worker.threads[worker.self].synced;
+    if (cell.read < worker.barrier_time || has_synced) cell.first_reader = worker.self;
     cell.last_reader = worker.self;
     cell.read = worker.time;
     return;
