@@ -35,7 +35,8 @@ class DCNv4(nn.Module):
     ) -> None:
         super().__init__()
         values = kernel_size, stride, margin("pad", pad), dilation, count("group", group), offset_scale, remove_center
-        check_same_size(options := op.parse(*values))
+        options = op.parse(*values)
+        check_same_size(options)
         if count("channels", channels) % group:
             raise ValueError(f"group is {group}; pass a divisor of channels, {channels}")
         self.channels, self.group, self.group_channels = channels, group, channels // group

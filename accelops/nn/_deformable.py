@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..extend import sum_dtype
+from ..extend import converted, sum_dtype
 from ..ops._dcnv3 import Options
 
 
@@ -20,10 +20,9 @@ def predict(layer: nn.Module, features: Tensor) -> Tensor:
     dtype = weight.dtype if isinstance(weight, Tensor) and weight.is_floating_point() else features.dtype
     # Going around the module would leave out an adapter, such as LoRA's, or a hook.
     hooked = getattr(layer, "_forward_hooks", True) or getattr(layer, "_forward_pre_hooks", True)
-    if dtype.itemsize == 2 and type(layer) is nn.Linear and not hooked:
-        return F.linear(features.float(), layer.weight.float(), layer.bias.float())
-    if dtype.itemsize == 2 and type(layer) is nn.Conv2d and layer.bias is not None and not hooked:
-        output: Tensor = layer._conv_forward(features.float(), layer.weight.float(), layer.bias.float())
+    if dtype.itemsize == 2 and type(layer) in (nn.Linear, nn.Conv2d) and not hooked:
+        function = layer._conv_forward if isinstance(layer, nn.Conv2d) else F.linear
+        output: Tensor = function(*converted((features, weight, layer.bias), torch.float32))  # type: ignore[arg-type]
     else:
         output = layer(features.to(dtype))
     return output.to(sum_dtype(dtype))

@@ -60,7 +60,8 @@ class MSDeformAttn(nn.Module):
         """
         self._check(query, reference_points, input_flatten, input_spatial_shapes)
         check_starts(input_spatial_shapes, input_level_start_index)
-        (batch, queries, _), heads, levels, points = query.shape, self.n_heads, self.n_levels, self.n_points
+        batch, queries, _ = query.shape
+        heads, levels, points = self.n_heads, self.n_levels, self.n_points
         value = self.value_proj(input_flatten)
         if input_padding_mask is not None:
             value = value.masked_fill(input_padding_mask[..., None], 0)
@@ -71,7 +72,7 @@ class MSDeformAttn(nn.Module):
             locations = references[..., :2] + offsets / points * references[..., 2:] * 0.5
         elif isinstance(input_spatial_shapes, Tensor):
             locations = references + offsets / input_spatial_shapes.to(offsets.device).flip(1)[:, None]
-        else:  # a copy from the host would wait, and could not be captured in a graph
+        else:  # A copy from the host would wait, and could not be captured in a graph.
             sides = [offsets.new_full((1,), side) for level in input_spatial_shapes for side in level[::-1]]
             locations = references + offsets / torch.cat(sides).view(levels, 1, 2)
         value = value.reshape(*value.shape[:2], heads, self.d_model // heads)
