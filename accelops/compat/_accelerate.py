@@ -42,11 +42,12 @@ def accelerate(model: Model) -> Model:
     swapped = earlier = 0
     verdicts: dict[object, bool] = {}
     for path, module in list(model.named_modules()):
-        ways = [] if type(module).__module__ == __name__ else list(recognise(module))
-        if type(module).__module__ == __name__ or any(isinstance(module, known.ours) for known, _ in ways):
+        is_joined = type(module).__module__ == __name__
+        ways = [] if is_joined else list(recognise(module))
+        if is_joined or any(isinstance(module, known.ours) for known, _ in ways):
             earlier += 1
         elif ways:
-            swapped += _try(module, f"{path or 'the model'} ({type(module).__name__})", ways, verdicts)
+            swapped += _try_to_swap(module, f"{path or 'the model'} ({type(module).__name__})", ways, verdicts)
     if swapped or earlier:
         _log.info("swapped %d layers of %s", swapped, type(model).__name__)
     else:
@@ -54,11 +55,13 @@ def accelerate(model: Model) -> Model:
     return model
 
 
-def _try(module: nn.Module, name: str, ways: Sequence[tuple[Known, type]], verdicts: dict[object, bool]) -> bool:
+def _try_to_swap(
+    module: nn.Module, name: str, ways: Sequence[tuple[Known, type]], verdicts: dict[object, bool]
+) -> bool:
     reasons = []
     for known, base in ways:
         if reason := _refusal(module, known, base, verdicts):
-            reasons.append(str(reason))
+            reasons.append(reason)
             continue
         if known.ours is _callees.CallsOperators:
             passed = [callee for callee, verdict in _callees.called(base).items() if verdict]
@@ -71,22 +74,32 @@ def _try(module: nn.Module, name: str, ways: Sequence[tuple[Known, type]], verdi
     return False
 
 
-def _refusal(module: nn.Module, known: Known, base: Any, verdicts: dict[object, bool]) -> str | bool:
+def _refusal(module: nn.Module, known: Known, base: Any, verdicts: dict[object, bool]) -> str | None:
     if "forward" in vars(module) or type(module).forward is not base.forward:
         return "it has a forward of its own"
     if torch.nn.utils.parametrize.is_parametrized(module):
         return "it is parametrized, and torch keeps that in its class"
     if reason := known.refusal(module):
         return reason
-    settings = type(module), repr([item for item in vars(module).items() if isinstance(item[1], (int, float, tuple))])
-    if known.examples and settings not in verdicts:
+    if known.examples is None:
+        return None
+    settings = _settings(module)
+    if settings not in verdicts:
         verdicts[settings] = _agrees(module, known)
-    return not verdicts.get(settings, True) and "it gives other values than the layer of that name which accelops knows"
+    return None if verdicts[settings] else "it gives other values than the layer of that name which accelops knows"
+
+
+def _settings(module: nn.Module) -> object:
+    """Layers that are alike in these share one trial."""
+    plain = {key: value for key, value in vars(module).items() if isinstance(value, int | float | str | tuple | list)}
+    return repr(plain), tuple(map(type, module.modules()))
 
 
 def _agrees(module: nn.Module, known: Known) -> bool:
     assert known.examples
-    random = random_source(next((each.device for each in module.parameters() if not each.is_meta), torch.device("cpu")))
+    device = next((each.device for each in module.parameters() if not each.is_meta), torch.device("cpu"))
+    random = random_source(device)
+    # The twins are made inside `agree`, since a layer that cannot be copied is one that cannot be tried.
     theirs = cache(lambda: random_twin(module, random))
 
     @cache
@@ -113,7 +126,7 @@ def _swap(module: nn.Module, known: Known) -> None:
 
 @cache
 def _joined(ours: Any, theirs: Any) -> Any:
-    """Still one of theirs, for the code that asks, and initialised their way."""
+    """A subclass of both. It is still one of theirs, for the code that asks, and is initialised their way."""
 
     def reduce(module: nn.Module, protocol: int) -> tuple[object, ...]:
         return _blank, (ours, theirs), module.__getstate__()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..extend import check_tensor, converted, sum_dtype
-from ..ops._pyramid_lookup import op
+from ..ops._pyramid_lookup import Options, op
 from . import _native
 
 __all__ = ["backward", "forward"]
@@ -32,15 +32,17 @@ def _operands(fmap1: Tensor, fmap2: Tensor, coords: Tensor) -> list[tuple[Tensor
 
 def forward(fmap1: Tensor, fmap2: Tensor, coords: Tensor, radius: int) -> list[Tensor]:
     """The result is `(N, M, (2*radius + 1)**2, H, W)`."""
-    windows = [op(*operands, (1, radius, 1.0)) for operands in _operands(fmap1, fmap2, coords)]
+    options = tuple(Options(num_levels=1, radius=radius))
+    windows = [op(*operands, options) for operands in _operands(fmap1, fmap2, coords)]
     return [torch.stack(windows, 1).to(fmap1.dtype)]
 
 
 def backward(fmap1: Tensor, fmap2: Tensor, coords: Tensor, corr_grad: Tensor, radius: int) -> list[Tensor]:
     """The gradient of `coords` is computed if it requires one. Otherwise it is zero, as the original's always is."""
+    options = Options(num_levels=1, radius=radius)
     needs = True, True, False, coords.requires_grad
     found = [
-        _native.backward("pyramid_lookup", grad.to(operands[0].dtype), operands, (1, radius, 1.0), needs)
+        _native.backward("pyramid_lookup", grad.to(operands[0].dtype), operands, options, needs)
         for operands, grad in zip(_operands(fmap1, fmap2, coords), corr_grad.unbind(1), strict=True)
     ]
     grads1, grads2, by_coords = zip(*found, strict=True)

@@ -24,9 +24,9 @@ class Amendment(NamedTuple):
     change: Change
 
 
-def lazily(file: str, function: str) -> Change:
-    """That function of a file in this folder, which is imported, with torch, only when it is needed."""
-    return lambda module: getattr(import_module(f"accelops.compat.{file}"), function)(module)
+def lazily(file: str, function: str = "amend") -> Change:
+    """That function of a file in `_copies/`, which is imported, with torch, only when it is needed."""
+    return lambda module: getattr(import_module(f"accelops.compat._copies.{file}"), function)(module)
 
 
 def ends_in(name: str, suffix: str) -> bool:
@@ -34,15 +34,21 @@ def ends_in(name: str, suffix: str) -> bool:
     return fnmatchcase(f".{name}", f"*.{suffix}") if "*" in suffix else f".{name}".endswith(f".{suffix}")
 
 
-class Amender:
-    """A finder for `sys.meta_path`, which leaves the finding to the ones after it."""
+class Interceptor:
+    """A finder for `sys.meta_path`, which leaves the finding to the ones after it, and runs some modules itself."""
 
-    def __init__(self, amendments: Sequence[Amendment]) -> None:
-        self.amendments = amendments
+    def __init__(self) -> None:
         self._asking: set[tuple[int, str]] = set()  # Another finder may ask all the others, and so this one again.
 
+    def intercepts(self, name: str) -> bool:
+        raise NotImplementedError
+
+    def execute(self, loader: Any, module: ModuleType, name: str) -> None:
+        """Run the module with its own loader."""
+        raise NotImplementedError
+
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if not any(ends_in(name, each.suffix) for each in self.amendments):
+        if not self.intercepts(name):
             return None
         spec = self.ask_the_others(name, path, target)
         if spec is not None and hasattr(spec.loader, "exec_module"):
@@ -61,6 +67,20 @@ class Amender:
         finally:
             self._asking.remove(question)
 
+
+class Amender(Interceptor):
+    def __init__(self, amendments: Sequence[Amendment]) -> None:
+        super().__init__()
+        self.amendments = amendments
+
+    def intercepts(self, name: str) -> bool:
+        return any(ends_in(name, each.suffix) for each in self.amendments)
+
+    def execute(self, loader: Any, module: ModuleType, name: str) -> None:
+        vars(module).pop(_DONE, None)  # A reload brings the original functions back.
+        loader.exec_module(module)
+        self.amend(name, module)
+
     def amend_imported(self) -> None:
         """Code that has already taken a function out of such a module keeps the original."""
         for name, module in list(sys.modules.items()):
@@ -77,17 +97,15 @@ class Amender:
 
 
 class _Loader:
-    """The module's own loader, with the amendments after it."""
+    """The module's own loader, which lets the interceptor run the module."""
 
-    def __init__(self, own: Any, amender: Amender) -> None:
+    def __init__(self, own: Any, interceptor: Interceptor) -> None:
         self.own = own
-        self.amender = amender
+        self.interceptor = interceptor
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.own, name)
 
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self.own
-        vars(module).pop(_DONE, None)  # A reload brings the original functions back.
-        self.own.exec_module(module)
-        self.amender.amend(module.__spec__.name, module)
+        self.interceptor.execute(self.own, module, module.__spec__.name)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..ops import _bias_act
+from ..ops._bias_act import Options
 from ..ops._bias_act.activations import _SELU_ALPHA, _SELU_SCALE, SMOOTH, Name
 from ..ops._convolution import is_channels_last
 from . import _native
@@ -58,7 +59,7 @@ def bias_act(
     if name not in SMOOTH:
         return times_slopes(change, bias[:0], yref if gain >= 0 else -yref, dim, name, alpha, gain, limit)
     if xref.numel():
-        options = dim, name, alpha, gain, limit, grad == 2, is_channels_last(input)
+        options = Options(dim, name, alpha, gain, limit, derivative=grad == 2, channels_last=is_channels_last(input))
         tensors = xref, _native.present(bias), None
         return _native.backward("bias_act", change, tensors, options, needs=(True, False, False), saved=[None])[0]
     if name not in _DERIVATIVES or yref.shape != input.shape:
@@ -85,7 +86,6 @@ def times_slopes(
     y = y.detach() if y.numel() else torch.zeros_like(change)
     if y.shape != change.shape:
         raise ValueError(f"the saved output has shape {tuple(y.shape)}; pass the input's, {tuple(change.shape)}")
-    channels_last = is_channels_last(change)
-    _, signs = _native.results("bias_act", (y, None, None), (dim, "lrelu", 1.0, 1.0, clamp, False, channels_last))
-    options = dim, act, alpha, gain, clamp, False, channels_last
+    options = Options(dim, act, alpha, gain, clamp, channels_last=is_channels_last(change))
+    _, signs = _native.results("bias_act", (y, None, None), options._replace(act="lrelu", alpha=1.0, gain=1.0))
     return _native.forward("bias_act", (change, _native.present(b), signs), options)

@@ -2,20 +2,19 @@
 
 from collections.abc import Callable
 from functools import cache, partial
-from inspect import signature
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._core.capture import is_captured
-from .._core.warning import report_fault
 from ..ops import _deform_conv2d
 from ..ops._ms_deform_attn import check_starts, ms_deform_attn
 from . import _raft
-from ._rebinding import Substitute, View, is_foreign, rebound
-from ._trial import Operator, random_source, train_alike
+from ._fallback import ours_or_theirs
+from ._rebinding import Substitute, is_foreign, rebound
+from ._trial import Operator, parameters_of, random_source, train_alike
 
 
 class CallsOperators(nn.Module):
@@ -65,12 +64,7 @@ def _or_theirs(ours: Operator, theirs: Operator) -> Operator:
     def served(*args: object, **kwargs: object) -> Tensor:
         if any(map(is_captured, [*args, *kwargs.values()])):
             return theirs(*args, **kwargs)
-        try:
-            return ours(*args, **kwargs)
-        except (TypeError, ValueError) as refusal:
-            result = theirs(*args, **kwargs)
-            report_fault(f"only the original's code takes this call of {ours.__name__}: {refusal}")
-            return result
+        return ours_or_theirs(ours.__name__, ours, theirs, *args, **kwargs)
 
     return served
 
@@ -97,7 +91,7 @@ def deform_conv2d(
 
 
 @cache
-def _for_deform_conv2d(theirs: Operator) -> Operator:
+def for_deform_conv2d(theirs: Operator) -> Operator:
     def convolve(
         function: Operator, input: Tensor, offset: Tensor, weight: Tensor, bias: Tensor, mask: Tensor
     ) -> Tensor:
@@ -107,21 +101,10 @@ def _for_deform_conv2d(theirs: Operator) -> Operator:
 
     random = random_source(torch.device("cpu"))
     inputs = random(2, 4, 5, 6), random(2, 36, 3, 6), random(6, 2, 3, 3), random(6), random(2, 18, 3, 6)
-    is_same = _parameters(theirs) == _parameters(deform_conv2d) and train_alike(
+    is_same = parameters_of(theirs) == parameters_of(deform_conv2d) and train_alike(
         partial(convolve, theirs), partial(convolve, deform_conv2d), inputs
     )
     return _or_theirs(deform_conv2d, theirs) if is_same else theirs
-
-
-def amend_basicsr(module: ModuleType) -> None:
-    """For `install`. EDVR and BasicVSR++ pass BasicSR's extension by, and are built from a file of settings."""
-    vision = module.torchvision
-    operators = View(vision.ops, {"deform_conv2d": _for_deform_conv2d(vision.ops.deform_conv2d)})
-    vars(module)["torchvision"] = View(vision, {"ops": operators})
-
-
-def _parameters(function: Operator) -> list[tuple[str, object]]:
-    return [(name, each.default) for name, each in signature(function).parameters.items()]
 
 
 def multi_scale_deformable_attn_pytorch(
@@ -143,7 +126,8 @@ def _attends_alike(theirs: Operator) -> bool:
 def _for_attention(theirs: Operator) -> Operator:
     """mmcv's path for the CPU."""
     ours = multi_scale_deformable_attn_pytorch
-    return _or_theirs(ours, theirs) if _parameters(theirs) == _parameters(ours) and _attends_alike(theirs) else theirs
+    is_same = parameters_of(theirs) == parameters_of(ours) and _attends_alike(theirs)
+    return _or_theirs(ours, theirs) if is_same else theirs
 
 
 @cache
@@ -163,7 +147,7 @@ def _for_attention_function(theirs: Any) -> object:
 
 
 _FUNCTIONS: dict[str, Callable[[Any], object]] = {
-    "deform_conv2d": _for_deform_conv2d,
+    "deform_conv2d": for_deform_conv2d,
     "multi_scale_deformable_attn_pytorch": _for_attention,
 }
 _CLASSES: dict[str, Callable[[Any], object]] = {"MultiScaleDeformableAttnFunction": _for_attention_function}

@@ -14,9 +14,9 @@ __all__ = ["backward", "forward"]
 
 
 class _Call(NamedTuple):
-    inputs: list[Tensor]  # widened, since a sum may overflow a half type where its mean does not
+    inputs: list[Tensor]  # They are widened, since a sum may overflow a half type where its mean does not.
     options: Options
-    margins: list[int]  # of our output around FlowNet2's, as F.pad takes them
+    margins: list[int]  # Our output has these around FlowNet2's, in the order of F.pad.
     terms: int
 
 
@@ -28,12 +28,12 @@ def _translate(
     displacement: int,
     stride1: int,
     stride2: int,
-    _: object,
+    corr_multiply: object,
 ) -> _Call:
     window = (count("kernel_size", kernel_size) - 1) // 2 * 2 + 1
     patch = count("max_displacement", displacement, 0) // count("stride2", stride2) * 2 + 1
     excess = count("pad_size", pad_size, 0) - displacement
-    padding = excess % count("stride1", stride1) if excess < 0 else excess  # the rest is cropped from the output
+    padding = excess % count("stride1", stride1) if excess < 0 else excess  # The rest is cropped from the output.
     options = op.parse(window, patch, stride1, padding, 1, stride2)
     if input1.dim() != 4 or min(input1.shape[2:]) + 2 * excess < window:
         least = window - 2 * excess

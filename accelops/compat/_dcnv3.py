@@ -8,7 +8,6 @@ from ..ops._dcnv3 import dcnv3
 from . import _native
 
 __all__ = ["dcnv3_backward", "dcnv3_forward"]
-VERSION = "1.1"
 
 
 def options(input: Tensor, geometry: tuple[Any, ...], remove_center: int = 0) -> tuple[Any, ...]:

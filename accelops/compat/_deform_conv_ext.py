@@ -51,7 +51,7 @@ class Convolution(NamedTuple):
         ):
             if tensor.shape[1] != expected:
                 raise ValueError(f"{name} has shape {tuple(tensor.shape)}; pass {expected} channels, for {reason}")
-        return self.stride, self.padding, self.dilation, False, True
+        return self.stride, self.padding, self.dilation, False, True  # The flags are channels_last and open_border.
 
     def output(self) -> Tensor:
         """The originals are blind to autocast, and fail on the mixed dtypes that it makes. For those, we follow it."""

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..ops._dynamic_conv1d import dynamic_conv1d
+from ..ops._dynamic_conv1d import Options, dynamic_conv1d
 from . import _native
 
 __all__ = ["backward", "forward"]
@@ -18,12 +18,12 @@ def time_last(*tensors: Tensor) -> list[Tensor]:
 
 
 def forward(x: Tensor, weights: Tensor, padding_l: int) -> list[Tensor]:
-    return time_last(_native.forward("dynamic_conv1d", time_first(x, weights), (padding_l, 0, False)))
+    return time_last(_native.forward("dynamic_conv1d", time_first(x, weights), Options(padding_l)))
 
 
 def backward(grad_output: Tensor, padding_l: int, x: Tensor, weights: Tensor) -> list[Tensor]:
     grad, *tensors = time_first(grad_output, x, weights)
-    return time_last(*_native.backward("dynamic_conv1d", grad, tensors, (padding_l, 0, False)))
+    return time_last(*_native.backward("dynamic_conv1d", grad, tensors, Options(padding_l)))
 
 
 class dynamicconvFunction:

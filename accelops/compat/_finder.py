@@ -1,4 +1,4 @@
-"""Answers the imports of the original extensions.
+"""Answers the imports of the original extensions, as `_catalogue.py` lists them.
 
 `accelops run` loads this file without the package around it as each Python starts. So neither it nor the files that it
 imports may import torch or accelops until one of those names is asked for: a program may still have environment
@@ -12,82 +12,12 @@ from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import CodeType, FrameType, ModuleType
 
-from . import _loading, _stand_in, _stylegan_modules
-from ._amending import Amender, Amendment, ends_in, lazily
+from . import _catalogue, _stand_in
+from ._amending import Amender, ends_in
+from ._catalogue import STAND_INS as _STAND_INS
 from ._stand_in import ORIGIN as ORIGIN
 
-#: DCNv2's `_ext` is loaded under this name. It never holds its own in `sys.modules`, where others would find it.
-_DCNV2 = "dcn_v2_ext"
-#: These are served in any package, since a package that is copied into another one keeps the end of its name.
-_COPIED = "._C", ".fused_act_ext", ".upfirdn2d_ext", ".deform_conv_ext", ".deform_conv_cuda"
-#: For each name, the files here whose `__all__` it gets.
-_STAND_INS = {
-    "spatial_correlation_sampler": "_spatial_correlation_sampler",
-    "spatial_correlation_sampler.spatial_correlation_sampler": "_spatial_correlation_sampler",
-    "spatial_correlation_sampler_backend": "_sampler_backend",
-    "correlation_cuda": "_correlation_cuda",
-    "resample2d_cuda": "_resample2d_cuda",
-    "channelnorm_cuda": "_channelnorm_cuda",
-    "alt_cuda_corr": "_alt_cuda_corr",
-    "corr_sampler": "_corr_sampler",
-    "softsplat": "_softsplat",
-    "dcn.deform_conv_ext": "_deform_conv_ext",
-    "dcn.deform_conv_cuda": "_deform_conv_cuda",
-    _DCNV2: "_dcnv2_ext",
-    "DCNv3": "_dcnv3",
-    **dict.fromkeys(["DCNv4", "DCNv4.ext", "DCNv4.functions", "DCNv4.modules"], "_dcnv4 _flash_deform_attn"),
-    **dict.fromkeys(["DCNv4.functions.dcnv4_func", "DCNv4.modules.dcnv4"], "_dcnv4"),
-    "DCNv4.functions.flash_deform_attn_func": "_flash_deform_attn",
-    "DCNv4.modules.flash_deform_attn": "_flash_deform_attn",
-    "MultiScaleDeformableAttention": "_ms_deform_attn",
-    **dict.fromkeys(["groundingdino._C", "adet._C", "deta._C"], "_ms_deform_attn"),
-    "detrex._C": "_ms_deform_attn _dcnv3",
-    "dynamicconv_cuda": "_dynamicconv_cuda",
-    "lightconv_cuda": "_lightconv_cuda",
-    "depthwise_conv2d_implicit_gemm": "_implicit_gemm",
-    "_depthwise_conv2d_implicit_gemm_C": "_implicit_gemm_c",
-    "fused_act.fused_act_ext": "_fused_act_ext",
-    "upfirdn2d.upfirdn2d_ext": "_upfirdn2d_ext",
-    "mmcv._ext": "_mmcv_ext",
-    "pkg_resources": "_pkg_resources",
-}
-#: For each end of a name, the module that takes its place, even if the original is there.
-_REPLACED = {**_stylegan_modules.REPLACED, "mmcv.ops.conv2d_gradfix": "accelops.conv2d_gradfix"}
-_AMENDED = [
-    Amendment("torch.utils.cpp_extension", ("load",), _loading.amend),
-    Amendment("*upfirdn*", ("upfirdn2d", "UpFirDn2d"), lazily("_rosinality", "amend_upfirdn2d")),
-    Amendment(
-        "*fused_*act*", ("fused_leaky_relu", "FusedLeakyReLUFunction"), lazily("_rosinality", "amend_activation")
-    ),
-    Amendment(
-        "conv2d_gradfix",
-        ("conv2d", "conv_transpose2d", "no_weight_gradients", "enabled", "weight_gradients_disabled", "could_use_op"),
-        lazily("_rosinality", "amend_gradfix"),
-    ),
-    Amendment(
-        "mmcv.ops.fused_bias_leakyrelu",
-        ("fused_bias_leakyrelu", "FusedBiasLeakyReLUFunction"),
-        lazily("_rosinality", "amend_mmcv_activation"),
-    ),
-    *[
-        Amendment(f"mmcv.ops.{name}", (name, "ext_module"), lazily("_mmcv_ops", "amend"))
-        for name in ("upfirdn2d", "bias_act", "filtered_lrelu")
-    ],
-    *[
-        Amendment(suffix, (function,), lazily("_functions", "amend"))
-        for suffix, function in [
-            ("deform_conv", "DeformConvFunction"),
-            ("mmcv.ops.deform_conv", "DeformConv2dFunction"),
-            ("mmcv.ops.modulated_deform_conv", "ModulatedDeformConv2dFunction"),
-            ("dcn_v2", "_DCNv2"),
-            ("resample2d", "Resample2dFunction"),
-            ("channelnorm", "ChannelNormFunction"),
-        ]
-    ],
-    Amendment("archs.arch_util", ("DCNv2Pack", "torchvision"), lazily("_callees", "amend_basicsr")),
-    Amendment("archs.basicvsrpp_arch", ("BasicVSRPlusPlus", "torchvision"), lazily("_callees", "amend_basicsr")),
-    *_stylegan_modules.AMENDED,
-]
+_GRADFIX = "accelops.conv2d_gradfix"
 
 
 def install(force: bool = False, aliases: Mapping[str, str] | None = None) -> None:
@@ -106,7 +36,7 @@ def install(force: bool = False, aliases: Mapping[str, str] | None = None) -> No
     finder = _Finder(force or any(each.force for each in earlier), files | aliased(aliases or {}))
     sys.meta_path[:] = [finder, *(each for each in sys.meta_path if each not in earlier)]
     for name, module in list(sys.modules.items()):
-        if (replacement := _replacement(name)) and module.__name__ != replacement:
+        if _is_gradfix(name) and module.__name__ != _GRADFIX:
             warnings.warn(f"{name} is already imported, and stays; call install() before that", stacklevel=2)
         elif force and name in finder.files and name not in ("pkg_resources", "softsplat") and not _is_ours(name):
             warnings.warn(f"the code that has already imported {name} keeps the original", stacklevel=2)
@@ -114,7 +44,7 @@ def install(force: bool = False, aliases: Mapping[str, str] | None = None) -> No
     finder.amend_imported()
 
 
-def aliased(aliases: Mapping[str, str]) -> dict[str, str]:
+def aliased(aliases: Mapping[str, str]) -> dict[str, list[str]]:
     """The files for each of a user's names."""
     if not isinstance(aliases, Mapping):
         raise TypeError(f"aliases is {aliases!r}; pass a dict from each module's name to the extension that it is")
@@ -129,12 +59,18 @@ def aliased(aliases: Mapping[str, str]) -> dict[str, str]:
     return {name: _STAND_INS[original] for name, original in aliases.items()}
 
 
-def _replacement(name: str) -> str | None:
-    return next((ours for suffix, ours in _REPLACED.items() if ends_in(name, suffix)), None)
+def _is_gradfix(name: str) -> bool:
+    return any(ends_in(name, suffix) for suffix in _catalogue.GRADFIX_COPIES)
 
 
 def _is_ours(name: str) -> bool:
     return _stand_in.is_ours(sys.modules.get(name))
+
+
+def _grid_sample_is_importing() -> bool:
+    """Whether a `grid_sample_gradfix` is at its imports. StyleGAN3's compares torch's version with `pkg_resources`."""
+    modules = sys.modules.copy().items()
+    return any(ends_in(name, _catalogue.GRID_SAMPLE) and not hasattr(each, "grid_sample") for name, each in modules)
 
 
 def _dcnv2_is_importing() -> bool:
@@ -152,29 +88,29 @@ def _mentions(code: CodeType, name: str) -> bool:
 class _Finder(Amender):
     origin = ORIGIN
 
-    def __init__(self, force: bool, files: dict[str, str]) -> None:
-        super().__init__(_AMENDED)
+    def __init__(self, force: bool, files: dict[str, list[str]]) -> None:
+        super().__init__(_catalogue.AMENDED)
         self.force = force
         self.files = files
 
     def _files_for(self, name: str) -> list[str]:
-        end = ".".join(name.split(".")[-2:]) if name.endswith(_COPIED) else name
-        return self.files.get(name, self.files.get(end, "")).split()
+        end = ".".join(name.split(".")[-2:]) if name.endswith(_catalogue.IN_ANY_PACKAGE) else name
+        return self.files.get(name, self.files.get(end, []))
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         package = name.partition(".")[0]
-        if _replacement(name):
+        if _is_gradfix(name):
             wanted = True
         elif self._may_need_cupy(name) and (spec := self._file_with_cupy(name, path, target)):
             return spec
         elif name == "_ext" and not self._files_for(name):
             wanted = _dcnv2_is_importing() and (self.force or not self._installed(name, path))
-            name = _DCNV2
+            name = _catalogue.DCNV2
         elif not self._files_for(name):
             return super().find_spec(name, path, target)
-        elif name == "pkg_resources":  # only for InternImage and StyleGAN3: other code must still find it missing
-            wanted = (_is_ours("DCNv3") or _stylegan_modules.wants_pkg_resources()) and not self._installed(name, path)
-        elif package != name and package in _STAND_INS and name != "DCNv4.ext":  # a clone lacks only that
+        elif name == "pkg_resources":  # It is only for InternImage and StyleGAN3. Other code must find it missing.
+            wanted = (_is_ours("DCNv3") or _grid_sample_is_importing()) and not self._installed(name, path)
+        elif package != name and package in _STAND_INS and name != "DCNv4.ext":  # A clone lacks only that.
             wanted = _is_ours(package)
         else:
             wanted = self.force or not self._installed(name, path)
@@ -195,7 +131,8 @@ class _Finder(Amender):
 
     def _installed(self, name: str, path: Sequence[str] | None) -> bool:
         """A bare folder of that name, such as a clone, has no origin."""
-        specs = (finder.find_spec(name, path) for finder in sys.meta_path if finder is not self)
+        others = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
+        specs = (finder.find_spec(name, path) for finder in others)
         return any(spec and spec.origin for spec in specs)
 
     def create_module(self, spec: ModuleSpec) -> None:
@@ -203,13 +140,13 @@ class _Finder(Amender):
 
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
-        if replacement := _replacement(name):
-            sys.modules[name] = import_module(replacement)
+        if _is_gradfix(name):
+            sys.modules[name] = import_module(_GRADFIX)
             return
         for file in self._files_for(name):
-            source = _stand_in.fill(module, file)
+            _stand_in.fill(module, file)
         for child in _STAND_INS:
             if child.rpartition(".")[0] == name:
                 import_module(child)
         if name == "DCNv3":
-            import_module("accelops.compat._pkg_resources").declare(name, source.VERSION)
+            import_module("accelops.compat._pkg_resources").declare(name, version="1.1")

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from ..ops._depthwise_conv2d import Options
 from . import _native
 
 __all__ = [
@@ -14,11 +15,11 @@ __all__ = [
 ]
 
 
-def _options(weight: Tensor) -> tuple[object, ...]:
+def _options(weight: Tensor) -> Options:
     """Those that keep the size of the map."""
     if weight.dim() != 4 or not (weight.shape[2] % 2 and weight.shape[3] % 2):
         raise ValueError(f"weight has shape {tuple(weight.shape)}; pass (C, 1, kh, kw) with odd sizes")
-    return 1, (weight.shape[2] // 2, weight.shape[3] // 2), 1, False
+    return Options(padding=(weight.shape[2] // 2, weight.shape[3] // 2))
 
 
 def forward_fp32(input: Tensor, weight: Tensor) -> Tensor:

@@ -80,8 +80,9 @@ def correlation_backward(
 
 def ms_deform_attn_backward(*tensors: Tensor, im2col_step: int = 0) -> None:
     """Deformable DETR's arguments up to grad_output, and then the three gradients to fill."""
-    given: Any = tensors[:6]
-    _native.fill(tensors[6:9], _ms_deform_attn.ms_deform_attn_backward(*given))
+    value, shapes, starts, locations, weights, grad_output = tensors[:6]
+    grads = _ms_deform_attn.ms_deform_attn_backward(value, shapes, starts, locations, weights, grad_output)
+    _native.fill(tensors[6:9], grads)
 
 
 def upfirdn2d(*args: Any, **named: Any) -> Tensor:
@@ -105,5 +106,4 @@ class CorrelationFunction:
         dilation: IntOrPair = 1,
         dilation_patch: IntOrPair = 1,
     ) -> Tensor:
-        """mmcv's, whose padding is 1 by default."""
         return correlation(input1, input2, kernel_size, max_displacement, stride, padding, dilation, dilation_patch)

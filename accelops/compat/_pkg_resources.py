@@ -8,6 +8,8 @@ from typing import Any
 
 from torch.torch_version import TorchVersion
 
+from ._stand_in import is_ours
+
 __all__ = ["DistributionNotFound", "fixup_namespace_packages", "get_distribution", "parse_version"]
 
 DistributionNotFound = metadata.PackageNotFoundError
@@ -27,7 +29,7 @@ def declare(name: str, version: str) -> None:
     """To the real `pkg_resources` too, where there is one."""
     _versions[name] = version
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that it is deprecated
+        warnings.simplefilter("ignore")  # It says that it is deprecated.
         module: Any = import_module("pkg_resources")
     if hasattr(module, "working_set"):
         module.working_set.add(module.Distribution(__file__, project_name=name, version=version), insert=False)
@@ -35,8 +37,6 @@ def declare(name: str, version: str) -> None:
 
 def withdraw() -> None:
     """StyleGAN3 has no more use for the stand-in, and other code may have a fallback for a missing module."""
-    if (
-        not any(map(sys.modules.get, _versions))
-        and getattr(sys.modules.get("pkg_resources"), "parse_version", None) is parse_version
-    ):
+    is_needed = any(sys.modules.get(name) for name in _versions)
+    if is_ours(sys.modules.get("pkg_resources")) and not is_needed:
         del sys.modules["pkg_resources"]

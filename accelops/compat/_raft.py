@@ -49,7 +49,8 @@ def for_block_class(theirs: Any) -> Any:
     if list(signature(theirs.__init__).parameters)[1:5] != ["fmap1", "fmap2", "num_levels", "radius"]:
         return theirs
     for ours in _ours, detached:  # `AlternateCorrBlock` gives the coordinates no gradient.
-        if _looks_up_alike(look_up, ours, 32, num_levels=2, radius=3) and _looks_up_alike(look_up, ours, 64, 4, 4):
+        is_alike = partial(_looks_up_alike, look_up, ours)
+        if is_alike(channels=32, num_levels=2, radius=3) and is_alike(channels=64, num_levels=4, radius=4):
             return _subclass(theirs, detaches=ours is detached, gives_float32=_gives_float32(look_up))
     return theirs
 
@@ -156,7 +157,7 @@ class PyramidLookup(nn.Module):
 METHODS = "build_pyramid", "index_pyramid"
 
 
-def module_refusal(module: Any) -> str | bool:
+def module_refusal(module: Any) -> str | None:
     base = next(each for each in reversed(type(module).__mro__) if each.__name__ == "CorrBlock")
     for name in *METHODS, "_compute_corr_volume":
         if name in vars(module) or getattr(type(module), name, None) is not getattr(base, name, None):
@@ -170,5 +171,5 @@ def module_refusal(module: Any) -> str | bool:
         twin.build_pyramid(fmap1, fmap2)
         return twin.index_pyramid(coords)
 
-    is_same = _looks_up_alike(look_up, _ours, 8, min(module.num_levels, 4), module.radius)
-    return not is_same and "it gives other values than torchvision's CorrBlock"
+    is_same = _looks_up_alike(look_up, _ours, channels=8, num_levels=min(module.num_levels, 4), radius=module.radius)
+    return None if is_same else "it gives other values than torchvision's CorrBlock"

@@ -13,7 +13,7 @@ import torch
 Substitute = Callable[[str, object], object]
 
 _ABSENT = object()
-_MODULE_DEPTH = 3  # as in `torchvision.ops.deform_conv.deform_conv2d`
+_MODULE_DEPTH = 3  # This is enough for `torchvision.ops.deform_conv.deform_conv2d`.
 
 
 def rebound(function: FunctionType, substitute: Substitute) -> Callable[..., object]:
@@ -53,11 +53,10 @@ class _Twin:
         self.copied |= {(id(namespace), name): (namespace, namespace.get(name, _ABSENT)) for name in names}
 
     def _of_function(self, function: FunctionType, follow_calls: bool) -> FunctionType:
-        codes = _codes(function.__code__)
-        names = {name for code in codes for name in code.co_names}
+        names = {name for code in _codes(function.__code__) for name in code.co_names}
         namespace = function.__globals__
         changes = self._changes(namespace, names, follow_calls, _MODULE_DEPTH)
-        if changes and not any(map(_assigns_a_global, codes)):
+        if changes and not _assigns_a_global(function):
             self._note(namespace, names)
             # torch.compile would look the globals up again in the module that `__name__` names.
             namespace = {name: value for name, value in namespace.items() if name != "__name__"} | changes
@@ -79,7 +78,8 @@ class _Twin:
     ) -> dict[str, object]:
         changes = {}
         for name in sorted(names & namespace.keys()):
-            value = found._viewed if type(found := namespace[name]) is View else found
+            found = namespace[name]
+            value = found._viewed if type(found) is View else found
             ours = self.substitute(name, value)
             if ours is value and type(value) is FunctionType and follow_calls and is_foreign(value):
                 ours = self._of_function(value, follow_calls=False)
@@ -122,5 +122,9 @@ def _codes(code: CodeType) -> list[CodeType]:
     return [code, *(inner for each in code.co_consts if isinstance(each, CodeType) for inner in _codes(each))]
 
 
-def _assigns_a_global(code: CodeType) -> bool:
-    return any(step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for step in dis.get_instructions(code))
+def instructions(function: FunctionType) -> list[dis.Instruction]:
+    return [step for code in _codes(function.__code__) for step in dis.get_instructions(code)]
+
+
+def _assigns_a_global(function: FunctionType) -> bool:
+    return any(step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for step in instructions(function))

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..extend import sum_dtype
-from ..ops._dcnv3 import op
+from ..ops._dcnv3 import Options, op
 from . import _native
 
 __all__ = ["backward", "forward"]
-_ONE_TAP = 1, 1, 0, 1, 1, 1.0, False
+_ONE_TAP = tuple(Options(kernel_size=(1, 1), padding=(0, 0)))
 
 
 class _Call(NamedTuple):

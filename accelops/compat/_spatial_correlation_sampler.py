@@ -13,8 +13,8 @@ __all__ = ["SpatialCorrelationSampler", "SpatialCorrelationSamplerFunction", "sp
 class Sampling(NamedTuple):
     """A call of the sampler, whose dilations may be 0: its taps, or its displacements, then lie on one another."""
 
-    options: Options  # with each distinct tap and displacement once
-    patch_size: Pair  # with all of the displacements
+    options: Options  # These have each distinct tap and displacement once.
+    patch_size: Pair  # This counts all of the displacements.
     taps_alike: int
 
     def _is_distinct(self) -> bool:

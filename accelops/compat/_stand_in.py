@@ -12,11 +12,10 @@ def is_ours(module: object) -> bool:
     return getattr(getattr(module, "__spec__", None), "origin", None) == ORIGIN
 
 
-def fill(module: ModuleType, file: str) -> ModuleType:
-    """Give the module the `__all__` of that file in this folder, and return the file's own module."""
+def fill(module: ModuleType, file: str) -> None:
+    """Give the module the `__all__` of that file in this folder."""
     source = import_module(f"accelops.compat.{file}")
     vars(module).update({key: getattr(source, key) for key in source.__all__})
-    return source
 
 
 def finders() -> list[Any]:

@@ -49,7 +49,7 @@ def multi_scale_deformable_attention_v2(
 
 
 FUNCTIONS = {each.__name__: each for each in (multi_scale_deformable_attention, multi_scale_deformable_attention_v2)}
-CORE = "ms_deformable_attn_core"  # where D-FINE keeps its function
+CORE = "ms_deformable_attn_core"  # D-FINE keeps its function in this attribute.
 
 
 class CallsDeformableAttention(nn.Module):
@@ -58,7 +58,7 @@ class CallsDeformableAttention(nn.Module):
 
 def called(module: nn.Module) -> dict[str, Any]:
     """The functions that the layer calls, by our name for them."""
-    forward = getattr_static(type(module), "forward")  # a scripted module's class raises when asked
+    forward = getattr_static(type(module), "forward")  # A scripted module's class raises an error when asked.
     names = FUNCTIONS.keys() & getattr(getattr(forward, "__code__", None), "co_names", ())
     found: list[Any] = [*(forward.__globals__.get(name) for name in names), vars(module).get(CORE)]
     return {each.__name__: each for each in found if getattr(each, "__name__", None) in FUNCTIONS}

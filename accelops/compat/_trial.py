@@ -1,6 +1,7 @@
 """Trying someone's layer beside ours. A name proves little, since research code is forked and edited."""
 
 import copy
+import inspect
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,11 @@ from torch import Tensor, nn
 from .._core import backends
 
 Operator = Callable[..., Tensor]
+
+
+def parameters_of(function: Callable[..., object]) -> list[tuple[str, object]]:
+    """The name and the default of each."""
+    return [(name, each.default) for name, each in inspect.signature(function).parameters.items()]
 
 
 def random_source(device: torch.device) -> Callable[..., Tensor]:
@@ -39,7 +45,7 @@ def agree(theirs: Callable[[], Tensor], ours: Callable[[], Tensor]) -> bool:
         except Exception:
             return True
         try:
-            return bool((ours() - expected).norm() <= 0.01 * expected.norm())  # which leaves room for TF32
+            return bool((ours() - expected).norm() <= 0.01 * expected.norm())  # This leaves room for TF32.
         except Exception:
             return False
 

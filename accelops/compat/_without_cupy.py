@@ -22,7 +22,7 @@ class _File(NamedTuple):
     function: str  #: This is its `autograd.Function`, which takes two tensors.
     kernels: str  #: The names of that function's kernels match this.
     published: str  #: The digest of those kernels together, in their author's versions and in SplatFlow's.
-    stand_in: str  #: This file here has the `amend` for it.
+    amender: str  #: This file in `_copies/` has the `amend` for it.
 
 
 _FILES = [
@@ -126,7 +126,7 @@ class _Loader(SourceFileLoader):
             )
         tree = _WithoutCupy(vars(module)).visit(self.tree)
         exec(compile(tree, self.path, "exec", dont_inherit=True), vars(module))
-        import_module(f"accelops.compat.{self.file.stand_in}").amend(module, self.file.function)
+        import_module(f"accelops.compat._copies.{self.file.amender}").amend(module, self.file.function)
 
 
 class _WithoutCupy(ast.NodeTransformer):

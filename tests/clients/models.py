@@ -6,8 +6,8 @@ import torch
 
 import accelops
 
-SIZE = 512, 640  # of a detector's image
-BATCH = 8  # of a classifier
+SIZE = 512, 640  # This is the size of a detector's image.
+BATCH = 8  # This is a classifier's.
 
 
 def flow(name):
@@ -23,7 +23,7 @@ def classifier(name):
     images = torch.randn(BATCH, 3, 224, 224)
     model = timm.create_model(name)
     for key, parameter in model.named_parameters():
-        if key.endswith("gamma"):  # ConvNeXt starts with its blocks all but switched off
+        if key.endswith("gamma"):  # ConvNeXt starts with its blocks all but switched off.
             torch.nn.init.ones_(parameter)
     return model, lambda model: model(images.to(dtype_of(model)))
 
@@ -40,7 +40,7 @@ def detector(name):
     }[name]
     model, images = getattr(transformers, kind)(config()), torch.randn(1, 3, *SIZE)
     for key, parameter in model.named_parameters():
-        if "sampling_offsets" in key or "attention_weights" in key:  # they start on whole pixels
+        if "sampling_offsets" in key or "attention_weights" in key:  # They start on whole pixels.
             torch.nn.init.normal_(parameter, std=0.02 if parameter.dim() > 1 else 2)
     # With their initial statistics the features die out, and rounding then decides which queries are chosen.
     if norms := [each for each in model.eval().modules() if isinstance(each, torch.nn.BatchNorm2d)]:

@@ -30,16 +30,16 @@ def _steady_warp(monkeypatch):
 @pytest.mark.parametrize("name", BUILDERS)
 def test_accelerate_changes_no_output_and_no_gradient(name, monkeypatch):
     """In float64, since deep models with random weights magnify float32's rounding."""
-    monkeypatch.setattr("models.SIZE", (192, 256)), monkeypatch.setattr("models.BATCH", 2)
+    monkeypatch.setattr("models.SIZE", (192, 256))
+    monkeypatch.setattr("models.BATCH", 2)
     original, accelerated, run = pair(name)
     with audited() as theirs:
         expected = results(run, original.double())
     with audited() as ours:
         actual = results(run, accelerated.double())
     assert not theirs.kernels
-    wanted = {"flow": "correlation", "classifier": "depthwise_conv2d", "detector": "ms_deform_attn"}[
-        BUILDERS[name].__name__
-    ]
+    operators = {"flow": "correlation", "classifier": "depthwise_conv2d", "detector": "ms_deform_attn"}
+    wanted = operators[BUILDERS[name].__name__]
     assert f"cpu:{wanted}_backward" in " ".join(ours.kernels)
     for found, value in zip(actual, expected, strict=True):
         assert (found - value).abs().max() < 1e-8 * value.abs().max()

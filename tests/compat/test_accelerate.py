@@ -44,12 +44,9 @@ def kernels(model, *inputs):
 def assert_same_training(model, original, *inputs):
     outputs = [each(*inputs) for each in (model, original)]
     assert_close(*outputs)
-    assert_close(
-        *(
-            torch.autograd.grad(y.sin().sum(), [*m.parameters()])
-            for y, m in zip(outputs, (model, original), strict=True)
-        )
-    )
+    actual = torch.autograd.grad(outputs[0].sin().sum(), [*model.parameters()])
+    expected = torch.autograd.grad(outputs[1].sin().sum(), [*original.parameters()])
+    assert_close(actual, expected)
 
 
 def test_everything_about_a_model_stays_but_its_kernels(caplog):
@@ -74,7 +71,8 @@ def test_everything_about_a_model_stays_but_its_kernels(caplog):
     assert len(kernels(model, x)) == 2
     assert seen == [model[1]]
     assert_same_training(model, original, x)
-    model(x).sum().backward(), optimizer.step()
+    model(x).sum().backward()
+    optimizer.step()
     assert not torch.equal(model[1].weight, original[1].weight)
 
 
@@ -198,6 +196,23 @@ def test_a_known_layer_is_swapped_and_can_be_pickled_but_an_edited_one_of_that_n
         assert_same_training(twin, original, x)
 
 
+def test_layers_that_differ_in_a_string_or_in_a_sublayer_do_not_share_a_trial():
+    class DCNv3(DCNv3_pytorch):
+        def __init__(self, sign, after):
+            super().__init__()
+            self.sign = sign
+            self.after = after
+
+        def forward(self, x):
+            output = self.after(super().forward(x))
+            return output if self.sign == "+" else -output
+
+    original = nn.Sequential(DCNv3("+", nn.Identity()), DCNv3("-", nn.Identity()), DCNv3("+", nn.ReLU()))
+    model, x = accelops.accelerate(copy.deepcopy(original)), torch.randn(2, 4, 5, 8)
+    assert [isinstance(each, accelops.nn.DCNv3) for each in model] == [True, False, False]
+    assert_close(model(x), original(x))
+
+
 def test_a_layer_that_cannot_run_is_swapped_keeps_its_shapes_and_decodes():
     layer, x, state = accelops.accelerate(LightconvLayer()), torch.randn(5, 1, 4), {}
     layer.load_state_dict(LightconvLayer().state_dict())
@@ -227,11 +242,8 @@ def test_deformable_detrs_layer_is_swapped_and_can_then_be_saved_and_exported(co
         return torch.randn(2, 5, 8), torch.rand(2, 5, 2, coordinates), torch.randn(2, 16, 8), *table
 
     original = MSDeformAttn().eval()
-    layer, example, other = (
-        accelops.accelerate(copy.deepcopy(original)),
-        inputs([[3, 4], [2, 2]]),
-        inputs([[2, 6], [4, 1]]),
-    )
+    layer = accelops.accelerate(copy.deepcopy(original))
+    example, other = inputs([[3, 4], [2, 2]]), inputs([[2, 6], [4, 1]])
     assert isinstance(layer, accelops.nn.MSDeformAttn)
     assert_same_training(layer, original, *example)
     torch.jit.trace(layer, example).save(tmp_path / "traced.pt")
@@ -246,7 +258,7 @@ def test_deformable_detrs_layer_is_swapped_and_can_then_be_saved_and_exported(co
 @pytest.mark.usefixtures("stand_ins")
 def test_forks_of_deformable_detrs_layer_are_left_alone(caplog):
     model = nn.ModuleList(MSDeformAttn() for _ in range(3))
-    model[0].box_scale = 1.0  # which only boxes would show
+    model[0].box_scale = 1.0  # Only boxes show this.
     model[1].value_proj = nn.Linear(8, 4)
     model[2].gate = nn.Linear(8, 8)
     with caplog.at_level(logging.INFO, "accelops"):
@@ -258,6 +270,18 @@ def test_forks_of_deformable_detrs_layer_are_left_alone(caplog):
         "0 layers",
     )
     assert all(reason in message for reason, message in zip(reasons, caplog.messages, strict=True))
+
+
+@pytest.mark.usefixtures("stand_ins")
+def test_a_layer_that_predicts_offsets_without_a_bias_runs_in_a_half_type():
+    original = MSDeformAttn().eval()
+    original.sampling_offsets.bias = None
+    layer = accelops.accelerate(copy.deepcopy(original)).half()
+    assert isinstance(layer, accelops.nn.MSDeformAttn)
+    tensors = torch.randn(2, 5, 8), torch.rand(2, 5, 2, 2), torch.randn(2, 16, 8)
+    table = torch.tensor([[3, 4], [2, 2]]), torch.tensor([0, 12])
+    output = layer(*[each.half() for each in tensors], *table)
+    assert_close(output, original(*tensors, *table).half(), rtol=0, atol=0.005)
 
 
 def test_it_takes_a_module():

@@ -7,6 +7,7 @@ import pickle
 import subprocess
 import sys
 from functools import wraps
+from importlib import import_module
 from types import ModuleType
 
 import pytest
@@ -260,13 +261,23 @@ def test_torchvisions_convolution_is_replaced_and_keeps_its_format_and_its_preci
         assert runs("deform", twin, images)
         assert_same_training(twin, original, images)
     assert model(images.contiguous(memory_format=torch.channels_last)).is_contiguous()
-    nn.init.zeros_(model.offset.weight), nn.init.constant_(model.offset.bias, 0.5)
+    nn.init.zeros_(model.offset.weight)
+    nn.init.constant_(model.offset.bias, 0.5)
     with torch.autocast("cpu"):
         narrow = model(images)
     assert_close(narrow, model(images))
     monkeypatch.setattr(vision.ops, "deform_conv2d", convolution(open_border=True))
     assert type(accelops.accelerate(Alignment())) is Alignment
     assert not runs("deform", model, images)
+
+
+def test_install_gives_basicsrs_file_our_convolution_and_leaves_torchvision_alone(repository):
+    repository({"vendor/archs/arch_util.py": f"from {__name__} import vision as torchvision\nDCNv2Pack = None"})
+    accelops.compat.install()
+    ours, theirs = import_module("vendor.archs.arch_util").torchvision.ops.deform_conv2d, vision.ops.deform_conv2d
+    tensors = torch.randn(1, 2, 4, 4), torch.randn(1, 18, 2, 2), torch.randn(3, 2, 3, 3)
+    assert [runs("deform", each, *tensors) for each in (ours, theirs)] == [True, False]
+    assert_close(ours(*tensors), theirs(*tensors))
 
 
 def multi_scale_deformable_attn_pytorch(value, value_spatial_shapes, sampling_locations, attention_weights):

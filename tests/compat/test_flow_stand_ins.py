@@ -136,7 +136,7 @@ def test_the_five_entries_of_the_deformable_convolution(device, module):
         numbers = V2 | GROUPS | {"with_bias": with_bias}
         tensors = input, weight, bias if with_bias else scratch, scratch, offset, mask
         output, x, o, m, w, b = actual = blank(grad, input, offset, mask, weight, tensors[2])
-        with torch.autocast(device.type, torch.float16):  # which the originals do not follow either
+        with torch.autocast(device.type, torch.float16):  # The originals do not follow it either.
             call(modulated_forward, (*tensors, output, scratch), numbers)
         call(modulated_backward, (*tensors, scratch, x, w, b, o, m, grad), numbers)
         expected = results(convolved, grad, [input, offset, mask, weight, bias][: 4 + with_bias])

@@ -4,42 +4,21 @@ import importlib
 import signal
 import sys
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 from samples import python
 
 import accelops
 from accelops.compat import _finder
-
-
-@pytest.fixture
-def repository(tmp_path, monkeypatch):
-    """Writes files where imports find them."""
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
-
-    def write(files):
-        for name, text in files.items():
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_text(text)
-        importlib.invalidate_caches()
-
-    yield write
-    for name in list(sys.modules):
-        if name in _finder._STAND_INS or name.partition(".")[0] in (
-            "mmcv",
-            "torch_utils",
-            "vendored",
-            "groundingdino",
-            "detrex",
-        ):
-            del sys.modules[name]
+from accelops.compat._catalogue import STAND_INS
 
 
 def test_nothing_is_importable_until_it_is_asked_for(repository):
-    names = [name for name in _finder._STAND_INS if "." not in name and name != "pkg_resources"]
+    names = [name for name in STAND_INS if "." not in name and name != "pkg_resources"]
     assert not any(map(find_spec, names))
-    accelops.compat.install(), accelops.compat.install()
+    accelops.compat.install()
+    accelops.compat.install()
     assert all(importlib.import_module(name).__spec__.name == name for name in names)
     assert sum(isinstance(each, _finder._Finder) for each in sys.meta_path) == 1
 
@@ -52,6 +31,13 @@ def test_an_installed_original_wins_unless_forced_and_a_clones_folder_never_does
     with pytest.warns(UserWarning, match="already imported correlation_cuda keeps the original"):
         accelops.compat.install(force=True)
     assert not hasattr(importlib.import_module("correlation_cuda"), "original")
+
+
+@pytest.mark.filterwarnings("ignore::ImportWarning")
+def test_a_finder_that_has_only_find_module_as_in_old_six_is_passed_over(repository):
+    sys.meta_path.append(SimpleNamespace(find_module=lambda name, path=None: None))
+    accelops.compat.install()
+    assert importlib.import_module("correlation_cuda").__spec__.origin == _finder.ORIGIN
 
 
 def test_an_extension_that_is_built_inside_a_package_is_served_there(repository):
@@ -131,7 +117,8 @@ def worker():
 if __name__ == "__main__":
     print(sys.argv[1:], "torch" in sys.modules, sys.modules["sitecustomize"].mine, flush=True)
     process = multiprocessing.get_context("spawn").Process(target=worker)
-    process.start(), process.join()
+    process.start()
+    process.join()
     sys.exit(7)
 """
 

@@ -142,36 +142,25 @@ PACKAGE = {
 
 
 @pytest.fixture
-def program(tmp_path, monkeypatch):
+def program(repository, tmp_path, monkeypatch):
     """Writes files and installs the stand-ins. Our own sources count as published, and torch's `load` says "built"."""
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     monkeypatch.setattr(cpp_extension, "load", lambda name, sources, is_python_module=True: "built")
     monkeypatch.setattr(cpp_extension, "_accelops_amendments", set(), raising=False)
     monkeypatch.setattr(_loading, "_has_toolkit", lambda module: False)
     known = []
     for index, each in enumerate(_sources.EXTENSIONS):
-        write(tmp_path, sources(each, f"published/{index}"))
+        repository(sources(each, f"published/{index}"))
         texts = _sources._with_headers([tmp_path / f"published/{index}.{end}" for end in ("cpp", "cu")]).values()
         known.append(each._replace(published=" ".join(map(_sources.digest, texts))))
     monkeypatch.setattr(_sources, "EXTENSIONS", known)
 
     def start(files, *modules, force=False):
-        write(tmp_path, files)
+        repository(files)
         accelops.compat.install(force)
         return [importlib.import_module(name) for name in modules]
 
     yield start
-    for name in list(sys.modules):
-        if name.partition(".")[0] in ("vendor", "mmcv", "any_name"):
-            del sys.modules[name]
-
-
-def write(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-    importlib.invalidate_caches()
+    sys.modules.pop("any_name", None)
 
 
 def is_served(function):
@@ -239,7 +228,6 @@ def test_autocast_gives_the_originals_dtypes(program, dtype):
 
 def test_a_filter_that_is_trained_keeps_its_gradient(program, monkeypatch):
     monkeypatch.delenv("ACCELOPS_STRICT", raising=False)
-    monkeypatch.setattr("accelops._core.warning._warned", set())
     (module,) = program(PACKAGE, "vendor.op.upfirdn2d_v2")
     kernel = torch.ones(2, 2, requires_grad=True)
     with pytest.warns(RuntimeWarning, match="only the original's code takes this call of upfirdn2d: f requires"):
@@ -274,7 +262,7 @@ def test_an_edited_copy_keeps_its_own_function(program, file, old, new):
     assert PACKAGE[path].count(old) == 1
     (module,) = program(PACKAGE | {path: PACKAGE[path].replace(old, new)}, f"vendor.op.{file}")
     function = {"f": "fused_leaky_relu", "u": "upfirdn2d", "c": "conv2d"}[file[0]]
-    assert "accelops" not in Path(getattr(module, function).__code__.co_filename).parts[-3:]
+    assert not Path(getattr(module, function).__code__.co_filename).is_relative_to(Path(accelops.__file__).parent)
 
 
 def test_its_conv2d_gradfix_skips_weights_while_its_own_flag_is_set(program):
@@ -370,8 +358,10 @@ print(y.dtype, len(seen.kernels))
 
 
 @pytest.mark.parametrize(("options", "dtype"), [([], "float32"), (["--cuda-as", "cpu"], "bfloat16")])
-def test_run_serves_the_package_with_the_dtypes_of_the_device_that_the_program_sees(tmp_path, options, dtype):
-    write(tmp_path, PACKAGE | {"train.py": PROGRAM})
+def test_run_serves_the_package_with_the_dtypes_of_the_device_that_the_program_sees(
+    repository, tmp_path, options, dtype
+):
+    repository(PACKAGE | {"train.py": PROGRAM})
     process = python("-m", "accelops", "run", "--force", *options, tmp_path / "train.py", "cuda" if options else "cpu")
     assert process.stdout == f"torch.{dtype} 1\n", process.stderr
 
@@ -385,7 +375,7 @@ print(native)
 """
 
 
-def test_under_cuda_as_an_edited_kernel_still_goes_to_the_emulator(tmp_path):
-    write(tmp_path, sources(FUSED, "a") | {"train.py": FORK.replace("LOAD", LOAD.replace("ENTRY", "a"))})
+def test_under_cuda_as_an_edited_kernel_still_goes_to_the_emulator(repository, tmp_path):
+    repository(sources(FUSED, "a") | {"train.py": FORK.replace("LOAD", LOAD.replace("ENTRY", "a"))})
     process = python("-m", "accelops", "run", "--cuda-as", "cpu", tmp_path / "train.py")
     assert process.stdout == "cuda-emulated\n", process.stderr

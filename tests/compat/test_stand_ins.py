@@ -69,7 +69,7 @@ def test_dcnv3_in_both_versions_with_a_batch_that_im2col_step_does_not_divide(de
     grad, *inputs = random(device, (300, 2, 3, 6), (300, 4, 5, 6), (300, 2, 3, 4 * taps), (300, 2, 3, 2 * taps))
     geometry = 3, 5, 2, 1, 2, 1, 2, 1, 2, 3, 1.5
     expected = results(lambda *x: accelops.dcnv3(*x, (3, 5), (2, 1), (2, 1), (2, 1), 2, 1.5, *last), grad, inputs)
-    with torch.autocast(device.type, torch.float16):  # which the original does not follow either
+    with torch.autocast(device.type, torch.float16):  # The original does not follow it either.
         output = module.dcnv3_forward(*inputs, *geometry, 256, *last)
     assert_close([output, *module.dcnv3_backward(*inputs, *geometry, grad, 256, *last)], expected)
     assert_close(results(lambda *x: compat.DCNv3Function.apply(*x, *geometry, 256, *last), grad, inputs), expected)
@@ -133,10 +133,8 @@ def test_dcnv4s_package(device):
 
 
 def test_deformable_attention_as_deformable_detr_and_mmcv_call_it(device):
-    module, table = (
-        import_module("MultiScaleDeformableAttention"),
-        (torch.tensor([[2, 3], [1, 2]]), torch.tensor([0, 6])),
-    )
+    module = import_module("MultiScaleDeformableAttention")
+    table = torch.tensor([[2, 3], [1, 2]]), torch.tensor([0, 6])
     grad, value, *taps = random(device, (3, 5, 8), (3, 8, 2, 4), (3, 5, 2, 2, 3, 2), (3, 5, 2, 2, 3))
     expected = results(lambda v, *x: accelops.ms_deform_attn(v, table[0], *x), grad, [value, *taps])
     arguments = value, *(each.to(device) for each in table), *taps

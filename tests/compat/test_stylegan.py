@@ -3,7 +3,6 @@
 import importlib
 import logging
 import pickle
-import sys
 from importlib.util import find_spec
 
 import pytest
@@ -82,31 +81,25 @@ CALLS = {
 }
 
 
-def write(folder, edits=()):
-    (folder / "torch_utils/ops").mkdir(parents=True)
-    for name, text in FILES.items():
-        for old, new in edits:
-            text = text.replace(old, new)
-        (folder / f"torch_utils/ops/{name}.py").write_text(text)
+def package(parent="", edits=()):
+    files = {f"{parent}torch_utils/ops/{name}.py": text for name, text in FILES.items()}
+    for old, new in edits:
+        files = {path: text.replace(old, new) for path, text in files.items()}
+    return files
 
 
 @pytest.fixture
-def load(tmp_path, monkeypatch):
+def load(repository):
     """Imports the package from under a parent, after these replacements in its text."""
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
 
     def load(*edits):
-        write(tmp_path / "fork", edits)
-        importlib.invalidate_caches()
+        repository(package("fork/", edits))
         accelops.compat.install()
         ops = __import__("fork.torch_utils.ops", fromlist=list(FILES)[1:])
         ops.calls.clear()
         return ops
 
-    yield load
-    for name in [name for name in sys.modules if name.partition(".")[0] == "fork"]:
-        del sys.modules[name]
+    return load
 
 
 def function(ops, name):
@@ -187,7 +180,7 @@ def test_dtypes_are_the_originals(load):
 def test_what_only_the_reference_takes_goes_there_with_a_warning(load, monkeypatch):
     monkeypatch.delenv("ACCELOPS_STRICT", raising=False)
     ops = load()
-    with pytest.warns(RuntimeWarning, match="only the original's reference takes this call of bias_act"):
+    with pytest.warns(RuntimeWarning, match="only the original's code takes this call of bias_act"):
         assert ops.bias_act.bias_act(torch.tensor([[1, 2]]), torch.tensor([3, 4])).tolist() == [[4, 6]]
     with pytest.raises(RuntimeError, match="must match") as error:
         ops.bias_act.bias_act(X, B[:2])
@@ -290,10 +283,9 @@ print(y.dtype, y.device, calls)
 """
 
 
-def test_the_shims_get_an_old_program_going_and_its_error_names_them(tmp_path):
-    write(tmp_path)
-    (tmp_path / "dnnlib.py").touch()
-    (program := tmp_path / "train.py").write_text(OLD_PROGRAM)
+def test_the_shims_get_an_old_program_going_and_its_error_names_them(repository, tmp_path):
+    repository(package() | {"dnnlib.py": "", "train.py": OLD_PROGRAM})
+    program = tmp_path / "train.py"
     without = python("-m", "accelops", "run", program)
     assert without.returncode == 1
     assert "accelops run --shims" in without.stderr.splitlines()[-1]

@@ -105,26 +105,18 @@ def splatting(node="softsplat_func", eps="addeps"):
 
 
 @pytest.fixture
-def imported(tmp_path, monkeypatch):
+def imported(repository, monkeypatch):
     """Writes a module and imports it. There is no cupy, and this file's kernels count as published."""
-    monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setitem(sys.modules, "cupy", None)
     digests = {node: _sources.digest("".join(sorted(texts))) for node, texts in KERNELS.items()}
     known = [each._replace(published=digests[each.function]) for each in _without_cupy._FILES]
     monkeypatch.setattr(_without_cupy, "_FILES", known)
-    written = set()
 
     def write(name, text):
-        path = tmp_path / f"{name.replace('.', '/')}.py"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text)
-        importlib.invalidate_caches()
-        written.add(name.partition(".")[0])
+        repository({f"{name.replace('.', '/')}.py": text})
         return importlib.import_module(name)
 
-    yield write
-    for name in [name for name in sys.modules if name.partition(".")[0] in written - {"cupy"}]:
-        del sys.modules[name]
+    return write
 
 
 def test_only_dcnv2_gets_its_ext_and_leaves_the_name_to_others(imported):

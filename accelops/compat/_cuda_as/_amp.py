@@ -73,11 +73,9 @@ def _decorator(original: Function, *args: object, device_type: str, **kwargs: ob
 
 
 def _only_cuda_casts(operator: Any) -> bool:
-    keys = torch.DispatchKey
     try:
-        return operator.has_kernel_for_dispatch_key(keys.AutocastCUDA) and not operator.has_kernel_for_dispatch_key(
-            keys.AutocastCPU
-        )
+        has_kernel = operator.has_kernel_for_dispatch_key
+        return has_kernel(torch.DispatchKey.AutocastCUDA) and not has_kernel(torch.DispatchKey.AutocastCPU)
     except RuntimeError:  # This overload is TorchScript's alone.
         return False
 

@@ -148,7 +148,7 @@ def _run(original: Function, command: Any) -> None:
     for stub in (_stub(command, each) for each in command.extensions or () if _is_emulated(each)):
         if stub.exists() and not stub.read_bytes().startswith(_STUB.partition("\n")[0].encode()):
             raise RuntimeError(f"accelops run --cuda-as would overwrite {stub} with the extension; rename that file")
-        for real in filter(Path.exists, map(stub.with_suffix, EXTENSION_SUFFIXES)):
+        if real := next(filter(Path.exists, map(stub.with_suffix, EXTENSION_SUFFIXES)), None):
             raise RuntimeError(f"{real} would hide what accelops run --cuda-as builds; delete it, or use a fresh copy")
     original(command)
 

@@ -1,14 +1,14 @@
 """Waits for the program to import torch, and then changes it.
 
-`accelops run --cuda-as` loads this file on its own as each Python starts, so it imports neither torch nor accelops.
+`accelops run --cuda-as` loads this file as each Python starts, so it imports neither torch nor accelops.
 """
 
 import sys
-from collections.abc import Sequence
 from importlib import import_module
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+from .._amending import Interceptor
 
 #: For each module, the files here whose `install` runs once it is imported.
 _ON_THE_CPU = {
@@ -24,23 +24,18 @@ def install(backend: str) -> None:
     sys.meta_path.insert(0, _Watcher(backend))
 
 
-class _Watcher:
+class _Watcher(Interceptor):
     def __init__(self, backend: str) -> None:
+        super().__init__()
         self.files = _ON_THE_NPU if backend == "npu" else _ON_THE_CPU
         self.unfinished = 0
         self.due: list[str] = []
 
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in self.files and name != "cupy":
-            return None
-        specs = (finder.find_spec(name, path) for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, specs), None)
-        if spec is not None and spec.origin is not None:
-            spec.loader = _Loader(spec.loader, self)  # type: ignore[assignment]
-        return spec
+    def intercepts(self, name: str) -> bool:
+        return name in self.files or name == "cupy"
 
-    def execute(self, loader: Any, module: ModuleType) -> None:
-        if module.__name__ == "cupy":
+    def execute(self, loader: Any, module: ModuleType, name: str) -> None:
+        if name == "cupy":
             raise ImportError(
                 "accelops run --cuda-as cannot imitate cupy; use the program's path without cupy, or run it on a GPU",
                 name="cupy",
@@ -50,23 +45,8 @@ class _Watcher:
             loader.exec_module(module)
         finally:
             self.unfinished -= 1
-        self.due += self.files.get(module.__name__, [])
+        self.due += self.files[name]
         if self.due and not self.unfinished:
             due, self.due = self.due, []
             for file in due:
                 import_module(f"accelops.compat._cuda_as.{file}").install()
-
-
-class _Loader:
-    """The module's own loader, which lets the watcher run the module."""
-
-    def __init__(self, own: Any, watcher: _Watcher) -> None:
-        self.own = own
-        self.watcher = watcher
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.own, name)
-
-    def exec_module(self, module: Any) -> None:
-        module.__loader__ = module.__spec__.loader = self.own
-        self.watcher.execute(self.own, module)

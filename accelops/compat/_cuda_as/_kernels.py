@@ -11,7 +11,7 @@ import torch
 
 from ._patch import Function, around, is_program
 
-#: For each operator whose CUDA kernel the program has registered, the library that holds it.
+#: For each library, the operators whose CUDA kernels the program has registered in it.
 _for_cuda: WeakKeyDictionary[torch.library.Library, set[str]] = WeakKeyDictionary()
 
 

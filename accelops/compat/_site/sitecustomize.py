@@ -4,14 +4,7 @@ import os
 import sys
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
-from importlib.util import module_from_spec, spec_from_file_location
-from typing import Any
-
-
-def _load(spec: Any) -> Any:
-    spec.loader.exec_module(module := module_from_spec(spec))
-    return module
-
+from importlib.util import module_from_spec
 
 _here = os.path.dirname(os.path.abspath(__file__))
 # The folder above becomes a package of another name, since importing it as `accelops.compat` would import torch.
@@ -22,9 +15,11 @@ _aliases = dict(pair.split("=") for pair in os.environ.get("_ACCELOPS_ALIASES", 
 _finder.install(force=os.environ.get("_ACCELOPS_FORCE") == "1", aliases=_aliases)
 import_module("_accelops_compat._shims").install(enabled=os.environ.get("_ACCELOPS_SHIMS") == "1")
 if _backend := os.environ.get("_ACCELOPS_CUDA_AS"):
-    _hook = _load(spec_from_file_location("_accelops_hook", os.path.join(_here, os.pardir, "_cuda_as", "_hook.py")))
-    _hook.install(_backend)
+    import_module("_accelops_compat._cuda_as._hook").install(_backend)
 
-# The site's own, which this one hides.
-if _hidden := PathFinder.find_spec("sitecustomize", [path for path in sys.path if os.path.abspath(path) != _here]):
-    sys.modules["sitecustomize"] = _load(_hidden)
+# This file hides the site's own, so it runs that too.
+_hidden = PathFinder.find_spec("sitecustomize", [path for path in sys.path if os.path.abspath(path) != _here])
+if _hidden and _hidden.loader:
+    _module = module_from_spec(_hidden)
+    _hidden.loader.exec_module(_module)
+    sys.modules["sitecustomize"] = _module

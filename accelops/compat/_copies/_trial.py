@@ -1,6 +1,5 @@
 """Trying a program's function beside ours as its module is imported, since forks edit these files."""
 
-import inspect
 import logging
 import math
 import warnings
@@ -11,7 +10,8 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from .._core import backends
+from ..._core import backends
+from .._trial import parameters_of
 
 Arguments = Mapping[str, object]
 
@@ -51,10 +51,10 @@ def matches(
 ) -> bool:
     """Whether both have the same parameters and values. With a `reference` to try, theirs also ends in `impl`."""
     try:
-        parameters = _parameters(theirs)
-        if (reference and parameters.pop()[0] != "impl") or parameters != _parameters(ours):
+        parameters = parameters_of(theirs)
+        if (reference and parameters.pop()[0] != "impl") or parameters != parameters_of(ours):
             raise TypeError("it has other parameters or defaults than the function that accelops knows")
-        with torch.no_grad(), backends.using(backends.find("reference")):
+        with trying(), torch.no_grad():
             for arguments in examples:
                 if not _is_near(ours(**arguments), (reference or theirs)(**arguments)):
                     raise ValueError(f"it gives other values than accelops' {arguments.get('act', 'function')}")
@@ -62,10 +62,6 @@ def matches(
         _log.info("%s keeps its own code: %s", module.__name__, difference)
         return False
     return True
-
-
-def _parameters(function: Callable[..., object]) -> list[tuple[str, object]]:
-    return [(name, each.default) for name, each in inspect.signature(function).parameters.items()]
 
 
 def _is_near(found: Tensor | None, expected: Tensor) -> bool:

@@ -3,26 +3,26 @@
 The function is replaced in its own module. The module's classes stay, and so do their pickles and their parameters.
 """
 
-import dis
 import functools
 import inspect
 import math
 import os
 from collections.abc import Callable, Collection, Iterator
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .._core.capture import is_captured, is_exporting_onnx
-from .._core.warning import report_fault
-from ._stand_in import is_ours
+from ..._core.capture import is_captured, is_exporting_onnx
+from .._fallback import ours_or_theirs
+from .._rebinding import instructions
+from .._stand_in import is_ours
 
 Theirs = Callable[..., Tensor]
 Ours = Callable[..., Tensor | None]  # It returns None for a call that is the original's business.
 
-USUAL_GAIN = math.sqrt(2)  # of a leaky ReLU, in every copy
+USUAL_GAIN = math.sqrt(2)  # Every copy scales its leaky ReLU by this.
 
 _IMITATED = "_ACCELOPS_CUDA_AS" in os.environ
 _PLAIN_MODULES = {"torch", "torch.nn", "torch.nn.functional", "collections.abc", "math", "platform"}
@@ -36,6 +36,7 @@ def says_cpu(tensor: Tensor) -> bool:
 
 
 def replace(module: ModuleType, name: str, ours: Ours) -> None:
+    """A graph for other tools gets their code, but ONNX gets ours, which has an export of its own."""
     theirs: Theirs = getattr(module, name)
 
     @functools.wraps(theirs)
@@ -43,11 +44,7 @@ def replace(module: ModuleType, name: str, ours: Ours) -> None:
         input = args[0] if args else kwargs.get("input")
         if not isinstance(input, Tensor) or (is_captured(input) and not is_exporting_onnx()):
             return theirs(*args, **kwargs)
-        try:
-            result = ours(*args, **kwargs)
-        except (TypeError, ValueError) as refusal:  # Their code takes more, such as a filter that is trained.
-            result = theirs(*args, **kwargs)
-            report_fault(f"only the original's code takes this call of {name}: {refusal}")
+        result = ours_or_theirs(name, ours, theirs, *args, **kwargs)
         return theirs(*args, **kwargs) if result is None else result
 
     setattr(module, name, served)
@@ -77,7 +74,7 @@ def unknown_parts(module: ModuleType, names: Collection[str], trusted: Collectio
             or hasattr(function, "__wrapped__")
         ):
             return [function]
-        for step in _steps(function.__code__):
+        for step in instructions(function):
             if step.opname == "LOAD_GLOBAL" and step.argval in vars(module):
                 value = vars(module)[step.argval]
                 plain = is_ours(value) or (inspect.ismodule(value) and value.__name__ in _PLAIN_MODULES)
@@ -100,9 +97,3 @@ def _functions(module: ModuleType, names: Collection[str]) -> Iterator[object]:
         backward: Any = getattr(each, "backward", None)
         is_once_differentiable = getattr(backward, "__code__", None) is _ONCE_DIFFERENTIABLE
         yield backward.__wrapped__ if is_once_differentiable else backward
-
-
-def _steps(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for inner in filter(inspect.iscode, code.co_consts):
-        yield from _steps(inner)

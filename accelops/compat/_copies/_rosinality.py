@@ -14,12 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import conv2d_gradfix
-from .._core.options import check_tensor
-from ..ops._bias_act import bias_act
-from ..ops._upfirdn2d import upfirdn2d
-from . import _native, _wrappers
-from ._stylegan_trial import Arguments, SaysCuda, example, matches, trying
+from ... import conv2d_gradfix
+from ..._core.options import check_tensor
+from ...ops._bias_act import bias_act
+from ...ops._upfirdn2d import upfirdn2d
+from .. import _native
+from . import _wrappers
+from ._trial import Arguments, SaysCuda, example, matches, trying
 from ._wrappers import USUAL_GAIN, Ours, Theirs, says_cpu
 
 _log = logging.getLogger("accelops")
@@ -60,7 +61,7 @@ def _upfirdn2d(
     check_tensor("kernel", kernel)
     if kernel.dim() != 2:
         raise ValueError(f"kernel has shape {tuple(kernel.shape)}; pass (kh, kw)")
-    if len(pad) != 2 and len(pad) != 4:
+    if len(pad) not in (2, 4):
         raise ValueError(f"pad is {pad!r}; pass (before, after) or (x0, x1, y0, y1)")
     padding = (*pad, *pad) if len(pad) == 2 else tuple(pad)
     with nullcontext() if has_cpu_path and says_cpu(input) else _native.without_autocast(input):
@@ -178,8 +179,7 @@ def _is_plain(module: ModuleType, parts: Sequence[str], ours: Ours, trusted: Seq
 
 
 def _gives(module: ModuleType, theirs: Theirs, ours: Ours, examples: Sequence[Arguments]) -> bool:
-    with trying():
-        return matches(module, theirs, functools.wraps(theirs)(lambda **given: ours(**given)), examples)
+    return matches(module, theirs, functools.wraps(theirs)(lambda **given: ours(**given)), examples)
 
 
 def _gives_on_a_gpu(module: ModuleType, theirs: Theirs, node: str, ours: Ours, examples: Sequence[Arguments]) -> bool:

@@ -13,11 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._core import torch_private
-from .._core.capture import is_captured
-from .._core.definition import converted, sum_dtype, vjp
-from . import _pkg_resources
-from ._stylegan_trial import example, matches
+from ..._core import torch_private
+from ..._core.capture import is_captured
+from ..._core.definition import converted, sum_dtype, vjp
+from .. import _pkg_resources
+from ._trial import example, matches
 
 _BILINEAR = _ZEROS = 0  # These are ATen's codes for the mode and for the padding.
 
@@ -88,9 +88,8 @@ class _Gradients(torch.autograd.Function):
         def first_order(tensors: Sequence[Any]) -> Sequence[Tensor | None]:
             return vjp(lambda operands: [_definition(*operands)], tensors[1:], (True, True), tensors[:1])
 
-        return *vjp(
-            first_order, (grad, input, grid), (for_grad, for_input, for_grid), (input_change, grid_change)
-        ), None
+        grads = vjp(first_order, (grad, input, grid), (for_grad, for_input, for_grid), (input_change, grid_change))
+        return *grads, None
 
 
 _sample: Callable[..., Tensor] = _Sample.apply

@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..extend import IntOrPair, converted
+from ...extend import IntOrPair, converted
+from .._channelnorm_cuda import channel_norm
+from .._deform_conv_ext import Convolution
+from .._resample2d_cuda import resample2d
+from .._stand_in import is_ours
 from . import _wrappers
-from ._channelnorm_cuda import channel_norm
-from ._deform_conv_ext import Convolution
-from ._resample2d_cuda import resample2d
-from ._stand_in import is_ours
-from ._stylegan_trial import SaysCuda, example, trying
+from ._trial import SaysCuda, example, trying
 from ._wrappers import Ours
 
 _log = logging.getLogger("accelops")
@@ -131,7 +131,10 @@ def amend(module: ModuleType) -> None:
 
 
 def hand_over(module: ModuleType, node: Any, ours: Ours) -> None:
-    """The class stays, and a subclass keeps its own `apply`. A name for `node.apply` in the module is changed too."""
+    """The class stays, and a subclass keeps its own `apply`. A name for `node.apply` in the module is changed too.
+
+    A call that ours refuses is an error, since theirs would only pass it to the same operator, or to cupy.
+    """
     theirs = node.apply
 
     def served(*args: object, **kwargs: object) -> Tensor:

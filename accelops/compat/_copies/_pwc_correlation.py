@@ -4,10 +4,10 @@ from types import ModuleType
 
 from torch import Tensor
 
-from ..extend import converted, sum_dtype
-from ..ops._correlation import correlation
-from . import _native
-from ._functions import hand_over
+from ...extend import converted, sum_dtype
+from ...ops._correlation import correlation
+from .. import _native
+from ._autograd_functions import hand_over
 
 
 def amend(module: ModuleType, node: str) -> None:

@@ -14,15 +14,15 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from .._core.capture import is_captured
-from .._core.warning import report_fault
-from ..extend import IntOrPair
-from ..ops._bias_act import bias_act
-from ..ops._bias_act.activations import Name
-from ..ops._filtered_lrelu import filtered_lrelu
-from ..ops._upfirdn2d import upfirdn2d
-from ._native import without_autocast
-from ._stylegan_trial import Arguments, example, matches
+from ..._core.capture import is_captured
+from ...extend import IntOrPair
+from ...ops._bias_act import bias_act
+from ...ops._bias_act.activations import Name
+from ...ops._filtered_lrelu import filtered_lrelu
+from ...ops._upfirdn2d import upfirdn2d
+from .._fallback import ours_or_theirs
+from .._native import without_autocast
+from ._trial import Arguments, example, matches
 from ._wrappers import USUAL_GAIN, Ours, Theirs
 
 #: An activation that uses any other name may have the usual values and a gradient of its own.
@@ -42,8 +42,8 @@ def amend_upfirdn2d(module: ModuleType) -> None:
         {"x": x, "f": example(3, 4).float(), "up": [2, 3], "down": [3, 2], "padding": [3, -1, 2, 4], "gain": 3},
         {"x": x, "f": example(3).float(), "padding": [1, 2], "flip_filter": True, "gain": 2},
     ]
-    if _matches(module, "upfirdn2d", _upfirdn2d, examples):
-        _replace(module, "upfirdn2d", _upfirdn2d)
+    if _matches(module, "upfirdn2d", our_upfirdn2d, examples):
+        _replace(module, "upfirdn2d", our_upfirdn2d)
 
 
 def amend_filtered_lrelu(module: ModuleType) -> None:
@@ -52,8 +52,8 @@ def amend_filtered_lrelu(module: ModuleType) -> None:
         {**tensors, "up": 2, "down": 3, "padding": [3, -1, 2, 4]},
         {**tensors, "padding": 2, "gain": 3, "slope": 0.5, "clamp": 4, "flip_filter": True},
     ]
-    if _matches(module, "filtered_lrelu", _filtered_lrelu, examples):
-        _replace(module, "filtered_lrelu", _filtered_lrelu)
+    if _matches(module, "filtered_lrelu", our_filtered_lrelu, examples):
+        _replace(module, "filtered_lrelu", our_filtered_lrelu)
 
 
 def amend_bias_act(module: ModuleType) -> None:
@@ -75,7 +75,7 @@ def amend_bias_act(module: ModuleType) -> None:
             return None
         alpha = float(entry.def_alpha if alpha is None else alpha)
         gain = float(entry.def_gain if gain is None else gain)
-        return _bias_act(x, b, dim, act, alpha, gain, None if clamp is None else float(clamp))
+        return our_bias_act(x, b, dim, act, alpha, gain, None if clamp is None else float(clamp))
 
     for act in list(known):
         plain = {"x": example(3, 4), "b": example(4), "act": act}
@@ -90,7 +90,7 @@ def _is_plain(entry: object) -> bool:
     return inspect.isfunction(function) and _PLAIN_NAMES.issuperset(function.__code__.co_names)
 
 
-def _upfirdn2d(
+def our_upfirdn2d(
     x: Tensor,
     f: Tensor | None,
     up: IntOrPair = 1,
@@ -104,8 +104,8 @@ def _upfirdn2d(
         return upfirdn2d(x, f, up, down, padding, bool(flip_filter), gain)
 
 
-def _bias_act(
-    x: Tensor, b: Tensor | None, dim: int, act: Name, alpha: float, gain: float, clamp: float | None
+def our_bias_act(
+    x: Tensor, b: Tensor | None, dim: int, act: Name, alpha: float | None, gain: float | None, clamp: float | None
 ) -> Tensor:
     if b is None and act == "linear" and gain == 1 and clamp is None:
         return x
@@ -116,7 +116,7 @@ def _bias_act(
         return bias_act(x, b, 0 if b is None else dim, act, alpha, gain, clamp)
 
 
-def _filtered_lrelu(
+def our_filtered_lrelu(
     x: Tensor,
     fu: Tensor | None = None,
     fd: Tensor | None = None,
@@ -135,27 +135,25 @@ def _filtered_lrelu(
 
 
 def _replace(module: ModuleType, name: str, ours: Ours) -> None:
+    """Their last parameter, `impl`, chooses between ours and their reference."""
     theirs: Theirs = getattr(module, name)
+    reference = partial(_reference, theirs)
     parameters = inspect.signature(theirs).parameters
-    place = len(parameters) - 1  # of `impl`
+    impl_index = len(parameters) - 1
     default = parameters["impl"].default
 
     @wraps(theirs)
     def served(*args: Any, **kwargs: Any) -> Tensor:
-        if len(args) == place + 1 and "impl" not in kwargs:
-            args, impl = args[:place], args[place]
+        if len(args) == impl_index + 1 and "impl" not in kwargs:
+            args, impl = args[:impl_index], args[impl_index]
         else:
             impl = kwargs.pop("impl", default)
         x = args[0] if args else kwargs.get("x")
         if impl not in ("ref", "cuda") or not isinstance(x, Tensor):
             return theirs(*args, **kwargs, impl=impl)
         if impl == "ref" or _thread.in_reference or is_captured(x):
-            return _reference(theirs, *args, **kwargs)
-        try:
-            result = ours(*args, **kwargs)
-        except (TypeError, ValueError) as refusal:  # Their reference takes more, such as integers, or else raises too.
-            result = _reference(theirs, *args, **kwargs)
-            report_fault(f"only the original's reference takes this call of {name}: {refusal}")
+            return reference(*args, **kwargs)
+        result = ours_or_theirs(name, ours, reference, *args, **kwargs)
         return theirs(*args, **kwargs, impl=impl) if result is None else result
 
     setattr(module, name, served)

@@ -3,22 +3,20 @@
 They call `mmcv._ext` only for CUDA tensors. With `use_custom_op=False` they stay mmcv's reference.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from types import ModuleType
 from typing import get_args
 
-import torch
 from torch import Tensor
 
-from ..extend import IntOrPair
-from ..ops._bias_act import bias_act
-from ..ops._bias_act.activations import Name
-from ..ops._filtered_lrelu import filtered_lrelu
-from ..ops._upfirdn2d import upfirdn2d
-from . import _native, _wrappers
-from ._stand_in import is_ours
-from ._wrappers import USUAL_GAIN, says_cpu
+from ...extend import IntOrPair
+from ...ops._bias_act.activations import Name
+from ...ops._upfirdn2d import upfirdn2d
+from .. import _native
+from .._stand_in import is_ours
+from . import _nvidia, _wrappers
+from ._wrappers import USUAL_GAIN, Ours, says_cpu
 
 
 def amend(module: ModuleType) -> None:
@@ -57,11 +55,7 @@ def _bias_act(
 ) -> Tensor | None:
     if not use_custom_op or act not in get_args(Name):
         return None
-    if isinstance(bias, Tensor) and bias.dtype != input.dtype:  # Only the reference takes these, and it widens.
-        dtype = torch.promote_types(input.dtype, bias.dtype)
-        input, bias = input.to(dtype), bias.to(dtype)
-    with _native.without_autocast(input):
-        return bias_act(input, bias, dim, act, alpha, gain, clamp)
+    return _nvidia.our_bias_act(input, bias, dim, act, alpha, gain, clamp)
 
 
 def _filtered_lrelu(
@@ -80,13 +74,8 @@ def _filtered_lrelu(
 ) -> Tensor | None:
     if not use_custom_op:
         return None
-    with _native.without_autocast(input):
-        options = up, down, padding, gain, slope, clamp, bool(flip_filter)
-        return filtered_lrelu(input, filter_up, filter_down, bias, *options)
+    options = up, down, padding, gain, slope, clamp, flip_filter
+    return _nvidia.our_filtered_lrelu(input, filter_up, filter_down, bias, *options)
 
 
-_OURS: dict[str, Callable[..., Tensor | None]] = {
-    "upfirdn2d": _upfirdn2d,
-    "bias_act": _bias_act,
-    "filtered_lrelu": _filtered_lrelu,
-}
+_OURS: dict[str, Ours] = {"upfirdn2d": _upfirdn2d, "bias_act": _bias_act, "filtered_lrelu": _filtered_lrelu}
