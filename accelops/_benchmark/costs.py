@@ -12,16 +12,12 @@ from torch import Tensor
 
 from .._core import audit
 from .._fleet.record import Record
-from ..extend import Case, Declaration, Extent
+from ..extend import Case, Declaration
 from .rows import ACCELERATOR_BATCH, Bench, Choosing, Passes, compulsory_bytes
 
 SECTOR_BYTES, PASS_BYTES = 32, 128
 _H100_MULTIPROCESSORS = 132
-_ENOUGH_ELEMENTS = 2**19  # of a row's first operand. Further samples of the batch only repeat the same counts.
-# These take each channel of NCHW alone, so further channels repeat the same counts too.
-_BY_PLANES, _ENOUGH_PLANES = ("upfirdn2d", "filtered_lrelu"), 4
-# One sample of these takes an emulator minutes, and a corner of its map has the same kinds of tile as the whole.
-_BY_CORNER, _CORNER = ("flow_lookup", "deform_conv2d", "softsplat"), (48, 96)
+_ENOUGH_ELEMENTS = 2**19  # Once a row's first operand has so many, further samples only repeat the same counts.
 
 
 class _Launch(Protocol):
@@ -49,13 +45,7 @@ def counted_part(bench: Bench) -> tuple[Case, int]:
     if row.draw:
         first, *_ = bench.sample(row.replace(extent=row.extent._replace(batch=1))).operands.values()
         batch = min(row.extent.batch, max(_ENOUGH_ELEMENTS // max(first.numel(), 1), 1))
-        channels = row.extent.channels
-        if bench.operator.name in _BY_PLANES and row.layout == "contiguous":
-            channels = min(channels, _ENOUGH_PLANES)
-        sides = list(row.extent[2:])
-        if bench.operator.name in _BY_CORNER:
-            sides = [min(side // 2, most) for side, most in zip(sides, _CORNER, strict=True)]
-        part = row.replace(extent=Extent(batch, channels, *sides))
+        part = row.replace(extent=bench.operator.suite.counted_extent(row)._replace(batch=batch))
         share = math.prod(part.extent) / math.prod(row.extent)
     return part, max(round(_H100_MULTIPROCESSORS * share / ACCELERATOR_BATCH), 1)
 

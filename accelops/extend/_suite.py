@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core.protocol import Declaration
-from ._cases import Case, Layout
+from ._cases import Case, Extent, Layout
 
 Cases = Iterable[Case] | Callable[[], Iterable[Case]]
 
@@ -68,6 +68,7 @@ class Suite:
         self.tolerance = tolerance
         self.declared_through: Callable[..., object] | None = None
         self.declared_benchmark = Benchmark()
+        self._counted: Callable[[Case], Extent] = lambda row: row.extent
         self._sources: list[Cases] = []
         self._declared: list[Case] = []
         self._cases: list[Case] | None = None
@@ -137,6 +138,14 @@ class Suite:
     @property
     def tiny(self) -> Tiny | None:
         return self._benchmark.tiny
+
+    def count_only(self, part: Callable[[Case], Extent]) -> None:
+        """Have an emulator count only the extent `part(row)` of each drawn row. It chooses the batch itself."""
+        self._counted = part
+
+    def counted_extent(self, row: Case) -> Extent:
+        self.operator.load("bench")
+        return self._counted(row)
 
     @property
     def _benchmark(self) -> Benchmark:

@@ -8,7 +8,7 @@ import torch
 from samples import OPERATORS, ROOT
 
 from accelops._benchmark import costs
-from accelops._benchmark.rows import Bench
+from accelops._benchmark.rows import Bench, laid_out
 from accelops.cli._main import main
 from accelops_backends.builder._cache import cached
 from accelops_backends.emulated import _target
@@ -123,6 +123,23 @@ def test_bench_gives_counts_and_no_time_on_an_emulator(backend, tmp_path, capsys
     assert forward["total"]["bytes_written"] == features
     assert main(["report", str(path)]) == 0
     assert "unchecked" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "row", "layout", "extent"),
+    [
+        ("upfirdn2d", "blur", "usual", (1, 4, 257, 257)),
+        ("upfirdn2d", "up", "other", (1, 64, 128, 128)),
+        ("softsplat", "180p", "usual", (1, 96, 48, 96)),
+        ("correlation", "pwc-level4", "usual", (4, 96, 24, 28)),
+    ],
+)
+def test_the_part_of_a_row_that_is_counted_is_the_one_that_its_benchmark_declares(name, row, layout, extent):
+    operator = OPERATORS[name]
+    (row,) = [each for each in operator.suite.rows if each.name == row]
+    bench = Bench(operator, laid_out(operator, row, layout), torch.float32, torch.device("cpu"), seed=0)
+    part, _ = costs.counted_part(bench)
+    assert part.extent == extent
 
 
 @one_emulator

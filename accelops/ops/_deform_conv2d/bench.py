@@ -7,6 +7,7 @@ from torch import Tensor
 
 from accelops.extend import Peer
 
+from .._counted import a_corner
 from .._peers import compiled, for_grid_sample
 from . import Options, deform_conv2d, op
 from .cases import ROWS, case
@@ -50,3 +51,4 @@ PEERS = [
 ]
 TINY = case("tiny", (1, 4, 8, 8), bias=False, mask=False)
 op.benchmark(ROWS, PEERS, tiny=(TINY, partial(deform_conv2d, padding=1)))
+op.suite.count_only(a_corner)

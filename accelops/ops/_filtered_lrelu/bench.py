@@ -5,6 +5,7 @@ from torch import Tensor
 
 from accelops.extend import Peer
 
+from .._counted import a_few_planes
 from .._peers import compiled
 from . import Options, filtered_lrelu, in_steps, op
 from .cases import RADIAL, case
@@ -25,3 +26,4 @@ ROWS = [
 PEERS = [Peer("composed", _composed), Peer("compiled composed", compiled(_composed))]
 _TINY = _row("tiny", (1, 4, 8, 8), (4,), (3,), padding=2, clamp=1)
 op.benchmark(ROWS, PEERS, tiny=(_TINY, partial(filtered_lrelu, up=2, down=2, padding=2, clamp=1)))
+op.suite.count_only(a_few_planes)

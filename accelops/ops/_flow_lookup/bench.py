@@ -12,6 +12,7 @@ from torch import Tensor
 from accelops.extend import Peer
 from accelops.nn import CorrBlock
 
+from .._counted import a_corner
 from .._peers import compiled, extension, for_grid_sample
 from . import Options, flow_lookup, op
 from .cases import ROWS, case
@@ -94,3 +95,4 @@ op.benchmark(
     through=partial(_iterated, CorrBlock),
     calls=LOOKUPS,
 )
+op.suite.count_only(a_corner)

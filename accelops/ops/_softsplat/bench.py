@@ -5,6 +5,7 @@ from torch import Tensor
 
 from accelops.extend import Peer, sum_dtype
 
+from .._counted import a_corner
 from .._peers import compiled
 from . import Options, op, softsplat
 from .cases import ROWS, case
@@ -36,3 +37,4 @@ def _index_add(input: Tensor, flow: Tensor, metric: Tensor | None, options: Opti
 PEERS = [Peer("index_add", _index_add), Peer("compiled index_add", compiled(_index_add))]
 TINY = case("tiny", (1, 4, 8, 8), mode="avg")
 op.benchmark(ROWS, PEERS, tiny=(TINY, partial(softsplat, mode="avg")), gathers=True)
+op.suite.count_only(a_corner)

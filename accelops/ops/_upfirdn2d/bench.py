@@ -2,6 +2,7 @@ from torch import Tensor
 
 from accelops.extend import Peer
 
+from .._counted import a_few_planes
 from .._peers import compiled
 from . import Options, by_convolution, op, upfirdn2d
 from .cases import case
@@ -27,3 +28,4 @@ ROWS = [
 ]
 PEERS = [Peer("convolutions", _convolutions), Peer("compiled convolutions", compiled(_convolutions))]
 op.benchmark(ROWS, PEERS, tiny=(case("tiny", (1, 4, 8, 8), up=2, padding=2), _tiny))
+op.suite.count_only(a_few_planes)
