@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 from samples import OPERATORS, ROOT
+from torch.utils.flop_counter import FlopCounterMode
 
 from accelops._benchmark import costs
 from accelops._benchmark.rows import Bench, laid_out
@@ -140,6 +141,24 @@ def test_the_part_of_a_row_that_is_counted_is_the_one_that_its_benchmark_declare
     bench = Bench(operator, laid_out(operator, row, layout), torch.float32, torch.device("cpu"), seed=0)
     part, _ = costs.counted_part(bench)
     assert part.extent == extent
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes", "options"),
+    [
+        ("dynamic_conv1d", [(9, 2, 4), (9, 2, 2, 7)], {"padding_l": 2}),
+        ("dynamic_conv1d", [(7, 2, 4), (1, 2, 2, 7)], {"padding_l": 6, "history": 6}),
+        ("dynamic_conv1d", [(7, 2, 4), (5, 2, 2, 7)], {"padding_l": 4, "history": 2}),
+        ("correlation", [(2, 3, 7, 8)] * 2, {"patch_size": 5}),
+        ("correlation", [(2, 3, 7, 8)] * 2, {"patch_size": 5, "stride": 2, "dilation_patch": 2}),
+    ],
+)
+def test_the_operations_are_those_of_the_products_that_reach_the_output(name, shapes, options):
+    """With operands of ones, each such product adds 1 to the output."""
+    operator = OPERATORS[name]
+    with FlopCounterMode(display=False) as counter:
+        output = operator(*map(torch.ones, shapes), operator.parse(**options))
+    assert counter.get_total_flops() == 2 * output.sum().item()
 
 
 @one_emulator

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from accelops.extend import IntOrPair, Margin, Operand, Pair, Shape, Size, operator, pair
+from accelops.extend import IntOrPair, Margin, Operand, Pair, Shape, Size, ceil_div, operator, pair
 
 from .._window import window_output
 
@@ -55,7 +55,7 @@ def patch_size(max_displacement: IntOrPair) -> Pair:
 
 class Options(NamedTuple):
     kernel_size: Size = (1, 1)
-    patch_size: Size = (3, 3)  # the number of displacements, which may be even
+    patch_size: Size = (3, 3)  # This is the number of displacements, which may be even.
     stride: Size = (1, 1)
     padding: Margin = (0, 0)
     dilation: Size = (1, 1)
@@ -73,10 +73,11 @@ def output_shape(input1: Shape, input2: Shape, options: Options) -> Shape:
 
 
 def _operations(input1: Shape, input2: Shape, options: Options) -> int:
-    """Products with padding are not counted: no kernel needs to form them."""
-    overlaps = [
-        sum(max(size - abs(shift), 0) for shift in options.shifts(axis)) for axis, size in enumerate(input1[2:])
-    ]
+    """No kernel needs the products with padding, or those at the pixels that a window of one pixel strides over."""
+    overlaps = []
+    for axis, size in enumerate(input1[2:]):
+        spacing = options.stride[axis] if options.kernel_size[axis] == 1 else 1
+        overlaps.append(sum(ceil_div(max(size - abs(shift), 0), spacing) for shift in options.shifts(axis)))
     return 2 * input1[0] * input1[1] * math.prod(overlaps)
 
 

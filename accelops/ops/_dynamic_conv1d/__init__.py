@@ -35,8 +35,8 @@ def dynamic_conv1d(input: Tensor, weight: Tensor, padding_l: int) -> Tensor:
 
 class Options(NamedTuple):
     padding_l: Steps = 0
-    history: Steps = 0  # the input's first steps, which are read but get no output: a decoder's past
-    shared: bool = False  # the weight is (1, 1, H, K), for all positions
+    history: Steps = 0  # The input's first steps are a decoder's past: they are read, but get no output.
+    shared: bool = False  # The weight is then (1, 1, H, K), and serves all positions.
 
 
 def output_shape(input: Shape, weight: Shape, options: Options) -> Shape:
@@ -54,8 +54,10 @@ def output_shape(input: Shape, weight: Shape, options: Options) -> Shape:
 
 
 def _operations(input: Shape, weight: Shape, options: Options) -> int:
-    """Products with padding are not counted."""
-    return 2 * math.prod(input[1:]) * sum(max(input[0] - abs(k - options.padding_l), 0) for k in range(weight[3]))
+    """Products with padding are not counted, and the steps of the history have none of their own."""
+    shifts = range(-options.padding_l, weight[3] - options.padding_l)
+    products = sum(max(input[0] - max(shift, 0) - max(-shift, options.history), 0) for shift in shifts)
+    return 2 * math.prod(input[1:]) * products
 
 
 @operator(
