@@ -110,8 +110,9 @@ def test_a_gradient_is_one_launch_also_in_deterministic_mode(name, needed, launc
     assert len(launches) == before + 1
 
 
-def test_a_stride_that_divides_the_step_is_taken_with_any_remainder(kernels_alone, launches):
-    case = correlations.case("strided", (1, 2, 7, 8), stride=(3, 2), dilation_patch=(3, 4))
+@pytest.mark.parametrize(("stride", "step"), [((3, 2), (3, 4)), (2**24, 2**24)], ids=["a remainder", "past the map"])
+def test_any_stride_that_divides_the_step_is_taken(kernels_alone, launches, stride, step):
+    case = correlations.case("strided", (1, 2, 7, 8), stride=stride, dilation_patch=step)
     assert_agrees(kernels_alone, OPERATORS["correlation"], case, torch.float16)
 
 

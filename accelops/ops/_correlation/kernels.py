@@ -21,7 +21,7 @@ from accelops.extend import Pair, Tensors, ceil_div, chunks, even_size
 from .._boxes import boxed, few_chunks, precision, restrided, store
 from . import Options, op
 
-_TILE = 8  # a side: larger tiles waste more products, and smaller ones copy each pixel into more windows
+_TILE = 8  # This is a side. Larger tiles waste more products, and smaller ones copy each pixel into more windows.
 _CPU_TILE_ROWS = 1  # The CPU reads windows in place, so flat tiles cost it no copy and take the least memory.
 # The most chunks that keep a call within 40 launches forward and 60 backward.
 _CPU_PIECES_FORWARD, _CPU_PIECES_BACKWARD, _ACCELERATOR_PIECES = 8, 5, 3
@@ -247,11 +247,11 @@ def _subsampled(options: Options) -> tuple[Options, Pair]:
     """A stride that divides the step is a smaller map, with no taps. Returns the options for that, and its spacing."""
     if options.kernel_size != (1, 1) or any(options.padding):
         return options, (1, 1)
-    sy, sx = (
-        1 if step % stride else stride for step, stride in zip(options.dilation_patch, options.stride, strict=True)
-    )
-    smaller = {name: (h // sy, w // sx) for name in ("stride", "dilation_patch") for h, w in [getattr(options, name)]}
-    return options._replace(**smaller), (sy, sx)
+    (stride_y, stride_x), (step_y, step_x) = options.stride, options.dilation_patch
+    sy = 1 if step_y % stride_y else stride_y
+    sx = 1 if step_x % stride_x else stride_x
+    smaller = options._replace(stride=(stride_y // sy, stride_x // sx), dilation_patch=(step_y // sy, step_x // sx))
+    return smaller, (sy, sx)
 
 
 @op.kernel("portable")
@@ -284,8 +284,12 @@ def _gradient(grad: Tensor, other: Tensor, options: Options, mirrored: bool) -> 
             _weighted_sums(volume, maps[samples], options, sums[samples], mirrored)
     else:
         _weighted_sums(grad, maps, options, sums, mirrored)
-    if sums.shape == other.shape:
-        return sums
-    height, width = other.shape[2:]
-    spaced = F.pad(sums.flatten(0, 1)[:, :, None, :, None], (0, min(sx, width) - 1, 0, 0, 0, min(sy, height) - 1))
-    return spaced.flatten(3).flatten(1, 2)[:, :height, :width].reshape(other.shape)
+    return sums if sums.shape == other.shape else spaced_out(sums, spacing=(sy, sx), shape=other.shape)
+
+
+def spaced_out(maps: Tensor, spacing: Pair, shape: torch.Size) -> Tensor:
+    """Maps of this shape, with zeros between these pixels. Ascend would give a strided write to its AI CPU."""
+    _, _, height, width = shape
+    below, beside = min(spacing[0], height) - 1, min(spacing[1], width) - 1
+    cells = F.pad(maps.flatten(0, 1)[:, :, None, :, None], (0, beside, 0, 0, 0, below))
+    return cells.flatten(3).flatten(1, 2)[:, :height, :width].reshape(shape)

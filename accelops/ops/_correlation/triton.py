@@ -19,8 +19,9 @@ from accelops.extend import Pair, Plan, Tensors, ceil_div
 
 from .. import _triton, _triton_bands
 from . import Options, op
+from .kernels import spaced_out
 
-MAX_WIDTH = 2**20  # of a map and of a patch: columns are found in float32, which Ascend's vector unit can divide
+MAX_WIDTH = 2**20  # Columns of maps and patches are found in float32, which Ascend's vector unit can divide.
 
 # Taps, channels and pixels. On Ascend these take two thirds of the unified buffer; a GPU's thread has whole pixels.
 _VOLUME = _triton_bands.Tiles(ascend=(8, 32, 128), gpu=(8, 1, 128))
@@ -186,19 +187,14 @@ def _serves(plan: Plan) -> bool:
     shapes = [spec.shape for spec in plan.inputs if spec is not None]
     pointwise = options.kernel_size == (1, 1) and options.padding == (0, 0)
     divides = all(step % stride == 0 for step, stride in zip(options.dilation_patch, options.stride, strict=True))
-    has_room = not _triton.on_ascend(plan) or 2 * max(map(math.prod, shapes)) <= _triton.MAX_ELEMENTS  # for margins
+    # On Ascend, the margins of `_planes` can double a tensor.
+    has_room = not _triton.on_ascend(plan) or 2 * max(map(math.prod, shapes)) <= _triton.MAX_ELEMENTS
     narrow = max(shapes[-1][3], options.patch_size[1]) <= MAX_WIDTH
     return pointwise and divides and has_room and narrow and _triton.serves(plan)
 
 
 def _subsampled(maps: Tensor, stride: Pair) -> Tensor:
     return maps if stride == (1, 1) else maps[:, :, :: stride[0], :: stride[1]]
-
-
-def _spread(maps: Tensor, stride: Pair, out: Tensor) -> None:
-    """The gradient of `_subsampled`. It pads, since Ascend would give a strided write to its AI CPU."""
-    cells = F.pad(maps.flatten(0, 2)[:, None, :, None], (0, stride[1] - 1, 0, 0, 0, stride[0] - 1))
-    out.copy_(cells.view(*maps.shape[:2], maps.shape[2] * stride[0], -1)[:, :, : out.shape[2], : out.shape[3]])
 
 
 def _planes(maps: Tensor, run: int) -> Tensor:
@@ -264,4 +260,4 @@ def backward(grad: Tensor, input1: Tensor, input2: Tensor, options: Options, out
             **tile,
         )
         if sums is not result:
-            _spread(sums, options.stride, result)
+            result.copy_(spaced_out(sums, spacing=options.stride, shape=result.shape))
