@@ -3,12 +3,11 @@
 import hashlib
 import os
 import re
-import shutil
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ..builder._cache import unfinished
 from ..runtime import _store
 from ._translation import translated
 
@@ -73,20 +72,13 @@ def _quoted(path: Path) -> str:
 
 
 def _write(root: Path, copies: dict[Path, str], folders: Sequence[Path]) -> None:
-    """The folder appears whole. Another process may have been quicker, with the same contents."""
-    try:
-        root.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = Path(tempfile.mkdtemp(prefix="unfinished-", dir=root.parent))
-        try:
-            for folder in (*folders, *(path.parent for path in copies)):
-                _within(unfinished / "whole", folder).mkdir(parents=True, exist_ok=True)
-            for path, text in copies.items():
-                _within(unfinished / "whole", path).write_text(text, encoding="utf-8", errors="surrogateescape")
-            (unfinished / "whole").rename(root)
-        finally:
-            shutil.rmtree(unfinished, ignore_errors=True)
-    except OSError as error:
-        if not root.is_dir():
-            raise RuntimeError(
-                f"cannot write in {_store.cache_root()} ({error}); set ACCELOPS_CACHE_DIR to another folder"
-            ) from error
+    """The folder appears whole."""
+    with unfinished(root.parent) as directory:
+        if root.is_dir():  # Another process has held the lock.
+            return
+        draft = directory / "whole"
+        for folder in (*folders, *(path.parent for path in copies)):
+            _within(draft, folder).mkdir(parents=True, exist_ok=True)
+        for path, text in copies.items():
+            _within(draft, path).write_text(text, encoding="utf-8", errors="surrogateescape")
+        draft.rename(root)

@@ -1,7 +1,7 @@
 """A real GPU: choosing the library that fits it, before anything is launched."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
@@ -29,7 +29,7 @@ class Hardware(Gpu):
     vendor: str
     toolkit: str
     runtime: str  # The versions in torch and in the manifests are this part's, which need not be the toolkit's.
-    device = torch.device("cuda")  # ROCm's builds of torch call theirs so too
+    device = torch.device("cuda")  # ROCm's builds of torch call theirs so too.
     automatic = True
     execution = "hardware"
 
@@ -62,10 +62,6 @@ class Hardware(Gpu):
 
     def share_runtime(self) -> None:
         """Make ready what a library binds to when it is opened."""
-
-    def open(self, path: Path) -> Library:
-        self.share_runtime()
-        return Library(path)
 
     @property
     def variants(self) -> str:
@@ -127,15 +123,10 @@ class Hardware(Gpu):
         )
 
     def open_user_library(self, path: Path, device: torch.device) -> UserLibrary:
-        def open(path: Path) -> UserLibrary:
-            self.share_runtime()
-            return UserLibrary(path)
-
-        index = torch.cuda.current_device() if device.index is None else device.index
-        return self._try(open, torch.device("cuda", index), path)
+        return self._open(UserLibrary, torch.device("cuda", _index(device)), path)
 
     def library(self, device: torch.device) -> Library:
-        index = torch.cuda.current_device() if device.index is None else device.index
+        index = _index(device)
         if index not in self._libraries:
             self._libraries[index] = self._choose(torch.device("cuda", index))
         return self._libraries[index]
@@ -149,21 +140,23 @@ class Hardware(Gpu):
 
     def _choose(self, device: torch.device) -> Library:
         def has_machine_code(path: Path) -> bool:
-            with suppress(RuntimeError):  # `_try` reports it
+            with suppress(RuntimeError):  # `_open` reports it.
                 return self.architecture(device) in _store.manifest(path)["architectures"]
             return False
 
         gpu = f"{device}, {torch.cuda.get_device_name(device)} ({self.architecture(device)})"
         paths = sorted(self._built(), key=has_machine_code, reverse=True)
-        return first_that_opens(
-            paths, partial(self._try, self.open, device), f"no library of accelops fits {gpu}; {self.remedy(device)}"
-        )
+        failure = f"no library of accelops fits {gpu}; {self.remedy(device)}"
+        return first_that_opens(paths, partial(self._open, Library, device), failure)
 
-    def _try(self, open: Callable[[Path], L], device: torch.device, path: Path) -> L:
+    def _open(self, kind: type[L], device: torch.device, path: Path) -> L:
+        """It raises RuntimeError if the library does not fit the device."""
         facts = _store.manifest(path)
         if reason := self.misfit(facts["runtime"], facts["architectures"], device):
             raise RuntimeError(f"{path}: {reason}")
-        library, call = open(path), Call(device=device.index)
+        self.share_runtime()
+        library = kind(path)
+        call = Call(device=device.index)
         with self.current(device):
             if library.symbols.accelops_fits(ctypes.byref(call)):
                 built = f"{self.runtime} {facts['runtime']}"
@@ -190,3 +183,7 @@ class Hardware(Gpu):
 
     def driver(self, version: int) -> str:
         raise NotImplementedError
+
+
+def _index(device: torch.device) -> int:
+    return torch.cuda.current_device() if device.index is None else device.index

@@ -52,7 +52,10 @@ def gpu(monkeypatch, tmp_path):
 
 def install(directory, name, runtime, *architectures, library=None):
     path = directory / f"libaccelops_{name}{runtime.partition('.')[0]}.so"
-    path.symlink_to(library) if library else path.write_text("not a library")
+    if library:
+        path.symlink_to(library)
+    else:
+        path.write_text("not a library")
     _store.write_manifest(path, {"runtime": runtime, "architectures": architectures})
     return path
 
@@ -132,9 +135,11 @@ def test_doctor_explains_a_node_of_a_mixed_cluster(gpu, node, command, tmp_path,
         node.nvidia(driver="535.104.05" if "old" in kind else "580.65.06")
     monkeypatch.setattr(torch.version, "rocm", "10.0", raising=False)
     monkeypatch.setattr(os, "access", lambda *args: True)
-    monkeypatch.setattr(torch.version, "cuda", cuda), monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(torch.version, "hip", hip)
     gpu.starts = "old" not in kind
-    install(tmp_path, "cuda", "13.0", "sm_80"), install(tmp_path, "rocm", "6.4", "gfx90a")
+    install(tmp_path, "cuda", "13.0", "sm_80")
+    install(tmp_path, "rocm", "6.4", "gfx90a")
     monkeypatch.setattr(backends, "KNOWN", {"cuda": Cuda(tmp_path), "rocm": Rocm(tmp_path)})
     monkeypatch.setattr(backends, "AVAILABLE", {name: backends.find(name) for name in ("cpu", "reference")})
     code, out, _ = command("doctor", "--json")
@@ -233,7 +238,8 @@ def test_the_cuda_backend_passes_over_a_bad_library_and_launches_in_torchs_strea
     cuda.device = backend.device
     assert cuda.describe(cuda.device)["library"].endswith("cuda12.so")
     each = sample(OPERATORS["dcnv3"])
-    expected, gpu.entered = results(*each), 0
+    expected = results(*each)
+    gpu.entered = 0
     with backends.using(cuda):
         torch.testing.assert_close(results(*each), expected)
     emulator.symbols.accelops_emulator_last_stream.restype = ctypes.c_void_p
@@ -265,14 +271,15 @@ def test_nvccs_library_hides_its_runtime_and_reports_a_missing_driver(gpu):
 def test_hipccs_library_binds_to_the_runtime_that_is_loaded_and_to_no_other():
     script = """
 import ctypes, pathlib, sys, pytest
-from accelops_backends.runtime._library import Call
+from accelops_backends.runtime._library import Call, Library
 from accelops_backends.rocm import Rocm
 path = pathlib.Path(sys.argv[1])
 with pytest.raises(RuntimeError, match="has 0 HIP runtimes"):
-    Rocm().open(path)
+    Rocm().share_runtime()
 ctypes.CDLL(sys.argv[2])
+Rocm().share_runtime()
 call = Call(device=99)
-assert Rocm().open(path).symbols.accelops_fits(ctypes.byref(call))
+assert Library(path).symbols.accelops_fits(ctypes.byref(call))
 print(call.message.decode())
 """
     process = python("-c", script, built("rocm"), os.environ["HIP_RUNTIME"])
