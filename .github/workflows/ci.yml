@@ -1,4 +1,4 @@
-# Every job is one `ci/leg NAME`. docs/architecture.md describes the legs, and docs/testing.md the opt-in for hardware.
+# Every job is one `ci/leg NAME`. docs/architecture.md describes the legs, and the opt-in for hardware.
 name: ci
 
 on:
