@@ -40,7 +40,8 @@ def benches(patterns: Sequence[str]) -> Iterator[Bench]:
     """Each row in float32 and float16, and in channels last where mixed-precision models pass that."""
     for name, operator in installed().operators.items():
         variants = [(torch.float32, "usual"), (torch.float16, "usual")]
-        variants += [(torch.float16, "other")] * (name in ("correlation", "depthwise_conv2d", "upfirdn2d"))
+        if name in ("correlation", "depthwise_conv2d", "upfirdn2d"):
+            variants.append((torch.float16, "other"))
         for row in operator.suite.rows:
             if _is_among(patterns, op=name, row=row.name):
                 for dtype, layout in variants:

@@ -34,7 +34,8 @@ class Foreign(Library):
     def __init__(self, path: Path) -> None:
         self.path, self.manifest, self.symbols = path, _store.manifest(path), self
         assert self.manifest["machine"] == "aarch64"
-        (server := Path(sys.argv[1], "server")).parent.mkdir(parents=True, exist_ok=True)
+        server = Path(sys.argv[1], "server")
+        server.parent.mkdir(parents=True, exist_ok=True)
         source = Path(__file__).with_suffix(".cpp")
         subprocess.run([COMPILER, "-std=c++17", "-O1", *_build.includes(), source, "-o", server], check=True)
         qemu = "qemu-aarch64", "-cpu", "cortex-a72", "-L", "/usr/aarch64-linux-gnu"  # no extension past ARMv8.0

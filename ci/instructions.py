@@ -130,8 +130,9 @@ def main() -> None:
     backend = backends.KNOWN["cuda-emulated"]
     with backends.using(backend), backend.choosing(*args.flip):
         for row in rows:
+            case = laid_out(operator, row, args.layout)
             for dtype in args.dtype:
-                bench = Bench(operator, laid_out(operator, row, args.layout), getattr(torch, dtype), backend.device, 0)
+                bench = Bench(operator, case, getattr(torch, dtype), backend.device, seed=0)
                 for record in count(bench, backend, build, args.listings):
                     print(*_lines(record), sep="\n", flush=True)
 

@@ -113,7 +113,7 @@ def dispatch(op: Any, *args: Any, **kwargs: Any) -> Any:
         with _in_kernel():
             return op.redispatch(torch._C.DispatchKeySet(KEYS.PrivateUse1), *args, **kwargs)
     if not _is_native(op) and (key := _composite_key(op)):
-        return op._op_dk(key, *args, **kwargs)  # whose own calls come back here
+        return op._op_dk(key, *args, **kwargs)  # Its own calls come back here.
     tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
     refusals.extend(f"{op}: {reason}" for reason in _reasons(op, args, kwargs, tensors))
     return _run(op, args, kwargs, tensors)
@@ -164,8 +164,9 @@ def _run(op: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
     args, kwargs = tree_map_only(Npu, lambda each: each.inner, (args, kwargs))
     kwargs = kwargs | ({"device": "cpu"} if kwargs.get("device") else {})
     narrow = None
-    if "convolution" in op.name():  # the cube unit sums in float32
-        state.formats_convolved.add((tensors[0].npu_format, narrow := tensors[0].dtype))
+    if "convolution" in op.name():  # The cube unit sums in float32.
+        narrow = tensors[0].dtype
+        state.formats_convolved.add((tensors[0].npu_format, narrow))
         args = tree_map_only(Tensor, Tensor.float, args)
     if _multiplies_in_half(op):
         args = tree_map_only(Tensor, lambda each: each.half().to(each.dtype), args)
@@ -178,7 +179,9 @@ def _run(op: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
             return given[id(result)]
         if op is aten.detach.default:
             return Npu(result, tensors[0].npu_format)
-        return Npu(result.to(narrow).contiguous() if narrow else result) if stays else result
+        if not stays:
+            return result
+        return Npu(result.to(narrow).contiguous() if narrow else result)
 
     return tree_map_only(Tensor, wrap, results)
 
@@ -241,7 +244,8 @@ def _install() -> tuple[Any, ...]:
     for op in aten.empty.memory_format, aten.empty_strided.default, aten.arange.default, aten.arange.start:
         factories.impl(op, partial(dispatch, op))
     factories.impl("_copy_from", lambda source, target, wait=False: dispatch(aten.copy_.default, target, source))
-    (autocast := torch.library.Library("_", "IMPL", "AutocastPrivateUse1")).fallback(torch.library.fallthrough_kernel)
+    autocast = torch.library.Library("_", "IMPL", "AutocastPrivateUse1")
+    autocast.fallback(torch.library.fallthrough_kernel)
     return module, factories, autocast
 
 

@@ -53,7 +53,7 @@ _EXPECTED = (
     *("LookUp<Vectors", "PatchColumns<Vectors", "Divide<Vectors"),
 )
 _TUNED_FOR = "gfx942"
-_MOST_SERIAL = 2  # one load may well need another's result, as an index
+_MOST_SERIAL = 2  # One load may well need another's result, as an index.
 _NVCC_FLAGS = ["--keep", "--resource-usage", "--Werror=all-warnings"]
 
 
@@ -136,7 +136,7 @@ def check_library(toolchain: str, folder: str) -> list[str]:
         "rocm": lambda: _hipcc.target(flags=["-save-temps"]),
     }[toolchain]
     directory = Path(folder).absolute()
-    shutil.rmtree(directory, ignore_errors=True)  # a compiler that has nothing to do reports nothing
+    shutil.rmtree(directory, ignore_errors=True)  # A compiler that has nothing to do reports nothing.
     directory.mkdir(parents=True)
     with (directory / "log").open("w") as log:
         try:

@@ -16,7 +16,7 @@ with torch.no_grad():
         step = torch.randn(1, BEAMS, CHANNELS, device=device)
         inputs, outputs = torch.cat([inputs, step]), torch.cat([outputs, layer(step, incremental_state=state)])
 
-        survivors = torch.randint(BEAMS, (BEAMS,), device=device)  # a real search ranks them by score
+        survivors = torch.randint(BEAMS, (BEAMS,), device=device)  # A real search ranks them by score.
         layer.reorder_incremental_state(state, survivors)
         inputs, outputs = inputs[:, survivors], outputs[:, survivors]
 

@@ -17,7 +17,7 @@ for step in range(3):
     features = F.leaky_relu(conv2d_gradfix.conv2d(images, dense, padding=1), 0.2)
     logits = conv2d_gradfix.conv2d(features, depthwise, stride=2, groups=16).mean(dim=(1, 2, 3))
 
-    with conv2d_gradfix.no_weight_gradients():  # this pass needs the images' gradient only
+    with conv2d_gradfix.no_weight_gradients():  # This pass needs only the images' gradient.
         (grad,) = torch.autograd.grad(logits.sum(), images, create_graph=True)
     penalty = grad.square().sum(dim=(1, 2, 3)).mean()
 

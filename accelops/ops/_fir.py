@@ -44,8 +44,9 @@ Filter = Annotated[Tensor | None, Operand(precise=True, gradient="refused")]
 
 def beside(x: Tensor, f: Tensor | None) -> Tensor | None:
     """Models keep their filters in float32, whatever the dtype of their features."""
-    widens = isinstance(f, Tensor) and f.dtype == torch.float32 and x.dtype == torch.float64
-    return f.double() if widens and f is not None else f
+    if isinstance(f, Tensor) and f.dtype == torch.float32 and x.dtype == torch.float64:
+        return f.double()
+    return f
 
 
 def shape_of(f: Tensor | None) -> Shape | None:

@@ -173,9 +173,9 @@ def gradients(
             dots = _taps.dots(taps.rows, table, grads) if needs[1] or needs[2] else None
             del table
             if dots is not None:
-                from_dots(
-                    dots, taps, mask[box], *(None if each is None else each[box] for each in (for_pairs, for_mask))
-                )
+                for_these_pairs = None if for_pairs is None else for_pairs[box]
+                for_this_mask = None if for_mask is None else for_mask[box]
+                from_dots(dots, taps, mask[box], for_these_pairs, for_this_mask)
             rows, shifts = taps.rows, taps.shifts
             del taps, dots
             if needs[0]:

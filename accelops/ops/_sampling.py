@@ -14,8 +14,8 @@ from torch import Tensor
 
 from accelops.extend import Terms
 
-MAX_SIDE = 16_000_000  # a padded height or width: every whole position is then exact in float32
-_FAR = 2.0**24  # a tap this far from its anchor is outside any map
+MAX_SIDE = 16_000_000  # In a padded height or width of this size, every whole position is exact in float32.
+_FAR = 2.0**24  # A tap this far from its anchor is outside any map.
 
 
 class Neighbour(NamedTuple):
@@ -31,7 +31,7 @@ class Neighbour(NamedTuple):
 
 
 class Corner(NamedTuple):
-    row: Tensor  # into `_rows(input)`
+    row: Tensor  # This is an index into `_rows(input)`.
     inside: Tensor
     y: Neighbour
     x: Neighbour
@@ -55,7 +55,7 @@ def locate(
     index = anchors + cell.long()
     first = torch.where(distance == cell, 0, -1) if open_border else -1
     counts = near & (side > 0) & (index < side) & (index >= first)
-    slide = torch.where(counts, offset - offset.detach(), 0) * scale  # zero, but it carries the derivative
+    slide = torch.where(counts, offset - offset.detach(), 0) * scale  # It is zero, but it carries the derivative.
     return (
         Neighbour(index, counts & (index >= 0), ((cell + 1) - distance) - slide, -scale),
         Neighbour(index + 1, counts & (index + 1 < side), (distance - cell) + slide, scale),

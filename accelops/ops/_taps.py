@@ -45,9 +45,8 @@ class Taps(NamedTuple):
     def weighted(self, mask: Tensor) -> Tensor:
         """The corners' weights, as `(4, slots, P)`. If a slot has one tap, they are stored in the order of `rows`."""
         xs, ys = self.weights.unbind(1)
-        weights = torch.mul((ys * mask).unsqueeze(1), xs, out=torch.empty_like(self.weights)).view(
-            4, len(self.rows), -1
-        )
+        weights = torch.mul((ys * mask).unsqueeze(1), xs, out=torch.empty_like(self.weights))
+        weights = weights.view(4, len(self.rows), -1)
         return weights if weights.shape[2] > 1 else torch.cat(weights.unbind(), 1).T.unsqueeze(2)
 
 
@@ -106,12 +105,10 @@ def _spread_in_bags(keys: Tensor, weights: Tensor, grads: Tensor, length: int, s
     rows, order = keys.flatten().sort(stable=True)
     counts = torch.bincount(rows, minlength=length)
     starts = counts.cumsum(0).sub_(counts)
-    # If a tap's weights lie together, one read finds them all.
-    weights = (
-        weights.index_select(1, order)
-        if weights.is_contiguous()
-        else torch.stack(weights.T.index_select(0, order).unbind(1))
-    )
+    if weights.is_contiguous():
+        weights = weights.index_select(1, order)
+    else:  # A tap's weights lie together, so one read finds them all.
+        weights = torch.stack(weights.T.index_select(0, order).unbind(1))
     slots = order.floor_divide_(keys.shape[1]) if keys.shape[1] > 1 else order
     bags = partial(F.embedding_bag, slots, grads, mode="sum")
     table = bags(offsets=starts, per_sample_weights=weights[0])

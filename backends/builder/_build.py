@@ -40,11 +40,13 @@ _LINES_SHOWN = 30
 
 class Target(NamedTuple):
     library: str
-    compilers: Mapping[Path, Sequence[str]]  # for each source, with its flags
+    compilers: Mapping[Path, Sequence[str]]  # Each source has its own command, with its flags.
     linker: Sequence[str]
     remedy: str
-    manifest: Mapping[str, Any]  # what the loader must know before it opens the library
-    digest: str | None = None  # of all that its sources read; without one, the cache reads the folders around them
+    manifest: Mapping[str, Any]  # The loader must know this before it opens the library.
+    digest: str | None = (
+        None  # It covers all that the sources read. Without it, the cache reads the folders around them.
+    )
 
 
 def host_compiler() -> list[str]:
@@ -110,7 +112,7 @@ def build(targets: Sequence[Target], directory: Path, log: IO[str] | int = 2) ->
             objects: list[str] = []
             for source, compiler in target.compilers.items():
                 name = re.sub(r"[^\w.-]", "_", f"{target.library}.{source.parent.name}.{source.stem}")
-                if f"{name}.o" in objects:  # as with a user's scan.cpp and scan.cu
+                if f"{name}.o" in objects:  # A user may have both scan.cpp and scan.cu.
                     name += f".{len(objects)}"
                 objects.append(step(f"{name}.o", "compile", [str(source)], compiler))
             step(target.library, "link", objects, target.linker)
@@ -136,7 +138,8 @@ def _run_ninja(directory: Path, log: IO[str] | int, remedy: str) -> None:
 def _first_errors(printed: Sequence[str]) -> list[str]:
     """From the first error on, after the lines that say which call or template has led to it."""
     failed = next((place for place, line in enumerate(printed) if line.startswith("FAILED: ")), -2)
-    said = [line for line in printed[failed + 2 :] if not line.startswith("ninja: build stopped")]  # past the command
+    # The line after "FAILED" is the command. If there is no such line, everything counts.
+    said = [line for line in printed[failed + 2 :] if not line.startswith("ninja: build stopped")]
     first = next((place for place, line in enumerate(said) if _ERROR.search(line)), 0)
     led_there = [line for line in said[:first] if _CONTEXT.search(line)]
     return [*led_there[-5:], *said[first : first + _LINES_SHOWN]]

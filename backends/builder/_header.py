@@ -181,6 +181,6 @@ if __name__ == "__main__":
     from accelops.extend._operator import OPERATORS
 
     for path, text in committed(OPERATORS.values()).items():
-        if not path.exists() or path.read_text(encoding="utf-8") != text:  # a newer file would be compiled again
+        if not path.exists() or path.read_text(encoding="utf-8") != text:  # A newer file would be compiled again.
             path.parent.mkdir(exist_ok=True)
             path.write_text(text, encoding="utf-8")

@@ -22,7 +22,7 @@ def install(package: Path, directory: Path) -> None:
     builds = {name: [_VENDORS[name].target()] for name in asked if name in _VENDORS}
     if "all" in asked:
         builds |= {name: targets for name, vendor in _VENDORS.items() if (targets := _each_major(vendor))}
-    for earlier in package.glob("*/libaccelops_*"):  # not overwritten, since a running process may have it mapped
+    for earlier in package.glob("*/libaccelops_*"):  # To overwrite it would break a process that has it mapped.
         earlier.unlink()
     if not asked and not shutil.which(compiler := host_compiler()[0]):
         print(f"warning: {compiler} is missing, so accelops has only its slower `portable` kernels", file=sys.stderr)
@@ -33,7 +33,7 @@ def install(package: Path, directory: Path) -> None:
         if not asked and vendor.present():
             try:
                 _deliver([vendor.target()], directory / name, package / name)
-            except RuntimeError as error:  # the CPU's kernels are still of use, and a GPU's first call will warn
+            except RuntimeError as error:  # The CPU's kernels are still of use, and a GPU's first call will warn.
                 print(f"warning: accelops has no {name} library, because {error}", file=sys.stderr)
 
 

@@ -11,7 +11,7 @@ from . import _toolkits
 from ._build import Target, gpu_sources, includes
 from ._toolkits import listed, output
 
-_DEFAULT = 70, 75, 80, 90, 100, 120  # code for x.0 runs on every x.y
+_DEFAULT = 70, 75, 80, 90, 100, 120  # Code for x.0 runs on every x.y.
 _NAMED = {  # as torch.utils.cpp_extension reads them
     "Pascal": "6.0 6.1+PTX",
     "Volta": "7.0+PTX",
@@ -69,9 +69,13 @@ def _architectures(asked: Sequence[str], supported: Sequence[int], nvcc: str, gp
     for entry in entries:
         if not (parts := re.fullmatch(r"(?:sm_)?(\d+)\.?(\d)[af]?(\+PTX)?", entry)):
             raise RuntimeError(f"{origin} has {entry!r}; list compute capabilities, as in '8.0 9.0+PTX'")
-        wanted += [(kind, int(parts[1] + parts[2])) for kind in ("sm", "compute")[: 1 + bool(parts[3])]]
+        number = int(parts[1] + parts[2])
+        wanted.append(("sm", number))
+        if parts[3]:
+            wanted.append(("compute", number))
     if not entries:
         numbers = gpus or [number for number in _DEFAULT if number in supported]
+        # A GPU that is too old for this nvcc is an error below, and one that is too new gets the newest PTX.
         wanted = [("sm", number) for number in numbers if number in supported or number < min(supported)]
         wanted.append(("compute", max(number for number in supported if number <= max(*numbers, min(supported)))))
     for _, number in wanted:

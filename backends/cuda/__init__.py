@@ -52,7 +52,7 @@ class Cuda(Hardware):
         return f"run `accelops build cuda{listed}`, with CUDA_HOME at a toolkit that the driver runs"
 
     def driver_trouble(self) -> str | None:
-        with warnings.catch_warnings(record=True):  # torch's own, about the same
+        with warnings.catch_warnings(record=True):  # torch warns of the same trouble.
             trouble = super().driver_trouble()
         version = _nvidia.driver_version()
         cuda = str(torch.version.cuda)

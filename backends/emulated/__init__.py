@@ -24,7 +24,7 @@ from ._control import Control
 if TYPE_CHECKING:
     from ..builder._build import Target
 
-_DEVICE = threading.RLock()  # an emulator runs one launch at a time
+_DEVICE = threading.RLock()  # An emulator runs one launch at a time.
 
 
 class _Poisoning(Library):
@@ -65,7 +65,7 @@ class _Watched(_Poisoning, UserLibrary):
 class _Emulated(Gpu):
     name: str
     warp: int
-    headers: str  # the vendor's own, among the sources
+    headers: str  # This is the folder of the vendor's own headers, among the sources.
     device = torch.device("cpu")
     automatic = False
     execution = "emulated"
@@ -88,7 +88,7 @@ class _Emulated(Gpu):
             return self._library
 
     def build(self, architectures: Sequence[str]) -> dict[Path, dict[str, object]]:
-        from ..builder._cache import described  # ninja is slow to import
+        from ..builder._cache import described  # ninja is slow to import.
         from ._target import target
 
         self._refuse(architectures)
@@ -153,7 +153,7 @@ class _Emulated(Gpu):
 
     @cached_property
     def _counting_library(self) -> _Poisoning:
-        from ..builder._cache import cached  # ninja is slow to import
+        from ..builder._cache import cached  # ninja is slow to import.
         from ._target import counting_target
 
         return _Poisoning(*cached([counting_target(self.name, self.warp, self.headers)]))

@@ -38,14 +38,9 @@ def is_clang() -> bool:
 
 
 def _common(warp: int, root: Path = SOURCES) -> list[str]:
-    quick = facts()["machine"] == "x86_64" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return [
-        *_FLAGS.split(),
-        _CALL_PATHS,
-        *AVX2 * quick,
-        f"-DEMULATED_WARP={warp}",
-        *includes("csrc_emulator", root=root),
-    ]
+    has_avx2 = facts()["machine"] == "x86_64" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    vectors = AVX2 if has_avx2 else ()
+    return [*_FLAGS.split(), _CALL_PATHS, *vectors, f"-DEMULATED_WARP={warp}", *includes("csrc_emulator", root=root)]
 
 
 def _watching() -> list[str]:
@@ -82,7 +77,7 @@ def kernel_flags(warp: int) -> list[str]:
 def _optimised() -> list[str]:
     """For the runtime, whose hooks read a thread-local variable at every access."""
     has_descriptors = facts()["machine"] == "x86_64" and not is_clang()
-    return ["-O2", *["-mtls-dialect=gnu2"] * has_descriptors]
+    return ["-O2", "-mtls-dialect=gnu2"] if has_descriptors else ["-O2"]
 
 
 def runtime(warp: int) -> dict[Path, Sequence[str]]:
@@ -99,13 +94,11 @@ def user_target(
 ) -> Target:
     """For sources that need no torch."""
     mirror = mirrored(sources, include_dirs)
+    for_kernels = [*kernel_flags(warp), "-include", "cuda_runtime.h"]
+    for_host = ["-O1", *host_flags(warp)]
     compilers = {}
     for source in mirror.sources:
-        own = (
-            [*kernel_flags(warp), "-include", "cuda_runtime.h"]
-            if source.suffix == ".cu"
-            else ["-O1", *host_flags(warp)]
-        )
+        own = for_kernels if source.suffix == ".cu" else for_host
         compilers[source] = [*host_compiler(), "-std=c++17", *own, *mirror.flags, *flags]
     manifest = facts() | {"architectures": [f"warps of {warp}"], "user_sources": mirror.digest}
     return Target(library, runtime(warp) | compilers, linker(), "a C++17 compiler with OpenMP (set CXX)", manifest)
@@ -114,7 +107,8 @@ def user_target(
 def target(name: str, warp: int, headers: str, sanitize: Sequence[str] = (), root: Path = SOURCES) -> Target:
     """For accelops' own kernels. Another sanitizer takes the place of the race check."""
     folders = includes(headers, "csrc_cuda/include", root=root)
-    compiler = [*host_compiler(), *_OWN, *[_AS_NVCC] * (warp == 32), *_common(warp, root), *folders, *sanitize]
+    as_nvcc = [_AS_NVCC] if warp == 32 else []
+    compiler = [*host_compiler(), *_OWN, *as_nvcc, *_common(warp, root), *folders, *sanitize]
     kernels = dict.fromkeys(gpu_sources(root), (*compiler, *([] if sanitize else _watching()), "-xc++"))
     parts = dict.fromkeys(sorted((root / "csrc_emulator").glob("*.cpp")), (*compiler, *_optimised()))
     manifest = facts() | {"architectures": [f"warps of {warp}"]}

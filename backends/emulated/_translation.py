@@ -14,6 +14,8 @@ _NOT_CODE = re.compile(
     re.DOTALL,
 )
 _GAP = r"(?:\s|\\\n)*"  # A macro's lines end in a backslash.
+_REVERSED_GAP = re.compile(r"[\s\\]*")
+_REST_OF_A_MACRO = re.compile(r"(?:\\\n|.)*")
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _NVCC_MACRO = re.compile(r"\b__(CUDACC|NVCC|CUDA_ARCH|CUDACC_VER_MAJOR|CUDACC_VER_MINOR)__\b")
 
@@ -51,6 +53,12 @@ def translated(text: str) -> str:
             parts += [text[place : edit.begin], edit.text, *line_breaks]
             place = edit.end
     return "".join([*parts, text[place:]])
+
+
+def _after(pattern: re.Pattern[str], code: str, begin: int) -> int:
+    """The place after what the pattern matches at `begin`."""
+    found = pattern.match(code, begin)
+    return found.end() if found else begin
 
 
 def _after_group(code: str, begin: int) -> int:
@@ -92,16 +100,15 @@ def _launches(code: str) -> Iterator[_Edit]:
 def _start_of_kernel(code: str, end: int) -> int:
     """It is a name, with any scopes, members, template arguments and subscripts, or an expression in parentheses."""
     backwards = code[max(end - 4096, 0) : end][::-1]
-    gap = re.compile(r"[\s\\]*")
     word, joint = re.compile(r"[\s\\]*(?!(?:esle|nruter|od)\b)\w+"), re.compile(r"[\s\\]*(::|##|\.|>-)")
     place = 0
     while True:
-        start = len(gap.match(backwards, place)[0]) + place  # type: ignore[index]
+        start = _after(_REVERSED_GAP, backwards, place)
         while backwards[start : start + 1] in (">", "]", ")"):
             place = _after_reversed_group(backwards, start)
             if backwards[start] == ")":
                 break
-            start = len(gap.match(backwards, place)[0]) + place  # type: ignore[index]
+            start = _after(_REVERSED_GAP, backwards, place)
         if name := word.match(backwards, place):
             place = name.end()
         link = joint.match(backwards, place)
@@ -127,13 +134,12 @@ def _after_reversed_group(backwards: str, begin: int) -> int:
 def _shared(code: str) -> Iterator[_Edit]:
     """`__shared__ float tile[32];` becomes a typedef of that type, and a reference to the emulator's memory."""
     for keyword in re.finditer(r"\b__shared__\b", code):
-        line = re.compile(r"(?:\\\n|.)*")
         line_start = code.rfind("\n", 0, keyword.start()) + 1
         logical_start = line_start
         while code[max(logical_start - 2, 0) : logical_start] == "\\\n":
             logical_start = code.rfind("\n", 0, logical_start - 1) + 1
         in_a_macro = code[logical_start : keyword.start()].lstrip().startswith("#")
-        limit = line.match(code, keyword.end()).end() if in_a_macro else len(code)  # type: ignore[union-attr]
+        limit = _after(_REST_OF_A_MACRO, code, keyword.end()) if in_a_macro else len(code)
         end = next((place for place in _outside_groups(code, keyword.end(), limit) if code[place] == ";"), None)
         if end is None:
             continue
@@ -179,7 +185,7 @@ def _bounds(code: str) -> Iterator[_Edit]:
         body = next((place for place in _outside_groups(code, after, len(code)) if code[place] in "{;#"), None)
         is_defined_here = "define" in code[code.rfind("\n", 0, match.start()) + 1 : match.start()]
         if body and code[body] == "{" and not is_defined_here:
-            arguments = " ".join(code[match.end() : after].replace("\\\n", " ").split())
+            arguments = _one_line(code[match.end() : after])
             yield _Edit(body, body + 1, f"{{ emulator::launch_bounds{arguments};")
 
 
@@ -192,10 +198,11 @@ def _assembly(text: str, code: str) -> Iterator[_Edit]:
         instruction = " ".join(re.sub(r"\\[nt]", " ", "".join(strings)).split())
         operands = [text[at : _after_group(code, at)] for at in inside if code[at] == "(" and at > first_colon]
         if not instruction or re.search(r"[a-z]\.[a-z]|trap|exit", instruction):  # Anything else is the host's own.
-            statement = _ptx(
-                instruction.strip("{}; "), [" ".join(each.replace("\\\n", " ").split()) for each in operands]
-            )
-            yield _Edit(match.start(), end, statement)
+            yield _Edit(match.start(), end, _ptx(instruction.strip("{}; "), [_one_line(each) for each in operands]))
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.replace("\\\n", " ").split())
 
 
 def _ptx(instruction: str, operands: list[str]) -> str:

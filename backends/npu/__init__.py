@@ -21,8 +21,8 @@ from . import _cube, _mx_driving
 _DEVICES = Path("/dev")
 _A2, _A3 = range(220, 240), range(250, 260)  # These are torch-npu's numbers for the chips.
 _OWN = "torch_npu"  # This path has torch-npu's own fused operators.
-_NCHW, _ND, _NC1HWC0 = 0, 2, 3
-_PLAIN_FORMATS = _NCHW, 1, _ND, 30  # with NHWC and NCDHW: those that store elements as their strides say
+_NCHW, _NHWC, _ND, _NC1HWC0, _NCDHW = 0, 1, 2, 3, 30
+_PLAIN_FORMATS = _NCHW, _NHWC, _ND, _NCDHW  # These store elements as their strides say.
 
 
 class Npu(Fused):
@@ -39,7 +39,7 @@ class Npu(Fused):
             return "torch-npu is not installed; on an Ascend node, install accelops[npu]"
         try:
             self._torch_npu: Any = import_module("torch_npu")
-        except Exception as error:  # it raises ImportError, RuntimeError and OSError
+        except Exception as error:  # It raises ImportError, RuntimeError and OSError.
             cause = str(error).strip().partition("\n")[0]
             return f"torch-npu fails to import ({cause}); it needs CANN's set_env.sh, and its own version of CPU torch"
         # Unlike is_available(), this asks the driver rather than the runtime, so a later fork is safe.
@@ -81,11 +81,13 @@ class Npu(Fused):
 
     @cached_property
     def device(self) -> torch.device:  # type: ignore[override]
-        return torch.device("npu")  # the name exists only once torch-npu is imported
+        return torch.device("npu")  # The name exists only once torch-npu is imported.
 
     @cached_property
     def dtypes(self) -> Sequence[torch.dtype]:  # type: ignore[override]
-        return torch.float32, torch.float16, *[torch.bfloat16] * bool(self._torch_npu.npu.is_bf16_supported())
+        if self._torch_npu.npu.is_bf16_supported():
+            return torch.float32, torch.float16, torch.bfloat16
+        return torch.float32, torch.float16
 
     def current(self, device: torch.device) -> AbstractContextManager[object]:
         context: AbstractContextManager[object] = self._torch_npu.npu.device(device)
@@ -148,7 +150,7 @@ class Npu(Fused):
     def _stored_as(self, number: int, tensors: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
         with nullcontext() if number == _NCHW else self._allowing_private_formats():
             cast = partial(self._torch_npu.npu_format_cast, acl_format=number)
-            maps = [cast(tensor.contiguous()) for tensor in tensors[:2]]  # grad_output and the input
+            maps = [cast(tensor.contiguous()) for tensor in tensors[:2]]  # These are grad_output and the input.
             if any(self._torch_npu.get_npu_format(tensor) != number for tensor in maps):
                 raise RuntimeError(f"torch-npu did not store a tensor in format {number}")
             yield [*maps, *tensors[2:]]

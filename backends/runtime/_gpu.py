@@ -79,10 +79,8 @@ class Gpu(Backend):
         outputs = plan.allocate()
         results = layouts.results(outputs)
         dense = layouts.inputs(inputs)
-        if sources:  # A user's entry takes a tensor without data for one that was left out.
-            dense = [
-                _unread(t) if t is not None and each is None else each for t, each in zip(inputs, dense, strict=True)
-            ]
+        if sources:
+            dense = [_unread(given) if each is None else each for given, each in zip(inputs, dense, strict=True)]
         with self.current(plan.device):
             stream = self.stream(plan.device)
             if sources:
@@ -135,7 +133,7 @@ class Gpu(Backend):
         for path in sources.in_cache(self.variants):
             with suppress(RuntimeError):  # It is for other devices.
                 return self.open_user_library(path, device)
-        from ..builder._cache import cached  # ninja is slow to import
+        from ..builder._cache import cached  # ninja is slow to import.
 
         (path,) = cached([self.user_target(sources, [])])
         return self.open_user_library(path, device)
@@ -151,5 +149,6 @@ class Gpu(Backend):
         return {sources.deliver(path) if in_place else path: _store.manifest(path)}
 
 
-def _unread(tensor: Tensor) -> Tensor:
-    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
+def _unread(tensor: Tensor | None) -> Tensor | None:
+    """A user's entry would take an input without memory for one that is absent, so even an unread one gets some."""
+    return None if tensor is None else torch.empty_like(tensor, memory_format=torch.contiguous_format)

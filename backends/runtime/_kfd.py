@@ -14,7 +14,7 @@ _PCI_IDS = range(0x7380, 0x7600)  # Instinct from the MI100 on, and Radeon from 
 def architectures() -> list[str]:
     versions = set()
     for path in _NODES.glob("*/properties"):
-        with suppress(PermissionError):  # a scheduler has given that GPU to another job
+        with suppress(PermissionError):  # A scheduler has given that GPU to another job.
             versions |= set(map(int, re.findall(r"^gfx_target_version (\d+)$", path.read_text(), re.MULTILINE)))
     return [f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}" for version in sorted(versions - {0})]
 

@@ -38,12 +38,12 @@ class Layouts:
         """What the kernel is to write: the caller's outputs, or stand-ins for those that have another layout."""
         if not any(self._copied):
             return outputs
-        return [
-            torch.empty_like(output, memory_format=spec.memory_format)
-            if copied and spec and output is not None
-            else output
-            for output, spec, copied in zip(outputs, self.plan.outputs, self._copied, strict=True)
-        ]
+        results = []
+        for output, spec, copied in zip(outputs, self.plan.outputs, self._copied, strict=True):
+            if copied and spec and output is not None:
+                output = torch.empty_like(output, memory_format=spec.memory_format)
+            results.append(output)
+        return results
 
 
 @lru_cache(maxsize=1024)

@@ -43,10 +43,10 @@ def _install(backend: str, deadline: float, results: Results) -> bool:
 
 def _processes(backend: str) -> int:
     """The expected values come from the CPU, so each core gets a job, unless the GPU takes only one process."""
-    modes = (
-        subprocess.getoutput("nvidia-smi --query-gpu=compute_mode --format=csv,noheader") if backend == "cuda" else ""
-    )
-    return 1 if "Exclusive" in modes else len(os.sched_getaffinity(0))
+    query = "nvidia-smi --query-gpu=compute_mode --format=csv,noheader"
+    if backend == "cuda" and "Exclusive" in subprocess.getoutput(query):
+        return 1
+    return len(os.sched_getaffinity(0))
 
 
 def main(backend: str, out: str) -> int:

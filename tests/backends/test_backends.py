@@ -81,10 +81,9 @@ def test_an_unknown_name_in_the_environment_fails_every_call(monkeypatch, operat
 def test_a_device_without_a_library_runs_portable_with_one_warning(without_a_library, monkeypatch, operator, recwarn):
     monkeypatch.delenv("ACCELOPS_STRICT")
     call, _, inputs = sample(operator)
+    expected = "cpu" if is_composite(operator) else "portable"  # A composite operator runs on the device's own library.
     for _ in range(2):
-        assert ran(lambda: call(*inputs)) == [
-            "cpu" if is_composite(operator) else "portable"
-        ]  # that is the device's own
+        assert ran(lambda: call(*inputs)) == [expected]
     torch.testing.assert_close(call(*inputs), reference(operator)(*inputs))
     messages = [str(each.message) for each in recwarn if each.category is RuntimeWarning]
     assert ["cpu: it holds no library; reinstall" in each for each in messages] == [True] * (not is_composite(operator))

@@ -32,7 +32,8 @@ def tool(node):
 def test_nvcc_builds_for_the_list_or_else_the_devices_or_else_all(
     tool, monkeypatch, toolkit, devices, listed, expected
 ):
-    tool("nvcc", toolkit), tool("nvidia-smi", devices)
+    tool("nvcc", toolkit)
+    tool("nvidia-smi", devices)
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", listed)
     target = _nvcc.target()
     assert (target.manifest["runtime"], target.manifest["architectures"]) == (toolkit[8:12], expected.split())
@@ -90,7 +91,8 @@ def test_the_cpu_is_built_given_a_compiler_and_a_vendor_if_present_or_asked_for(
     tool("nvidia-smi", "9.0")
     assert install() == ["cpu"]
     assert "has no cuda library, because nvcc is not on the PATH" in capsys.readouterr().err
-    tool("nvcc", CUDA_13), tool("hipcc", "HIP version: 6.4.1")
+    tool("nvcc", CUDA_13)
+    tool("hipcc", "HIP version: 6.4.1")
     assert install() == ["cpu", "cuda"]
     assert install(ACCELOPS_BUILD="cpu") == ["cpu"]
     assert install(ACCELOPS_BUILD="ROCm, cuda") == ["cpu", "rocm", "cuda"]
@@ -107,7 +109,8 @@ def test_the_cpu_is_built_given_a_compiler_and_a_vendor_if_present_or_asked_for(
     ],
 )
 def test_what_is_asked_for_and_cannot_be_built_is_an_error(tool, install, settings, message):
-    tool("nvcc", CUDA_13), tool("hipcc", "HIP version: 6.4.1")
+    tool("nvcc", CUDA_13)
+    tool("hipcc", "HIP version: 6.4.1")
     with pytest.raises(RuntimeError, match=message):
         install(**{"ACCELOPS_BUILD": "cpu,cuda,rocm"} | settings)
 

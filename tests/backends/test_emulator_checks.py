@@ -29,7 +29,8 @@ def run(accel_backend):
 
     def run(name, n=0, checks="basic", size=1024):
         x, y = torch.randn(size), torch.zeros(size)
-        control.checks(checks), control.forget()
+        control.checks(checks)
+        control.forget()
         for tensor in x, y:
             control.allow(tensor.data_ptr(), tensor.nbytes)
         launcher = getattr(symbols, f"run_{name}")

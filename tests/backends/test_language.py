@@ -14,7 +14,6 @@ from accelops_backends.builder import _build, _cache, _hipcc, _nvcc
 from accelops_backends.emulated import _target
 
 PROGRAMS = ROOT / "tests/cuda/language"
-WARPS = {"cuda-emulated": 32, "rocm-emulated": 64}
 emulated = pytest.mark.accel("*-emulated")
 formats = pytest.mark.parametrize("name", ["float16", "bfloat16"])
 
@@ -26,7 +25,7 @@ def library(warp):
 
 
 def run(backend, name, data):
-    function = library(WARPS[backend.name])[name]
+    function = library(backend.warp)[name]
     function.restype = ctypes.c_char_p
     if error := function(ctypes.c_void_p(data.ctypes.data), ctypes.c_size_t(data.nbytes)):
         raise RuntimeError(error.decode())

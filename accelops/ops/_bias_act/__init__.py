@@ -170,7 +170,9 @@ def in_steps(x: Tensor, b: Tensor | None, fixed_signs: Tensor | None, options: O
     elif options.act != "linear":
         t = t.relu() if options.act == "relu" else torch.nn.functional.leaky_relu(t, options.alpha)
     y = t * options.gain
-    return y if options.clamp is None else y.clamp(-options.clamp, options.clamp), None
+    if options.clamp is not None:
+        y = y.clamp(-options.clamp, options.clamp)
+    return y, None
 
 
 @operator(

@@ -21,7 +21,7 @@ from .activations import SMOOTH
 
 # These are the most chunks that keep a call within 40 launches forward and 60 backward.
 _PIECES_INFERENCE, _PIECES_WITH_SIGNS, _PIECES_BACKWARD, _PIECES_SMOOTH = 6, 3, 4, 2
-_TEMPORARIES = 3  # for each element of a chunk
+_TEMPORARIES = 3  # Each element of a chunk needs this many.
 
 
 class _Chunk(NamedTuple):
@@ -114,7 +114,8 @@ def backward(
 ) -> None:
     matrix = _Matrix(grad, b is not None, options)
     grad = matrix.of(grad)
-    grad_x, grad_b = None if out[0] is None else matrix.of(out[0]), out[1]
+    grad_x = None if out[0] is None else matrix.of(out[0])
+    grad_b = out[1]
     signs = signs if fixed_signs is None else fixed_signs
     reader = None if signs is None else SignReader(options.leaky, grad)
     is_smooth = options.act in SMOOTH

@@ -84,5 +84,8 @@ PEERS = [
 ]
 TINY = case("tiny", (1, 4, 8, 8))
 op.benchmark(
-    [*ROWS, *ACCELERATOR_ROWS], [*PEERS, Peer("DCNv3", _original, requires="DCNv3")], tiny=(TINY, dcnv3), gathers=True
+    rows=[*ROWS, *ACCELERATOR_ROWS],
+    peers=[*PEERS, Peer("DCNv3", _original, requires="DCNv3")],
+    tiny=(TINY, dcnv3),
+    gathers=True,
 )

@@ -23,7 +23,7 @@ def _flat(*arrays: Array) -> list[Array]:
 def _draw(case: Case, random: Random, sigma: float = 2.0) -> list[Array]:
     batch, channels, height, width = case.extent
     offset = random.normal((*_tap_shape(case), 2), sigma)
-    if case.exact or case.large:  # positions that are the same in float32 and float64
+    if case.exact or case.large:  # The positions are then the same in float32 and float64.
         grid = 4 if case.exact else 4096
         offset = np.round(offset * grid) / grid
     input = random.data((batch, height, width, channels), case.exact)
@@ -68,7 +68,7 @@ ACCELERATOR_ROWS = [
     case("depth-32", (4, 128, 56, 56), groups=4).replace(large=True, on_cpu=False),
 ]
 
-_SCATTERING = [  # a GPU sums their input's gradient another way when it must repeat
+_SCATTERING = [  # A GPU sums their input's gradient another way when it must repeat.
     case("plain", (2, 64, 9, 11), groups=4),
     case("edges", (2, 24, 5, 6), _edges, groups=3),
     case("non-finite-offsets", (2, 16, 5, 6), _wild, groups=2),

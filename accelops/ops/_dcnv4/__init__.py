@@ -77,7 +77,9 @@ def _gradients(grad: Tensor, input: Tensor, packed: Tensor, options: Options, pr
 def _terms(grad: Tensor, input: Tensor, packed: Tensor, options: Options, precision: Precision) -> list[Terms]:
     operands = input, *unpacked(packed, options)
     *maps, offset, mask = _dcnv3.sampling(precision, *operands, options).terms(grad, *operands)
-    return [*maps, Terms(*(_packed(a, b, packed, options) for a, b in zip(offset, mask, strict=True)))]  # type: ignore[arg-type]
+    magnitude = _packed(offset.magnitude, mask.magnitude, packed, options)
+    number = _packed(torch.as_tensor(offset.number), torch.as_tensor(mask.number), packed, options)
+    return [*maps, Terms(magnitude, number)]
 
 
 @operator(

@@ -34,9 +34,8 @@ class _Stages:
         gain = options.gain * options.up**2
         self.gain = gain if _can_wait(gain) else 1.0
         self.upsampling = options.upsampling(x.shape, shape_of(fu), shape_of(fd))._replace(gain=1)
-        self.leaky = Leaky(
-            options.slope, gain / self.gain, None if options.clamp is None else options.clamp / self.gain
-        )
+        clamp = None if options.clamp is None else options.clamp / self.gain
+        self.leaky = Leaky(options.slope, gain=gain / self.gain, clamp=clamp)
         self.downsampling = options.downsampling
         self.fine_shape = self.upsampling.output_shape(x.shape, shape_of(fu))
 
@@ -59,7 +58,8 @@ def _run(plan: Plan, inputs: Tensors, backend: Backend | None) -> Tensors:
     assert x is not None
     stages = _Stages(x, fu, fd, plan.options)
     if plan.backward:
-        grad, signs = inputs[0], inputs[-1] if fixed_signs is None else fixed_signs
+        grad = inputs[0]
+        signs = inputs[-1] if fixed_signs is None else fixed_signs
         assert grad is not None
         assert signs is not None
         _backward(stages, grad, signs, grad_x=outputs[0], grad_b=outputs[3])
@@ -141,8 +141,8 @@ def _unrounded_upsampler(stages: _Stages, plan: Plan, backend: Backend | None) -
     if not may_round(plan):
         return Resampler(upsampling, f, stages.x)
     f = None if f is None else f.to(plan.precision)
-    rounds_products = getattr(backend, "rounds_products", lambda device: True)
-    if f is None or f.dim() == 2 or len(f) % upsampling.up[0] or rounds_products(plan.device):
+    has_exact_matmul = backend is not None and not backend.rounds_products(plan.device)
+    if f is None or f.dim() == 2 or len(f) % upsampling.up[0] or not has_exact_matmul:
         return partial(upsampling.by_taps, f=f)
     phases = f.reshape(-1, upsampling.up[0]).flip(1 if upsampling.flip_filter else 0).T
     return partial(_by_phases, upsampling, phases)

@@ -99,7 +99,7 @@ def check_starts(shapes: Any, starts: Any) -> None:
 
 class Options(NamedTuple):
     points_per_level: Counts = ()
-    spatial_shapes: Counts = ()  # each level's H and W in turn; none if `shapes` has them
+    spatial_shapes: Counts = ()  # These are each level's H and W in turn, unless `shapes` has them.
 
     def levels(self) -> list[Pair]:
         return list(zip(self.spatial_shapes[::2], self.spatial_shapes[1::2], strict=True))
@@ -160,9 +160,17 @@ def spoiled(tensor: Tensor, fits: Tensor | None) -> Tensor:
     return tensor if fits is None else tensor * torch.where(fits, 1, torch.nan)
 
 
-def _gradients(grad: Tensor, *args: Any, precision: Precision) -> list[Tensor]:
-    sampling, fits = _sampled(precision, *args)
-    return [spoiled(each, fits) for each in sampling.gradients(grad, *args[:3])]
+def _gradients(
+    grad: Tensor,
+    value: Tensor,
+    locations: Tensor,
+    weights: Tensor,
+    shapes: Tensor | None,
+    options: Options,
+    precision: Precision,
+) -> list[Tensor]:
+    sampling, fits = _sampled(precision, value, locations, weights, shapes, options)
+    return [spoiled(each, fits) for each in sampling.gradients(grad, value, locations, weights)]
 
 
 def _onnx(

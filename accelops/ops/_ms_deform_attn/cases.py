@@ -16,7 +16,7 @@ Place = Callable[[Case, Random, Shape, int], Array]
 
 def _as_called(value: Tensor, locations: Tensor, weights: Tensor, shapes: Tensor | None, options: Options) -> Tensor:
     points = options.points_per_level
-    if shapes is not None and shapes.is_cpu:  # the public function would read them, and so never take a device's path
+    if shapes is not None and shapes.is_cpu:  # The public function would read them, and never take a device's path.
         return op(value, locations, weights, shapes, options)
     levels = options.levels() if shapes is None else shapes
     if len(set(points)) > 1:
@@ -70,7 +70,7 @@ ROWS = [
 ]
 
 _PYRAMID, _POWERS = [(9, 11), (5, 6), (3, 3)], [(8, 4), (2, 2), (1, 4), (2, 1), (1, 1)]
-_SCATTERING = [  # a GPU sums their value's gradient another way when it must repeat
+_SCATTERING = [  # A GPU sums their value's gradient another way when it must repeat.
     case("plain", (2, 19, 2, 32), _PYRAMID),
     case("edges", (2, 30, 3, 8), _POWERS, 3, partial(_at, _sampling.edges)),
     case("non-finite-locations", (2, 20, 2, 8), _POWERS[:2], 3, partial(_at, _sampling.wild)),
