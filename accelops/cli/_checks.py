@@ -2,39 +2,39 @@
 
 import argparse
 import os
-import re
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing
 from dataclasses import asdict
 from itertools import chain
-from pathlib import Path
 
 import torch
 
 from .. import _startup
 from .._core import backends
 from .._fleet.record import Record, status
-from ..extend import Backend, Case, Operator
+from ..extend import Backend, Operator
 from ..extend._installed import installed
-from ..testing._parity import Result, Trial, dtype_name
-from ..testing._sample import Named
-from . import _files, _models, _probe, _report, _selection, _terminal
+from ..testing._parity import Result
+from . import _files, _models, _probe, _report, _selection, _terminal, _trials
 from ._rank import place
 from ._report import Target
-
-Job = tuple[Operator[object], Case, torch.dtype]
+from ._trials import Job
 
 
 def jobs(args: argparse.Namespace) -> tuple[list[Job], list[_models.Job]]:
     """Those of the operators and those of the models. A model-sized case runs under --full, or when it is named."""
-    cases = [(operator, case) for operator in _operators(args) for case in operator.suite.cases]
+    named = _selection.split(args.case)
     cases = [
-        (op, case) for op, case in cases if args.full or not case.large or case.name in _selection.split(args.case)
+        (operator, case)
+        for operator in _operators(args)
+        for case in operator.suite.cases
+        if args.full or not case.large or case.name in named
     ]
     known = [*(case.name for _, case in cases), *(_models.CASES if args.model else ())]
     names = _selection.matching("--case", args.case, known) if known or args.case else []
-    work = [(op, case, dtype) for op, case in cases if case.name in names for dtype in _selection.dtypes(args.dtype)]
+    dtypes = _selection.dtypes(args.dtype)
+    work = [Job(operator, case, dtype) for operator, case in cases if case.name in names for dtype in dtypes]
     models = list(_models.jobs(args, cases=names))
     if args.model and not models:
         raise ValueError(
@@ -51,20 +51,14 @@ def entries(args: argparse.Namespace, share: tuple[int, int] | None = None) -> I
     """With a `share`, this is one of that many processes that divide all of the node's devices among them."""
     work, models = jobs(args)
     # These run the same PyTorch on the same device as another backend, so a model runs on them only if they are named.
-    spare = [each for each in backends.unasked() if not each.automatic and not _is_named(each, args)]
-    targets = _selection.targets(args, [each for each in backends.unasked() if _operators(args) or each not in spare])
+    redundant = [each for each in backends.unasked() if not each.automatic and not _is_named(each, args)]
+    default = [each for each in backends.unasked() if _operators(args) or each not in redundant]
+    targets = _selection.targets(args, default)
     targets += _required(args, targets)
     empty = [backend for backend, _ in targets if backend.devices() == []]
     targets = [(backend, device) for backend, device in targets if backend not in empty]
     unmet = _unmet_requirements(args.require, targets)
-    problems = unmet + [_startup.TORCH_FAILURE] * bool(_startup.TORCH_FAILURE)
-    problems += [f"backend {backend.name} has no device to check; `accelops doctor` says why" for backend in empty]
-    problems += installed().failures.values()
-    if not (args.backend or backends.REQUESTED):
-        if not any(backend.automatic for backend, _ in targets):
-            problems.append("no backend that serves calls on its own was checked; `accelops doctor` says why")
-        if (share is None or share[0] == 0) and args.device is None:  # A node must not pass with its GPUs unchecked.
-            problems += [f"{problem} (`--backend cpu` checks the CPU alone)" for problem in backends.problems()]
+    problems = [*unmet, *_problems_of_the_node(args, targets, empty, is_first=share is None or share[0] == 0)]
     if share and args.device is None:
         targets = _shared(targets, *share)
     if args.dump:
@@ -79,15 +73,38 @@ def entries(args: argparse.Namespace, share: tuple[int, int] | None = None) -> I
             yield {"problems": list(unbuilt.values())}
         for result in _without_cases(args, work, targets):
             yield {"results": [asdict(result) | {"repeat": ""}]}
-        cases = _cases(args, [job for job in work if job[0] not in unbuilt], targets)
-        model_cases = _model_cases(models, [target for target in targets if target[0] not in spare])
-        yield from _outcomes(args, chain(cases, model_cases), targets, timing=bool(args.json or share))
+        work = [job for job in work if job.operator not in unbuilt]
+        model_targets = [(backend, device) for backend, device in targets if backend not in redundant]
+        of_models = (job.run(backend, device) for job in models for backend, device in model_targets)
+        cases = chain(
+            _announced(work, targets, _trials.results(work, targets, seed=args.seed, dump=args.dump)),
+            _announced(models, model_targets, of_models),
+        )
+        yield from _outcomes(args, cases, targets, timing=bool(args.json or share))
+
+
+def _problems_of_the_node(
+    args: argparse.Namespace, targets: Sequence[Target], empty: Sequence[Backend], is_first: bool
+) -> Iterator[str]:
+    """The `empty` backends have no device. Only the node's first process speaks of hardware that nobody can check."""
+    if _startup.TORCH_FAILURE:
+        yield _startup.TORCH_FAILURE
+    for backend in empty:
+        yield f"backend {backend.name} has no device to check; `accelops doctor` says why"
+    yield from installed().failures.values()
+    if args.backend or backends.REQUESTED:
+        return
+    if not any(backend.automatic for backend, _ in targets):
+        yield "no backend that serves calls on its own was checked; `accelops doctor` says why"
+    if is_first and args.device is None:  # A node must not pass with its GPUs unchecked.
+        for problem in backends.problems():
+            yield f"{problem} (`--backend cpu` checks the CPU alone)"
 
 
 def _enter_checking(stack: ExitStack, work: Sequence[Job], targets: Sequence[Target]) -> dict[Operator[object], str]:
     """It returns the operators whose sources do not build, each with the reason. The others still get their checks."""
     unbuilt = {}
-    for operator in dict.fromkeys(job[0] for job in work):
+    for operator in dict.fromkeys(job.operator for job in work):
         try:
             for backend, device in targets:
                 stack.enter_context(backend.checking(operator, device))
@@ -120,23 +137,15 @@ def _outcomes(
     yield {"problems": list(dict.fromkeys(idle + unserved)), "finished": True}
 
 
-def _cases(args: argparse.Namespace, work: Sequence[Job], targets: Sequence[Target]) -> Iterator[str | Result]:
+def _announced(
+    work: Sequence[Job | _models.Job], targets: Sequence[Target], results: _trials.Results
+) -> Iterator[str | Result]:
     """What is about to run, and then its result."""
-    for job in _terminal.progress(work, _label) if place().rank == 0 else work:
-        trial = Trial(*job, args.seed)
-        for backend, device in targets:
-            yield f"{_label(job)} on {backend.name} ({device})"
-            result, actual = trial.run(backend, device)
-            if args.dump and result.status in ("mismatch", "error"):
-                result.message += f"\n  tensors: {_dump(trial, backend, result, actual, args.dump)}"
-            yield result
-
-
-def _model_cases(work: Sequence[_models.Job], targets: Sequence[Target]) -> Iterator[str | Result]:
-    for job in _terminal.progress(work, lambda job: job.label) if place().rank == 0 else work:
-        for backend, device in targets:
-            yield f"{job.label} on {backend.name} ({device})"
-            yield job.run(backend, device)
+    with closing(results):
+        for job in _terminal.progress(work, lambda job: job.label) if place().rank == 0 else work:
+            for backend, device in targets:
+                yield f"{job.label} on {backend.name} ({device})"
+                yield next(results)
 
 
 def _is_named(backend: Backend, args: argparse.Namespace) -> bool:
@@ -145,11 +154,22 @@ def _is_named(backend: Backend, args: argparse.Namespace) -> bool:
 
 def _without_cases(args: argparse.Namespace, work: Sequence[Job], targets: Sequence[Target]) -> Iterator[Result]:
     """An operator with nothing to run is a visible skip."""
-    busy = {operator for operator, _, _ in work}
-    for operator in [] if args.case else _operators(args):
-        for backend, device in [] if operator in busy else targets:
-            message = "it has no case to run; declare a small one with its `cases`"
-            yield Result(backend.name, str(device), operator.name, "-", "-", "bounded", "skip", message)
+    if args.case:
+        return
+    busy = {job.operator for job in work}
+    idle = [operator for operator in _operators(args) if operator not in busy]
+    for operator in idle:
+        for backend, device in targets:
+            yield Result(
+                backend=backend.name,
+                device=str(device),
+                op=operator.name,
+                dtype="-",
+                case="-",
+                rule="bounded",
+                status="skip",
+                message="it has no case to run; declare a small one with its `cases`",
+            )
 
 
 def assemble(args: argparse.Namespace, given: Iterable[Record]) -> Record:
@@ -173,13 +193,10 @@ def _scope(args: argparse.Namespace) -> Record:
         only["device"] = [args.device]
     if args.model and not args.op:
         only["op"] = args.model
-    also = ["--full"] * args.full + [f"--require {name}" for name in _selection.split(args.require)]
+    also = ["--full"] if args.full else []
+    also += [f"--require {name}" for name in _selection.split(args.require)]
     also += [f"--model {name}" for name in args.model]
     return {"only": {option: values for option, values in only.items() if values}, "also": also}
-
-
-def _label(job: Job) -> str:
-    return f"{job[0].name} {job[1].name} {dtype_name(job[2])}"
 
 
 def _shared(targets: Sequence[Target], index: int, count: int) -> list[Target]:
@@ -188,7 +205,8 @@ def _shared(targets: Sequence[Target], index: int, count: int) -> list[Target]:
     others = [target for target in targets if target[0].devices() is None]
     if not devices:
         return others
-    return others * (index == 0) + (devices[index::count] or [devices[index % len(devices)]])
+    own = devices[index::count] or [devices[index % len(devices)]]
+    return others + own if index == 0 else own
 
 
 def _required(args: argparse.Namespace, targets: Sequence[Target]) -> list[Target]:
@@ -216,24 +234,8 @@ def _unmet_requirements(required: Sequence[str], targets: Sequence[Target]) -> l
 def repeat_command(result: Result, seed: int) -> str:
     """With the instruction set and the thread count, which decide how a kernel splits its sums."""
     environment = {"ACCELOPS_CPU_ISA": os.environ.get("ACCELOPS_CPU_ISA"), "OMP_NUM_THREADS": torch.get_num_threads()}
-    words = ["accelops", "verify"]
-    for option in "backend", "device", "op", "dtype", "case":
-        words += "--model" if (option, result.rule) == ("op", "layers") else f"--{option}", getattr(result, option)
+    words = ["accelops", "verify", "--backend", result.backend, "--device", result.device]
+    words += ["--model" if result.rule == "layers" else "--op", result.op]
+    words += ["--dtype", result.dtype, "--case", result.case, "--seed", str(seed)]
     prefix = "".join(f"{name}={shlex.quote(str(value))} " for name, value in environment.items() if value)
-    return prefix + shlex.join([*words, "--seed", str(seed)])
-
-
-def _dump(trial: Trial, backend: Backend, result: Result, actual: Named, directory: Path) -> Path:
-    content: Record = {"layout": trial.case.layout, "actual": {name: each.clone() for name, each in actual.items()}}
-    with suppress(Exception):  # The case's error may be that it cannot be drawn.
-        sample = trial.sample
-        content["options"] = sample.case.options._asdict()
-        content["inputs"] = {f"grad_{name}": grad for name, grad in sample.grads.items()} | sample.operands
-    if actual:
-        content["expected"] = trial.expected.values if trial.case.spoiled is None else trial.expected.finite
-        content["allowed"] = dict.fromkeys(content["expected"]) | trial.allowed(result, backend)
-    where = f"{result.device.replace(':', '')}-rank{place().rank}-" * (":" in result.device or place().ranks > 1)
-    name = f"{where}{result.backend}-{result.op}-{result.dtype}-{result.case}-seed{trial.seed}.pt"
-    path = directory / re.sub("[:/]+", "_", name)
-    torch.save(content, path)
-    return path
+    return prefix + shlex.join(words)

@@ -1,16 +1,17 @@
 """`accelops verify` and `accelops doctor`, as a user or a CI job sees them."""
 
 import json
+import os
 import re
 import shlex
 from types import SimpleNamespace
 
 import pytest
 import torch
-from samples import OPERATORS, ROOT, Altered, python
+from samples import OPERATORS, ROOT, Altered, plugin, python
 
 from accelops._core import backends
-from accelops.cli import _probe
+from accelops.cli import _probe, _trials
 from accelops.testing._parity import Trial
 
 QUICK = "verify", "--op", "correlation", "--case", "ragged*"
@@ -70,6 +71,51 @@ def test_a_mismatch_exits_1_with_its_element_its_command_and_its_tensors(command
     assert report["status"] == "mismatch"
 
 
+@pytest.fixture
+def use_workers(monkeypatch):
+    if min(torch.get_num_threads(), len(os.sched_getaffinity(0))) < 2:
+        pytest.skip("one core gets no workers")
+
+    def use():
+        monkeypatch.setattr(_trials, "_JOBS_FOR_A_WORKER", 1)
+        monkeypatch.setattr(_trials, "_here", lambda *arguments: pytest.fail("a case ran in this process"))
+
+    return use
+
+
+def test_workers_give_the_results_of_one_process(command, use_workers, tmp_path):
+    assert command(*QUICK, "--seed", 5, "--json", tmp_path / "alone.json")[0] == 0
+    use_workers()
+    assert command(*QUICK, "--seed", 5, "--json", tmp_path / "workers.json")[0] == 0
+    alone, workers = (json.loads((tmp_path / name).read_text()) for name in ("alone.json", "workers.json"))
+    assert workers["results"] == alone["results"]
+
+
+CRASHING = """
+import os, signal, torch
+from accelops.cli import _trials
+from accelops.extend import Case, operator
+
+_trials._worker_count = lambda jobs, targets: 2
+
+@operator("theirs::crashing")
+def crashing(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+crashing.cases([Case("small", x=(3, 4))])
+crashing.kernel("portable")(lambda x: os.kill(os.getpid(), signal.SIGKILL) if x.dtype == torch.bfloat16 else x * 2)
+"""
+
+
+def test_a_worker_that_dies_is_named_with_its_case_and_the_earlier_results_are_kept(tmp_path):
+    plugin(tmp_path, "theirs", CRASHING, "accelops.operators", "theirs")
+    arguments = "--op", "crashing", "--case", "small", "--backend", "portable", "--timeout", "200"
+    process = python("-m", "accelops", "verify", *arguments, PYTHONPATH=str(tmp_path))
+    assert process.returncode == 2
+    assert "signal 9, Killed, during theirs::crashing small bfloat16 on portable (cpu)" in process.stdout
+    assert "ERROR: 3 agree" in process.stdout
+
+
 def test_a_kernel_that_raises_exits_2(command, install):
     install(Altered("crashing", lambda *args: 1 / 0))
     code, out, _ = command(*QUICK)
@@ -115,6 +161,13 @@ def test_what_cannot_be_run_exits_2_before_any_case(command, arguments, message)
     assert code == 2
     assert message in out + err
     assert "[1/" not in err
+
+
+@pytest.mark.parametrize("text", ["0", "nan", "10m"])
+def test_a_timeout_that_is_no_time_is_refused_with_the_remedy(command, capsys, text):
+    with pytest.raises(SystemExit, match="2"):
+        command("verify", "--timeout", text)
+    assert f"{text!r} is not a time; pass seconds" in capsys.readouterr().err
 
 
 def test_a_node_that_lost_its_library_does_not_pass_on_the_reference(command, monkeypatch):
