@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -73,9 +74,18 @@ def compare(name: str, actual: Tensor, expected: Tensor, allowed: Tensor | None)
         return Deviation(name)
     if allowed is None:
         expected = expected.to(actual.dtype).double()
-    error = (actual.double() - expected.double()).abs().nan_to_num(math.inf, math.inf)
-    share = torch.where(error == 0, 0, error / (0 if allowed is None else allowed))
-    worst = (error if allowed is None else share).argmax()
-    index = tuple(map(int, torch.unravel_index(worst, actual.shape)))
-    figures = error.max().item(), share[index].item(), int((share > 1).sum())
-    return Deviation(name, *figures, index, actual[index].item(), expected[index].item())
+    errors = (actual.double() - expected.double()).abs_().nan_to_num_(math.inf, math.inf)
+    shares = errors / (0 if allowed is None else allowed)
+    shares.masked_fill_(errors == 0, 0)
+    shares.masked_fill_(errors == math.inf, math.inf)  # The bound of an element that is not finite may be NaN.
+    worst = int((errors if allowed is None else shares).argmax())
+    index = tuple(map(int, numpy.unravel_index(worst, actual.shape)))
+    return Deviation(
+        tensor=name,
+        max_abs_error=errors.max().item(),
+        tolerance_share=shares[index].item(),
+        mismatches=int((shares > 1).count_nonzero()),
+        index=index,
+        actual=actual[index].item(),
+        expected=expected[index].item(),
+    )

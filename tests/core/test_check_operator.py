@@ -1,5 +1,7 @@
 """`check_operator` can fail: each of these operators is wrong in one small way."""
 
+import math
+import re
 from typing import Annotated
 
 import pytest
@@ -113,6 +115,18 @@ FORWARD_FAULTS = {
 def test_a_wrong_kernel_is_caught(name):
     kernel, message = FORWARD_FAULTS[name]
     fails(_with_kernel(gate(), kernel), message)
+
+
+def test_a_sum_may_not_swallow_a_nan_that_its_case_holds():
+    @operator("tests::scaled", tolerance="sum_of_products")
+    def op(x: Tensor, gain: Tensor) -> Tensor:
+        return x * gain
+
+    op.kernel("portable")(lambda x, gain: x.nan_to_num() * gain)
+    case = Case("row", x=torch.tensor([1.0, math.nan, 3.0]), gain=(3,))
+    result, _ = Trial(op, case, torch.float32, seed=0).run(backends.find("portable"), torch.device("cpu"))
+    assert result.status == "mismatch"
+    assert re.match(r"output\[1\] is -?0.0, expected nan", result.message)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
