@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _FAILED = " failed to load"
 
 
-@pytest.hookimpl(trylast=True)  # so that the test's own parameters vary slowest
+@pytest.hookimpl(trylast=True)  # The test's own parameters then vary slowest.
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     taken = parametrized_by(metafunc.definition)
     overrides = metafunc._arg2fixturedefs.get("accel_dtype")
@@ -34,7 +34,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         taken.add("accel_dtype")
     if "accel_operator" in metafunc.fixturenames and "accel_operator" not in taken:
         metafunc.parametrize("accel_operator", _operators(metafunc.config), indirect=True)
-    taken |= {"accel_backend"} if "accel_device" in taken else set()
+    if "accel_device" in taken:
+        taken.add("accel_backend")
     names = [name for name in ("accel_backend", "accel_dtype") if name in metafunc.fixturenames and name not in taken]
     if not names:
         return
@@ -76,7 +77,7 @@ def _operators(config: pytest.Config) -> list[str]:
 
 @pytest.fixture
 def accel_backend(request: pytest.FixtureRequest) -> Iterator["Backend"]:
-    """Each selected backend in turn, with its `.name` and `.device`. It is in effect, and never falls back."""
+    """Each selected backend in turn, with its `.name` and `.device`. It is in effect for the test."""
     with in_effect(request.config, parameter(request)) as backend:
         yield backend
 

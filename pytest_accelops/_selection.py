@@ -74,7 +74,7 @@ def _select(config: pytest.Config) -> dict[str, str | None]:
         if not any(name in dtype_names(backend.dtypes) for backend in chosen):
             raise ValueError(f"--accel-dtype {name}: no selected device has it")
     selected: dict[str, str | None] = dict.fromkeys(backend.name for backend in chosen)
-    if "present" in names:  # hardware that the node has and accelops cannot use must not vanish from the run
+    if "present" in names:  # Hardware that the node has and accelops cannot use must not vanish from the run.
         for name, reason in backends.UNAVAILABLE.items():
             if name in backends.KNOWN and backends.KNOWN[name].present():
                 selected[name] = reason
@@ -126,5 +126,5 @@ def parameters_of(item: pytest.Item) -> dict[str, object]:
 
 def parametrized_by(test: pytest.Item) -> set[str]:
     """The names in the test's own `parametrize` markers."""
-    own = [mark.args[0] for mark in test.iter_markers("parametrize") if mark.args]
+    own = [mark.args[0] if mark.args else mark.kwargs.get("argnames", ()) for mark in test.iter_markers("parametrize")]
     return {name.strip() for names in own for name in (names.split(",") if isinstance(names, str) else names)}

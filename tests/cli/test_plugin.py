@@ -93,6 +93,15 @@ def test_a_gpu_that_the_node_has_but_cannot_use_is_a_visible_skip(run):
     assert "torch is not a ROCm build" in result.stdout.str()
 
 
+def test_a_test_may_name_its_own_parameters_by_keyword(pytester):
+    source = """
+        import pytest, torch
+        @pytest.mark.parametrize(argnames="accel_dtype", argvalues=[torch.int8], ids=["int8"])
+        def test_it(accel_device, accel_dtype): assert accel_dtype == torch.int8
+    """
+    assert outcomes(run_on_two(pytester, source)) == {"test_it[int8-cpu]": "PASSED", "test_it[int8-portable]": "PASSED"}
+
+
 SHARED = """
 import unittest
 
