@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
-MOST_HOSTS = 100_000
+_MOST_HOSTS = 100_000
 _LONGEST = 120  # A list is cut after this many characters.
 
 
@@ -23,20 +23,20 @@ def expand(text: str) -> list[str]:
         raise ValueError("needs ClusterShell to be read; run `pip install clustershell`") from None
 
     unreadable = "is neither a number nor a host list; write it as in 16 or 'gpu[001-016],login1'"
-    too_long = f"has more than {MOST_HOSTS:,} hosts; check its ranges"
+    too_long = f"has more than {_MOST_HOSTS:,} hosts; check its ranges"
     # Slurm also separates names by spaces and lines, and lacks ClusterShell's groups, steps and operators.
     text = re.sub(r"[\s,]+", ",", text).strip(",")
     # What starts with a dash, or reads as 1.5 or 1,000, was meant for a number.
     if not re.fullmatch(r"(?!-|\d+[.,]\d+$)([A-Za-z0-9_.,-]|\[[0-9,-]+\])+", text):
         raise ValueError(unreadable)
     ranges = re.findall(r"(\d+)-(\d+)", ",".join(re.findall(r"\[.*?\]", text)))
-    if sum(abs(int(last) - int(first)) for first, last in ranges) > MOST_HOSTS:
+    if sum(abs(int(last) - int(first)) for first, last in ranges) > _MOST_HOSTS:
         raise ValueError(too_long)
     try:
         names = NodeSet(text, resolver=RESOLVER_NOGROUP)
     except NodeSetException as error:
         raise ValueError(f"{unreadable} ({error})") from None
-    if len(names) > MOST_HOSTS:  # Several ranges in one name multiply, and are counted without being expanded.
+    if len(names) > _MOST_HOSTS:  # Several ranges in one name multiply, and are counted without being expanded.
         raise ValueError(too_long)
     return list(names)
 
@@ -49,7 +49,8 @@ def fold(names: Collection[str]) -> str:
     if len(names) == 1 or len(text) <= _LONGEST:
         return text
     start = text[:_LONGEST].rsplit(",", 1)[0]
-    return f"{start},...{']' * (start.count('[') > start.count(']'))}"
+    is_in_brackets = start.count("[") > start.count("]")
+    return f"{start},...]" if is_in_brackets else f"{start},..."
 
 
 def _ranges(names: list[str]) -> list[str]:
@@ -60,9 +61,9 @@ def _ranges(names: list[str]) -> list[str]:
         return sorted(names)
     groups = defaultdict(list)
     for name in sorted(names):
-        parts = re.fullmatch(r"(.*?)(\d{1,9})(\D*)|(.*)", name)
-        assert parts
-        groups[parts[4] or parts[1], parts[3] or ""].append(parts[2] or "")
+        parts = re.fullmatch(r"(.*?)(\d{1,9})(\D*)", name)
+        prefix, number, suffix = parts.groups() if parts else (name, "", "")
+        groups[prefix, suffix].append(number)
     folded = []
     for (prefix, suffix), numbers in groups.items():
         if len(numbers) > 1 and all(numbers):

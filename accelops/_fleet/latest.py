@@ -174,7 +174,7 @@ class _Later:
         found: dict[str, str] = {}
         for kind, before in _by_kind(checks).items():
             now = [check for check in self.present.values() if check.kind == kind]
-            if _size(now) < _size(before) or not (kind in self.surveyed or _is_a_survey(before)):
+            if device_count(now) < device_count(before) or not (kind in self.surveyed or _is_a_survey(before)):
                 continue
             left = [check for check in before if check.identity not in self.present]
             came = [check for check in now if check.identity not in {each.identity for each in before}]
@@ -201,10 +201,11 @@ def _by_kind(checks: Iterable[Check]) -> dict[str, list[Check]]:
     return kinds
 
 
-def _size(devices: Sequence[Check]) -> int:
+def device_count(devices: Sequence[Check]) -> int:
+    """With those that were seen and not checked."""
     return max([len(devices), *(check.visible for check in devices)])
 
 
 def _is_a_survey(devices: Sequence[Check]) -> bool:
     """Whether these are all the devices of their kind that the run could see."""
-    return len(devices) == _size(devices)
+    return len(devices) == device_count(devices)

@@ -130,7 +130,7 @@ def count_cases(checks: Iterable[Check]) -> Counter[str]:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def some(names: Iterable[str], most: int = 3) -> str:

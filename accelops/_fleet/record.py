@@ -18,12 +18,18 @@ VERDICTS_FORMAT = "accelops-verdicts"
 def status(reports: Sequence[Record], problems: Sequence[str] = ()) -> str:
     """Of `verify` reports: the worst that any of them says or holds."""
     seen = {each.get("status") for report in reports for each in (report, *report["results"])}
-    troubled = "error" in seen or problems or any(report["problems"] for report in reports)
-    return "mismatch" if "mismatch" in seen else "error" if troubled else "pass"
+    if "mismatch" in seen:
+        return "mismatch"
+    return "error" if "error" in seen or problems or any(report["problems"] for report in reports) else "pass"
 
 
 def worst_status(statuses: Iterable[str]) -> str:
     return min(statuses, key=STATUSES.index)
+
+
+def rank_in_a_job(rank: int, ranks: int) -> int | None:
+    """None for the only process of a job, whose rank is not shown."""
+    return rank if rank or ranks > 1 else None
 
 
 def in_utc(created: str) -> datetime:

@@ -21,7 +21,7 @@ class Table(NamedTuple):
     header: Sequence[str]
     rows: Sequence[Sequence[Cell]]
     text_columns: int
-    groups: Sequence[str] = ()  # a header above the header, for a page
+    groups: Sequence[str] = ()  # On a page, this is a header above the header.
 
 
 class Note(NamedTuple):
@@ -32,7 +32,8 @@ class Note(NamedTuple):
 
     def __str__(self) -> str:
         start = " ".join(filter(None, [self.verdict.text, self.subject]))
-        return f"{start}: " * bool(start) + self.text + f"; repeat: {self.command}" * bool(self.command)
+        line = f"{start}: {self.text}" if start else self.text
+        return f"{line}; repeat: {self.command}" if self.command else line
 
 
 class Notes(NamedTuple):
@@ -99,7 +100,7 @@ def markdown(document: Document) -> str:
         return f"{fence} {text} {fence}"
 
     def line(cells: Sequence[str]) -> str:
-        return f"| {' | '.join(escaped(cell).replace('|', chr(92) + '|') for cell in cells)} |"
+        return "| " + " | ".join(escaped(cell).replace("|", r"\|") for cell in cells) + " |"
 
     lines = ["# accelops report", "", f"**{document.verdict.text}**"]
     for section in _sections(document):
@@ -166,7 +167,7 @@ def _note(note: Note) -> str:
 
 
 def _rows(table: Table) -> Iterator[list[str]]:
-    aligned = ["text" * (index < table.text_columns) for index in range(len(table.header))]
+    aligned = ["text" if index < table.text_columns else "" for index in range(len(table.header))]
     if table.groups:
         yield [f'<th colspan="{len([*run])}">{_escaped(name)}</th>' for name, run in groupby(table.groups)]
     yield [f'<th class="{kind}">{_escaped(name)}</th>' for kind, name in zip(aligned, table.header, strict=True)]
@@ -177,11 +178,11 @@ def _rows(table: Table) -> Iterator[list[str]]:
 
 def _cell(cell: Cell, alignment: str, longest: float) -> str:
     style = bar = ""
-    if cell.kind == "share":  # from white to blue: no share up to 1 is a warning
+    if cell.kind == "share":  # It goes from white to blue, since no share up to 1 is a warning.
         style = f' style="background: hsl(208 70% {98 - 30 * min(cell.value, 1):.0f}%)"'
     elif cell.kind == "bar":
         width = 18 * min(cell.value / longest, 1)
-        bar = f'<span class="{"slower" * (cell.value < 1)}" style="width: {width:.2f}em"></span>'
+        bar = f'<span class="{"slower" if cell.value < 1 else ""}" style="width: {width:.2f}em"></span>'
     if cell.kind == "hosts":
         return f'<td class="{"hosts" if "," in cell.text else "text"}">{_hosts(cell.text)}</td>'
     return f'<td class="{cell.kind} {alignment}"{style}>{bar}{_escaped(cell.text)}</td>'

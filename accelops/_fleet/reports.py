@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from . import saved
-from .record import FAILED, Record, in_utc
+from .record import FAILED, Record, in_utc, rank_in_a_job
 
 T = TypeVar("T")
 SAYS_MISMATCH = "its report has the status 'mismatch', and no result that says why; run `accelops verify` again"
@@ -211,7 +211,7 @@ def _checks(record: Record, finished: bool) -> Iterator[Check]:
             visible=facts.get("visible") or 0,
             emulated=emulated,
             driver=facts.get("driver") or "",
-            rank=node.get("rank", 0) if node.get("rank", 0) or node.get("ranks", 1) > 1 else None,
+            rank=rank_in_a_job(rank=node.get("rank", 0), ranks=node.get("ranks", 1)),
             seed=node.get("seed", 0),
             started=in_utc(record["created"]),
             finished=finished,

@@ -36,7 +36,11 @@ def paths(results: Iterable[Record]) -> list[str]:
             found.add(name.partition("/")[0].removeprefix("vendor_"))
         elif name != "empty":
             found.add("kernel" if backend == asked else backend)
-    return sorted(found, key=lambda path: (path != "kernel", path))
+    return kernel_first(found)
+
+
+def kernel_first(paths: Iterable[str]) -> list[str]:
+    return sorted(set(paths), key=lambda path: (path != "kernel", path))
 
 
 def summarize(results: Sequence[Record]) -> Record:

@@ -12,6 +12,7 @@ from .nodes import VERDICTS, Change, Finding, Fleet, Node, count_cases, counted
 from .record import FAILED, worst_status
 from .render import Cell, Document, Note, Notes, Table
 from .reports import Check, Example, SpeedUp, Tally
+from .summary import kernel_first
 
 T = TypeVar("T")
 _FEW = 8  # In a fleet of up to this many nodes, each has rows of its own.
@@ -104,7 +105,7 @@ def _findings(fleet: Fleet) -> Notes:
 
 def _label(check: Check) -> str:
     """The backend's name, which says so if no such device ran it."""
-    return check.backend + " (emulated)" * (check.emulated and "emulated" not in check.backend)
+    return f"{check.backend} (emulated)" if check.emulated and "emulated" not in check.backend else check.backend
 
 
 def _folded(fleet: Fleet, cells: Mapping[str, tuple[Cell, ...]]) -> Iterator[tuple[list[Node], Sequence[Cell]]]:
@@ -165,7 +166,8 @@ def _outcome(checks: Sequence[Check]) -> Cell:
         return Cell(f"UNFINISHED after {ran}", "error")
     if not ran:
         return Cell("no case ran", "skip")
-    return Cell(f"pass {ran}/{ran}" + f", {counts['skip']} skipped" * bool(counts["skip"]), "pass")
+    skipped = f", {counts['skip']} skipped" if counts["skip"] else ""
+    return Cell(f"pass {ran}/{ran}{skipped}", "pass")
 
 
 def _changes(fleet: Fleet) -> Table | Notes:
@@ -173,7 +175,7 @@ def _changes(fleet: Fleet) -> Table | Notes:
     pairs = [(node, change) for node in fleet.nodes for change in node.changes]
     pairs += [(Node(name, name), Change("node", "present", "absent")) for name in fleet.departed]
     if not pairs:
-        return Notes(title, [Note(Cell(""), "", "Nothing has changed.")] * fleet.has_baseline)
+        return Notes(title, [Note(Cell(""), "", "Nothing has changed.")] if fleet.has_baseline else [])
 
     def likeness(pair: tuple[Node, Change]) -> Hashable:
         change = pair[1]
@@ -200,7 +202,11 @@ def _examples(fleet: Fleet) -> Iterator[tuple[Node, Check, Example]]:
 
 
 def _failing_cases(fleet: Fleet) -> Notes:
-    groups = _grouped(_examples(fleet), lambda each: (each[1].backend, *each[2][:4]))
+    def likeness(found: tuple[Node, Check, Example]) -> Hashable:
+        _, check, example = found
+        return check.backend, example.status, example.op, example.dtype, example.case
+
+    groups = _grouped(_examples(fleet), likeness)
     # The first example of every device comes before the second of any, so that one fault does not fill the list.
     groups.sort(key=lambda group: (group[0][1].examples.index(group[0][2]), -len(group)))
     notes = []
@@ -248,7 +254,7 @@ def _other_paths(fleet: Fleet) -> Table:
     for names, tallies, checks in _tallies(fleet):
         advice = sorted({each for check in checks for each in check.advice})
         for group in _grouped(tallies, lambda tally: tally.op):
-            ran = sorted({path for tally in group for path in tally.paths}, key=lambda path: (path != "kernel", path))
+            ran = kernel_first(path for tally in group for path in tally.paths)
             if set(ran) - {"kernel"}:
                 remedies = "; ".join(remedy for op, remedy in advice if op == group[0].op)
                 rows.append([*names, Cell(group[0].op), Cell(", ".join(ran)), Cell(remedies or "-")])
@@ -262,19 +268,18 @@ def _grid(fleet: Fleet, wide: bool) -> Table:
     for names, tallies, _ in _tallies(fleet):
         for group in [tallies] if wide else _grouped(tallies, lambda tally: tally.op):
             cells = _grouped(group, lambda tally: (tally.op, tally.dtype))
-            shares = {(each[0].op * wide, each[0].dtype): _share(each, wide) for each in cells}
-            lines.append(([*names, *[Cell(group[0].op)] * (not wide)], shares))
+            shares = {(each[0].op if wide else "", each[0].dtype): _share(each, wide) for each in cells}
+            lines.append((names if wide else [*names, Cell(group[0].op)], shares))
     seen = [column for _, shares in lines for column in shares]
     ops = list(dict.fromkeys(op for op, _ in seen))
     dtypes = list(dict.fromkeys(dtype for _, dtype in seen))
     columns = sorted(set(seen), key=lambda column: (ops.index(column[0]), dtypes.index(column[1])))
     rows = [[*names, *(shares.get(column, Cell("-")) for column in columns)] for names, shares in lines]
-    labels = ["node", "backend", *["operator"] * (not wide)]
+    labels = ["node", "backend"] if wide else ["node", "backend", "operator"]
     header = [*labels, *(dtype.replace("float", "f") if wide else dtype for _, dtype in columns)]
     title = "Worst error as a share of its tolerance (above 1 fails; rounding to a half type alone reaches 0.99)"
-    return Table(
-        title, header, rows, text_columns=len(labels), groups=[*[""] * len(labels), *(op for op, _ in columns)]
-    )
+    groups = [""] * len(labels) + [op for op, _ in columns]
+    return Table(title, header, rows, text_columns=len(labels), groups=groups)
 
 
 def _share(tallies: Sequence[Tally], wide: bool) -> Cell:
@@ -310,8 +315,9 @@ def _speed(fleet: Fleet) -> list[Table]:
                 rows.append([*names, Cell(peer), Cell(f"{milliseconds:.2f}"), bar])
             else:
                 means.append([*names, bar])
-    keys = "dtype", "layout", "pass"
+    of_means = "node", "backend", "family", "dtype", "layout", "pass", "speed-up"
+    of_rows = "node", "backend", "row", "dtype", "layout", "pass", "peer", "ms", "speed-up"
     return [
-        Table("Mean speed-up over eager PyTorch", ["node", "backend", "family", *keys, "speed-up"], means, 6),
-        Table("Speed-up over the best peer", ["node", "backend", "row", *keys, "peer", "ms", "speed-up"], rows, 7),
+        Table("Mean speed-up over eager PyTorch", of_means, means, text_columns=6),
+        Table("Speed-up over the best peer", of_rows, rows, text_columns=7),
     ]

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from . import hosts, latest, speed
 from .launches import Launch, launches
 from .nodes import VERDICTS, Finding, Fleet, Node, count_cases, counted, some
-from .record import UNKNOWN_HOST
+from .record import UNKNOWN_HOST, rank_in_a_job
 from .reports import SAYS_MISMATCH, Check, Report
 
+_BAD = "mismatch", "error", "missing"
 _WORDS = {"mismatch": "gave wrong results in", "error": "could not run"}
 
 
@@ -31,6 +32,7 @@ def judge(reports: Sequence[Report], problems: Sequence[str], policy: Policy) ->
     nodes = _nodes(reports, started, policy)
     slowdowns = speed.slowdowns({node.name: node.timings for node in nodes})
     usual_counts = _usual_counts(nodes)
+    failing = (*_BAD, "slow") if policy.fail_slow else _BAD
     for node in nodes:
         node.slowdowns = slowdowns[node.name]
         findings = [
@@ -44,7 +46,6 @@ def judge(reports: Sequence[Report], problems: Sequence[str], policy: Policy) ->
         for finding in findings:  # Several ranks may say the same.
             distinct.setdefault(finding.text, finding)
         node.findings = sorted(distinct.values(), key=lambda finding: VERDICTS.index(finding.verdict))
-        failing = {"mismatch", "error", "missing", *["slow"] * policy.fail_slow}
         node.bad = any(finding.verdict in failing for finding in findings)
     nodes.sort(key=lambda node: (VERDICTS.index(node.verdict), hosts.in_order(node.name)))
 
@@ -52,7 +53,9 @@ def judge(reports: Sequence[Report], problems: Sequence[str], policy: Policy) ->
     fleet = Fleet(nodes, problems=[problem for problem in problems if problem not in of_a_node])
     _add_losses(fleet, started, policy)
     if not started:  # Only placeholders are left, if anything is.
-        fleet.problems += [f"{r.host}: {p}" for r in reports if r.host.startswith(UNKNOWN_HOST) for p in r.problems]
+        for report in reports:
+            if report.host.startswith(UNKNOWN_HOST):
+                fleet.problems += [f"{report.host}: {problem}" for problem in report.problems]
     return fleet
 
 
@@ -99,7 +102,7 @@ def _failures(node: Node) -> Iterator[Finding]:
         cases = counted(count_cases(checks)[status], "case")
         text = f"{backend} ({where}) {_WORDS[status]} {cases} of {ops}"
         is_old = all(check.started < latest.started(node.standing.latest) for check in checks)
-        yield Finding(status, text + _since(checks[0]) * is_old)
+        yield Finding(status, text + _since(checks[0]) if is_old else text)
 
 
 def _device_name(node: Node, identity: str, device: str) -> str:
@@ -117,7 +120,7 @@ def _since(earlier: Check | Report) -> str:
 def _problems(node: Node, policy: Policy) -> Iterator[Finding]:
     for report in node.standing.troubled:
         ending = "" if report in node.standing.latest or policy.every_run else _since(report)
-        rank = report.rank if report.rank or report.ranks > 1 else None
+        rank = rank_in_a_job(rank=report.rank, ranks=report.ranks)
         for problem in report.problems:
             yield Finding("mismatch" if problem == SAYS_MISMATCH else "error", problem + ending, rank)
     for report in node.others:
@@ -173,8 +176,8 @@ def _usual_counts(nodes: Sequence[Node]) -> dict[str, int]:
     for node in nodes:
         if node.standing.checks:
             devices = node.standing.devices
-            count = max([len(devices), *(check.visible for check in devices)])
-            stem = re.match(r"\D*(?=\d)|", node.name)
+            count = latest.device_count(devices)
+            stem = re.match(r"\D*(?=\d)", node.name)
             by_name = "name", node.processor, stem[0] if stem else ""
             by_model = "model", node.processor, *sorted({check.hardware.name for check in devices})
             groups[by_name][count] += 1
@@ -209,7 +212,8 @@ def _add_losses(fleet: Fleet, started: Sequence[Launch], policy: Policy) -> None
         if counting.isdisjoint(launch.reports):
             continue
         fleet.problems += [problem for report in launch.reports for problem in report.job_problems]
-        if launch.ranks_lost and not (is_complete and not policy.every_run and _was_made_up(launch, fleet)):
+        may_be_made_up = is_complete and not policy.every_run
+        if launch.ranks_lost and not (may_be_made_up and _was_made_up(launch, fleet)):
             fleet.problems.append(launch.loss())
             lost = max(lost, launch.nodes_lost)
     if verified < policy.nodes:

@@ -40,7 +40,8 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"{unknown[0]!r} has no library to build; choose from {', '.join(sorted(buildable))}")
     if not names:
         names = [name for name, each in buildable.items() if each.present()]
-        names += ["cpu"] * (not names or bool(buildable["cpu"].diagnose()))
+        if not names or buildable["cpu"].diagnose():
+            names.append("cpu")
     operators = _with_sources(args)
     takers = [name for name, each in buildable.items() if hasattr(each, "build_sources")]
     if args.op and (others := [name for name in names if name not in takers]):
@@ -48,8 +49,9 @@ def run(args: argparse.Namespace) -> int:
     for name in names:
         if not args.op:
             _print(name, buildable[name].build(architectures))
-        for operator in operators if name in takers else ():
-            _print(name, buildable[name].build_sources(operator, architectures, args.in_place))
+        if name in takers:
+            for operator in operators:
+                _print(name, buildable[name].build_sources(operator, architectures, args.in_place))
     return 0
 
 

@@ -15,6 +15,7 @@ from .._core import backends
 from .._fleet.record import Record, status
 from ..extend import Backend, Operator
 from ..extend._installed import installed
+from ..testing._matches import usable_device
 from ..testing._parity import Result
 from . import _files, _models, _probe, _report, _selection, _terminal, _trials
 from ._rank import place
@@ -216,7 +217,7 @@ def _required(args: argparse.Namespace, targets: Sequence[Target]) -> list[Targe
     added = [backend for backend in named if backend not in taken]
     if args.device is None:
         return [(backend, backend.device) for backend in added]
-    device = _selection.device(args.device)
+    device = usable_device(args.device, argument="--device")
     return [(backend, device) for backend in added if backends.serves(backend, device)]
 
 

@@ -26,7 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     destination = None if args.json == "-" else _files.destination("--json", args.json, "doctor")
     report = _examine()
-    print(dumps(report), end="") if args.json == "-" else _print(report)
+    if args.json == "-":
+        print(dumps(report), end="")
+    else:
+        _print(report)
     _files.write(dumps(report), destination)
     return 2 if report["problems"] else 0
 
@@ -89,7 +92,7 @@ def _paths(operator: Operator[object], backend: Backend | None, problems: list[s
         return {"forward": None, "backward": None}
     try:
         sample = draw(operator, operator.suite.declared[0], torch.float32, 0)
-        if any(path not in ("kernel", "portable", "definition") for path in _ways(sample, backend).values()):
+        if any(way not in ("kernel", "portable", "definition") for way in _ways(sample, backend).values()):
             sample = sample.on(backend.device)
             with backends.using(backend), faults_go_to(problems.append):
                 sample.results(sample.as_users_call)  # Only a call shows whether a fused kernel passes its check.
@@ -133,7 +136,7 @@ def _print(report: Record) -> None:
     rows = [[each["name"], each["forward"] or "-", each["backward"] or "-"] for each in report["operators"]]
     _terminal.print_table(("operator", f"forward on {report['paths_on']}", "backward"), rows, text_columns=3)
     for facts in report["backends"]:
-        for sentence in _report.advice(facts) if "advice" in facts else ():
+        for sentence in _report.advice(facts):
             print(sentence)
     if not any(backend.device.type != "cpu" for backend in backends.AVAILABLE.values()):
         seen = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None

@@ -24,7 +24,7 @@ from . import _checks, _report, _watched
 from ._rank import place
 
 _dist: Any = torch.distributed
-_GRACE = 30.0  # seconds for a rank that starts later than another, and for each exchange
+_GRACE = 30.0  # These seconds are for a rank that starts later than another, and for each exchange.
 _POLL = 0.1
 
 
@@ -81,7 +81,7 @@ class _Meeting:
             return _checks.assemble(args, [{"created": started, "node": node, "problems": [reason]}])
 
         waiting = set(range(1, self.ranks))
-        with suppress(RuntimeError):  # the store went with its node
+        with suppress(RuntimeError):  # The store may have gone with its node.
             while waiting and time.monotonic() < self.deadline:
                 for peer in sorted(waiting):
                     if peer not in nodes and self.store.check([f"node/{peer}"]):

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from .._fleet.record import Record, in_utc
+from .._fleet.record import Record, in_utc, rank_in_a_job
 from .._fleet.render import printable
 from .._fleet.summary import paths
 
@@ -19,10 +19,11 @@ def document(reports: Sequence[Record], problems: Sequence[str] = ()) -> str:
         suite = SubElement(root, "testsuite", name=printable(name), timestamp=started)
         emulated = {facts["name"] for facts in report["backends"] if facts["execution"] != "hardware"}
         for each in report["results"]:
-            where = f"{each['backend']} ({each['device']}{', emulated' * (each['backend'] in emulated)})"
+            device = f"{each['device']}, emulated" if each["backend"] in emulated else each["device"]
+            group = f"{name}.{each['backend']} ({device}).{each['op']}"
             others = "".join(f" ({path})" for path in paths([each]) if path != "kernel")
             case = f"{each['case']}[{each['dtype']}]{others}"
-            _case(suite, f"{name}.{where}.{each['op']}", case, each["status"], each["message"], each["repeat"])
+            _case(suite, group, case, each["status"], each["message"], each["repeat"])
         for backend, reason in report["unavailable"].items():
             _case(suite, f"{name}.{backend}", "available", "skip", reason)
         for number, problem in enumerate([*report["problems"], *problems], 1):
@@ -38,7 +39,8 @@ def document(reports: Sequence[Record], problems: Sequence[str] = ()) -> str:
 
 def _rank_name(report: Record) -> str:
     node = report["node"]
-    return f"{node['host']}{f' rank {rank}' if (rank := node.get('rank', 0)) or node.get('ranks', 1) > 1 else ''}"
+    rank = rank_in_a_job(rank=node.get("rank", 0), ranks=node.get("ranks", 1))
+    return str(node["host"]) if rank is None else f"{node['host']} rank {rank}"
 
 
 def _case(suite: Element, group: str, name: str, status: str, message: str, repeat: str = "") -> None:

@@ -25,6 +25,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(_COMMANDS[args.command].run(args))
     except (ValueError, RuntimeError, OSError) as error:
         print(f"accelops {args.command}: {error}", file=sys.stderr)
-    except Exception:  # Python's own exit code would be 1, which means a mismatch
+    except Exception:  # Python's own exit code would be 1, which means a mismatch.
         traceback.print_exc()
     return 2

@@ -28,7 +28,7 @@ _PLAIN, _AUTOCAST = CASES = "by-layer", "by-layer-autocast"
 _USUAL_DTYPES = torch.float32, torch.float16, torch.bfloat16
 
 
-def name(text: str) -> str:
+def checked_name(text: str) -> str:
     module, _, function = text.rpartition(":")
     if not module or not all(part.isidentifier() for part in function.split(".")):
         raise argparse.ArgumentTypeError(

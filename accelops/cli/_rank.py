@@ -25,7 +25,7 @@ _LAUNCHERS = (
 class Place(NamedTuple):
     rank: int = 0
     ranks: int = 1
-    node_index: int = 0  # tells apart the nodes of one job, even if they share a name
+    node_index: int = 0  # This tells apart the nodes of one job, even if they share a name.
     job: str = ""
 
 

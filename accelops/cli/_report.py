@@ -57,7 +57,7 @@ def summary(facts: Record) -> str:
 def advice(facts: Record) -> list[str]:
     """A sentence for each remedy of a described backend, with the operators that it would make faster."""
     operators = defaultdict(list)
-    for name, remedy in facts["advice"].items():
+    for name, remedy in facts.get("advice", {}).items():
         operators[remedy].append(name)
     return [f"For a faster {', '.join(names)} on {facts['name']}, {remedy}." for remedy, names in operators.items()]
 

@@ -82,10 +82,13 @@ def run(args: argparse.Namespace) -> int:
     if not args.program:
         raise ValueError("there is no program; pass a script, or -m and a module")
     paths = filter(None, [str(_SITE), os.environ.get("PYTHONPATH")])
-    settings = {"PYTHONPATH": os.pathsep.join(paths), **({"_ACCELOPS_FORCE": "1"} if args.force else {})}
+    settings = {"PYTHONPATH": os.pathsep.join(paths)}
     settings["_ACCELOPS_ALIASES"] = " ".join([*os.environ.get("_ACCELOPS_ALIASES", "").split(), *args.alias])
+    if args.force:
+        settings["_ACCELOPS_FORCE"] = "1"
     if args.shims:
         settings["_ACCELOPS_SHIMS"] = "1"
     if args.cuda_as is not None:
         settings |= _cuda_as(args.cuda_as)
-    os.execve(sys.executable, [sys.executable, *["-m"] * args.module, *args.program], os.environ | settings)
+    program = ["-m", *args.program] if args.module else args.program
+    os.execve(sys.executable, [sys.executable, *program], os.environ | settings)

@@ -11,6 +11,7 @@ from .._core import backends
 from .._core.definition import DTYPES
 from ..extend import Backend, Operator
 from ..extend._installed import installed, whole_operators
+from ..testing._matches import usable_device
 from ..testing._parity import dtype_name
 
 _DTYPES = {dtype_name(dtype): dtype for dtype in DTYPES}
@@ -73,18 +74,8 @@ def targets(args: argparse.Namespace, default: Sequence[Backend]) -> list[tuple[
         named = [backends.backend()]
     if args.device is None:
         return [(backend, backend.device) for backend in named or default]
-    chosen = device(args.device)
+    chosen = usable_device(args.device, argument="--device")
     for backend in named:
         if not backends.serves(backend, chosen):
             raise ValueError(f"backend {backend.name!r} does not serve --device {chosen}; leave one of them out")
     return [(backend, chosen) for backend in named or default if backends.serves(backend, chosen)]
-
-
-def device(name: str) -> torch.device:
-    try:
-        found = torch.zeros(1, device=name).device
-        torch.zeros(1, device=found).item()
-    except Exception as error:  # torch raises five kinds here
-        reason = str(error).partition("\n")[0][:200]
-        raise ValueError(f"--device {name!r} is not usable ({reason}); see `accelops doctor`") from None
-    return found

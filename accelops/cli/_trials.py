@@ -82,9 +82,7 @@ def _here(jobs: Iterable[Job], targets: Sequence[Target], seed: int, dump: Path 
             yield result
 
 
-def _in_workers(
-    jobs: Sequence[Job], targets: Sequence[Target], seed: int, dump: Path | None, count: int
-) -> Results:
+def _in_workers(jobs: Sequence[Job], targets: Sequence[Target], seed: int, dump: Path | None, count: int) -> Results:
     named = [(job.operator.name, job.operator.suite.cases.index(job.case), job.dtype) for job in jobs]
     names = [backend.name for backend, _ in targets]
     environment = os.environ | {"OMP_WAIT_POLICY": "passive"}  # An idle thread must not spin on another worker's core.

@@ -3,19 +3,15 @@
 import argparse
 import os
 import time
-from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import get_args
 
 from .._fleet import record, render, summary, tables
 from .._fleet.record import Record
 from .._fleet.reports import reduced
 from .._fleet.verdicts import Policy, judge
-from ..testing._parity import Rule
-from . import _checks, _files, _gather, _junit, _models, _rank, _report, _selection, _terminal, _watched
-
-_FAILURES_SHOWN = 20
+from . import _checks, _files, _gather, _junit, _models, _rank, _report, _selection, _verify_tables, _watched
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="extend",
         default=[],
-        type=_models.name,
+        type=_models.checked_name,
         metavar="PACKAGE:FUNCTION",
         help="check, layer by layer, the model that this function returns with its inputs; operators then need --op",
     )
@@ -45,9 +41,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _seconds(text: str) -> float:
-    if not 0 < float(text) <= 1e6:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a time; pass seconds, above 0 and up to a million")
-    return float(text)
+    with suppress(ValueError):
+        if 0 < float(text) <= 1e6:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a time; pass seconds, above 0 and up to a million")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -67,7 +64,7 @@ def _alone(args: argparse.Namespace) -> int:
     else:
         report = _checks.assemble(args, _announced(_checks.entries(args)))
     _save(report, own=path, junit=junit)
-    _print_results(report, time.monotonic() - started)
+    _verify_tables.print_results(report, time.monotonic() - started)
     return record.EXIT_CODES[report["status"]]
 
 
@@ -129,45 +126,3 @@ def _announced(entries: Iterator[Record]) -> Iterator[Record]:
         if "backends" in entry:
             _report.announce(entry)
         yield entry
-
-
-def _print_results(report: Record, seconds: float) -> None:
-    groups = defaultdict(list)
-    for result in report["results"]:
-        groups[tuple(result[key] for key in ("backend", "device", "op", "dtype"))].append(result)
-    keys = sorted(groups, key=lambda key: key[:3])
-    rules = [rule for rule in get_args(Rule) if rule != "layers" or any(r["rule"] == rule for r in report["results"])]
-    rows = [[*key, *_figures(groups[key], rules), ", ".join(summary.paths(groups[key])) or "-"] for key in keys]
-    header = "backend", "device", "operator", "dtype", *rules, "worst error", "worst share", "result", "ran"
-    _terminal.print_table(header, rows, text_columns=4)
-    failures = [result for result in report["results"] if result["status"] in ("mismatch", "error")]
-    for result in failures[:_FAILURES_SHOWN]:
-        print(f"\n{result['status'].upper()} " + "{backend} {op} {dtype} {case}: {message}".format(**result))
-        print(f"  repeat: {result['repeat']}")
-    if len(failures) > _FAILURES_SHOWN:
-        print(f"\n... and {len(failures) - _FAILURES_SHOWN} more, which --json FILE lists.")
-    for result in report["results"]:
-        if result["message"] and (result["case"] == "-" or result["status"] == "pass"):
-            print("\nSKIPPED on {backend}, in {op}: {message}".format(**result))
-    for problem in report["problems"]:
-        print(f"\nCould not run what was asked: {problem}")
-    counts = Counter(result["status"] for result in report["results"])
-    print(
-        f"\n{report['status'].upper()}: {counts['pass']} agree, {counts['mismatch']} mismatch, "
-        f"{counts['error']} could not run, {counts['skip']} skipped, in {seconds:.0f} s"
-    )
-
-
-def _figures(group: Sequence[Record], rules: Sequence[str]) -> list[str]:
-    tiers = [
-        f"{sum(held)}/{len(held)}" if (held := [r["status"] == "pass" for r in group if r["rule"] == rule]) else "-"
-        for rule in rules
-    ]
-    error = max((float(tensor["max_abs_error"]) for r in group for tensor in r["tensors"]), default=None)
-    share = summary.worst_share(group)
-    status = record.worst_status(result["status"] for result in group)
-    figures = (
-        "-" if error is None else f"{error:.1e}",
-        "-" if share is None else format(share, ".3f" if share < 1000 else ".1e"),
-    )
-    return [*tiers, *figures, status if status == "pass" else status.upper()]

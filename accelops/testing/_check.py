@@ -57,17 +57,18 @@ def check_operator(
         raise ValueError(f"{operator.name} has no small case; declare one with its `cases`, or pass `cases` here")
     with chosen.checking(operator, chosen.device):
         faults = list(_faults(operator, chosen, wanted, declared, seed))
+    if len(faults) > _MOST_SHOWN:
+        faults[_MOST_SHOWN:] = [f"... and {len(faults) - _MOST_SHOWN} more"]
     if faults:
-        more = [f"... and {len(faults) - _MOST_SHOWN} more"] * (len(faults) > _MOST_SHOWN)
-        raise AssertionError("\n  ".join([f"{operator.name} fails on {chosen.name}:", *faults[:_MOST_SHOWN], *more]))
+        raise AssertionError("\n  ".join([f"{operator.name} fails on {chosen.name}:", *faults]))
 
 
 def _operator(op: object) -> Operator[object]:
     if isinstance(op, Operator):
         return op
-    ours = getattr(op, "__module__", "").startswith("accelops.")
-    name = op if isinstance(op, str) else getattr(op, "__name__", None) if ours else None
-    if name not in OPERATORS:
+    is_ours = getattr(op, "__module__", "").startswith("accelops.")
+    name = getattr(op, "__name__", None) if is_ours else op
+    if not isinstance(name, str) or name not in OPERATORS:
         raise TypeError(f"op is {op!r}; pass what @accelops.extend.operator returns, or one of {', '.join(OPERATORS)}")
     return OPERATORS[name]
 

@@ -10,8 +10,8 @@ from torch.autograd import forward_ad
 
 from .._core import backends
 from .._core.definition import autograd_on
-from ..extend import Backend, Random
-from ._sample import Function, Named, Sample, vjp
+from ..extend import Backend
+from ._sample import Function, Named, Sample, directions, vjp
 from ._tolerance import compare, scale
 
 _EXACT = 1e-9  # This is the tolerance of an identity that holds in float64.
@@ -35,7 +35,7 @@ def false_declarations(sample: Sample) -> list[str]:
     faults = []
     for role in "first", "second", "added":
         these = {name: sample.operands[name] for name in zeros if roles[name] == role}
-        others = _directions(these, "linearity")
+        others = directions(these, "linearity")
         rest = factors if role == "added" else added
         mixed = function(rest | {name: 2 * these[name] - 1.5 * others[name] for name in these})
         first, second = function(rest | these), function(rest | others)
@@ -97,20 +97,12 @@ def _checks(sample: Sample, other: Sample) -> Iterator[tuple[str, Check]]:
             yield f"vmap over {' and '.join(chosen)}", partial(_mapped, chosen, other)
 
 
-def _directions(like: Named, label: str) -> Named:
-    """They are the same on both sides, and exact in every dtype."""
-    drawn = {
-        name: torch.as_tensor(Random(0, label + name).integers(each.shape, -64, 64) / 64) for name, each in like.items()
-    }
-    return {name: drawn[name].to(each.dtype).to(each.device) for name, each in like.items()}
-
-
 def _tangents(names: tuple[str, ...], sample: Sample, function: Function) -> Named:
     def floating(operands: Named) -> Named:
         return {name: result for name, result in function(operands).items() if name in sample.grads}
 
     primals = {name: sample.operands[name].contiguous() for name in names}
-    tangents: Named = torch.func.jvp(floating, (primals,), (_directions(primals, "tangent"),))[1]
+    tangents: Named = torch.func.jvp(floating, (primals,), (directions(primals, "tangent"),))[1]
     return tangents
 
 
@@ -121,15 +113,13 @@ def _second(names: tuple[str, ...], sample: Sample, function: Function) -> Named
         seeds = {name: grad.detach().requires_grad_() for name, grad in sample.grads.items()}
         first = vjp(function(leaves), {name: leaves[name] for name in names}, seeds, create_graph=True)
         variables = leaves | {f"grad_{name}": seed for name, seed in seeds.items()}
-        return {
-            f"the gradient of {name}": each for name, each in vjp(first, variables, _directions(first, "2")).items()
-        }
+        return {f"the gradient of {name}": each for name, each in vjp(first, variables, directions(first, "2")).items()}
 
 
 def _forward_over_reverse(sample: Sample, function: Function) -> Named:
     with autograd_on(), forward_ad.dual_level():
         leaves = {name: sample.operands[name].detach().contiguous().requires_grad_() for name in sample.variables}
-        duals = {name: forward_ad.make_dual(leaves[name], each) for name, each in _directions(leaves, "dual").items()}
+        duals = {name: forward_ad.make_dual(leaves[name], each) for name, each in directions(leaves, "dual").items()}
         pairs = {name: forward_ad.unpack_dual(each) for name, each in vjp(function(duals), duals, sample.grads).items()}
         return {
             f"grad_{name}": torch.zeros_like(grad) if tangent is None else tangent
@@ -181,5 +171,6 @@ def _faults(actual: Named, expected: Named, factor: float) -> list[str]:
         # A result that cancels to nothing keeps the errors of its terms, which are about as large as the directions.
         floor = 1 if sizes[name] < _VANISHING else max(sizes.values()) / 100
         deviation = compare(name, found.where(expected[name].isfinite(), 0), value, factor * (scale(value) + floor))
-        faults += [str(deviation)] * bool(deviation.mismatches)
+        if deviation.mismatches:
+            faults.append(str(deviation))
     return faults

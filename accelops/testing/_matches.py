@@ -65,11 +65,18 @@ def assert_matches_cpu(
 def _place(device: torch.device | str | None) -> tuple[torch.device, Backend | None]:
     if device is None:
         return backends.backend().device, None
-    if isinstance(device, str) and device != "cuda" and device in backends.KNOWN:  # that one is ROCm's device too
+    if isinstance(device, str) and device != "cuda" and device in backends.KNOWN:  # "cuda" is ROCm's device too.
         backend = backends.find(device, "device")
         return backend.device, backend
+    return usable_device(device, argument="device"), None
+
+
+def usable_device(device: torch.device | str, argument: str) -> torch.device:
+    """The device with the index that its tensors have. The error for one that holds no data names the `argument`."""
     try:
-        return torch.zeros(1, device=device).device, None
-    except Exception as error:  # torch raises five kinds here
+        tensor = torch.zeros(1, device=device)
+        tensor.item()
+    except Exception as error:  # torch raises five kinds here.
         reason = str(error).partition("\n")[0][:200]
-        raise ValueError(f"device {device!r} is not usable ({reason}); see `accelops doctor`") from None
+        raise ValueError(f"{argument} {device!r} is not usable ({reason}); see `accelops doctor`") from None
+    return tensor.device

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from .._core import backends
 from .._core.definition import DTYPES
-from ._side import Tensors
-from ._tolerance import general_tolerance, tf32
+from ._sample import Named
+from ._tolerance import general_tolerance, uses_tf32
 
 Tolerance = float | Mapping[torch.dtype, float] | None
 
@@ -24,7 +24,7 @@ def factor(given: Tolerance, dtype: torch.dtype, device: torch.device) -> float:
     if value is None:
         own = [each for each in backends.AVAILABLE.values() if each.device.type == device.type]
         rounds = any(each.rounds_factors(device) for each in own)
-        return general_tolerance(dtype, rounds or (device.type == "cuda" and any(tf32().values())))
+        return general_tolerance(dtype, rounds or uses_tf32(device))
     if not isinstance(value, (int, float)) or not 0 <= value < math.inf:
         raise ValueError(f"tolerance is {value!r}; pass a finite number from 0 up, or a dict of them by dtype")
     return value
@@ -36,13 +36,13 @@ def allowed(expected: Tensor, size: float, factor: float, dtype: torch.dtype) ->
     return expected.double().abs().nan_to_num_(0, 0).add_(size).mul_(factor).add_(underflow)
 
 
-def sizes(values: Tensors) -> dict[str, float]:
+def sizes(values: Named) -> dict[str, float]:
     """The scale of each tensor's rounding errors. It is the root mean square, unless the tensor's sums cancel."""
     found = {name: float(value.double().nan_to_num(0, 0, 0).square_().mean().sqrt()) for name, value in values.items()}
     largest = max(found.values(), default=0)
     for name, size in found.items():
-        if name.startswith("the gradient") and 0 < size < 1e-10 * largest:  # as for a bias before a normalisation
-            found[name] = largest
+        if name.startswith("the gradient") and 0 < size < 1e-10 * largest:
+            found[name] = largest  # It cancels, as that of a bias before a normalisation does.
         elif name.endswith("running_mean"):  # Its error is the default momentum's share of the summed values'.
             variance = found.get(name.removesuffix("mean") + "var", 0)
             found[name] = max(size, 0.1 * math.sqrt(variance))
@@ -55,12 +55,14 @@ def real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def other_shapes(actual: Tensors, expected: Tensors) -> list[str]:
-    shapes = [{name: list(tensor.shape) for name, tensor in side.items()} for side in (actual, expected)]
-    if shapes[0] == shapes[1]:
-        return []
-    differing = [{name: side[name] for name in side if shapes[0].get(name) != shapes[1].get(name)} for side in shapes]
-    return [f"the shapes are {differing[0]}, expected {differing[1]}"]
+def other_shapes(actual: Named, expected: Named) -> list[str]:
+    def unlike(side: Named, other: Named) -> dict[str, list[int]]:
+        return {
+            name: [*each.shape] for name, each in side.items() if name not in other or other[name].shape != each.shape
+        }
+
+    found, wanted = unlike(actual, expected), unlike(expected, actual)
+    return [f"the shapes are {found}, expected {wanted}"] if found or wanted else []
 
 
 def unequal(actual: Mapping[str, object], expected: Mapping[str, object]) -> list[str]:

@@ -17,7 +17,7 @@ from ..extend import Case, Operator
 from . import _derivatives
 from ._expected import Expected
 from ._sample import Named, Sample, digest, draw
-from ._tolerance import Deviation, compare, general_tolerance, tf32, vendor_bound
+from ._tolerance import Deviation, compare, general_tolerance, uses_tf32, vendor_bound
 
 Rule = Literal["bounded", "exact", "vendor", "layers"]
 _SATURATES = "the device is in saturation mode, which has no NaN and no infinity"
@@ -81,11 +81,15 @@ class Trial:
     def expected(self) -> Expected:
         return Expected(self.sample, self.dtype)
 
+    @cached_property
+    def _digest(self) -> str:
+        return digest(self.sample.tensors)
+
     @property
     def subsets(self) -> list[list[str]]:
         """The operands that require a gradient in the later passes. A case's dtypes and tiers go round all subsets."""
         names = self.sample.variables
-        count = 2 ** len(names) - 1  # The first pass has had them all.
+        count = 2 ** len(names) - 1  # A subset is a number with a bit for each name. The first pass has had them all.
         if not self.case.derivatives:
             start = zlib.crc32(self.case.name.removesuffix("-exact").encode()) + self.seed
             numbers = [(start + DTYPES.index(self.dtype) + len(DTYPES) * self.case.exact) % count] if count else []
@@ -93,7 +97,8 @@ class Trial:
             numbers = list(range(count))
         else:
             numbers = [number for bit in range(len(names)) for number in (2**bit, count - 2**bit)]
-        return [[name for place, name in enumerate(names, 1) if number >> len(names) - place & 1] for number in numbers]
+        bits = {name: 2**place for place, name in enumerate(reversed(names))}
+        return [[name for name in names if number & bits[name]] for number in numbers]
 
     def allowed(self, result: Result, backend: Backend) -> Named:
         """The error that is allowed in each element. A tensor without an entry must be exact."""
@@ -144,16 +149,16 @@ class Trial:
         return None
 
     def _faults(self, backend: Backend, device: torch.device, result: Result) -> tuple[list[str], Named]:
-        result.expected_from, result.inputs_sha256 = self.expected.source, digest(self.sample.tensors)
+        result.expected_from = self.expected.source
+        result.inputs_sha256 = self._digest
         if self.case.derivatives and (faults := _derivatives.false_declarations(self.sample)):
             return faults, {}
         placed = self.sample.on(device).tensors
         attempts = [_Attempt("", nullcontext(placed))]
         for subset in self.subsets:
             wanted = " and ".join(f"grad_{name}" for name in subset)
-            attempts.append(
-                _Attempt(f"with only {wanted}: " if wanted else "with no gradient: ", nullcontext(placed), subset)
-            )
+            label = f"with only {wanted}: " if wanted else "with no gradient: "
+            attempts.append(_Attempt(label, nullcontext(placed), needed=subset))
         if self.case.private_formats:
             attempts += [_Attempt(*each) for each in backend.formats(self.operator, placed).items()]
         kept: Named = {}
@@ -167,8 +172,7 @@ class Trial:
                 attempts.append(_Attempt("in small chunks: ", nullcontext(placed), halving=True))
             kept = kept or actual
         if self.case.derivatives and self.dtype == sum_dtype(self.dtype):
-            rounds = backend.rounds_factors(device) or (device.type == "cuda" and any(tf32().values()))
-            factor = general_tolerance(self.dtype, rounds)
+            factor = general_tolerance(self.dtype, backend.rounds_factors(device) or uses_tf32(device))
             other = draw(self.operator, self.case, self.dtype, self.seed + 1)
             faults, left_out = _derivatives.wrong_derivatives(self.sample, other, backend, device, self.dtype, factor)
             if left_out:

@@ -64,12 +64,12 @@ class Sample:
         orders = [_other_order(slot, self.operands[slot.name]) for slot in self.slots if slot.name in self.operands]
         first = self.operator.operands[0]
         follows_the_input = first.axes is None or self.operator.signature.channels_last
-        orders[:0] = [_other_order(first, grad) if follows_the_input else None for grad in self.grads.values()]
+        of_grads = [_other_order(first, grad) if follows_the_input else None for grad in self.grads.values()]
         return self.with_tensors(
             shuffled(tensor, order, Random(index, digest([tensor])), device)
             if self.case.layout == "shuffled"
             else laid_out(tensor, self.case.layout, order, index, device)
-            for index, (tensor, order) in enumerate(zip(self.tensors, orders, strict=True))
+            for index, (tensor, order) in enumerate(zip(self.tensors, of_grads + orders, strict=True))
         )
 
     def call(self, operands: Named | None = None) -> Call:
@@ -95,7 +95,7 @@ class Sample:
     def as_users_call(self, operands: Named) -> Named:
         """The results with some operands replaced."""
         positional, named, _ = self.arguments(operands)
-        function: Any = self.operator.suite.through or self.operator
+        function: Callable[..., Any] = self.operator.suite.through or self.operator
         return self.named(function(*positional, **named))
 
     def definition(self, precision: torch.dtype) -> Function:
@@ -121,6 +121,15 @@ def vjp(results: Named, leaves: Named, grads: Named, create_graph: bool = False)
     outputs, seeds = [results[name] for name in live], [grads[name] for name in live]
     found = torch.autograd.grad(outputs, [*leaves.values()], seeds, create_graph=create_graph, materialize_grads=True)
     return dict(zip(leaves, found, strict=True))
+
+
+def directions(like: Named, label: str) -> Named:
+    """Random tangents or gradients. They are the same on both sides of a comparison, and exact in every dtype."""
+    found = {}
+    for name, tensor in like.items():
+        steps = Random(0, label + name).integers(tensor.shape, -64, 64)
+        found[name] = torch.as_tensor(steps / 64).to(tensor.dtype).to(tensor.device)
+    return found
 
 
 def _other_order(slot: Slot, tensor: Tensor) -> Sequence[int] | None:
@@ -151,8 +160,9 @@ def draw(operator: Operator[object], case: Case, dtype: torch.dtype, seed: int) 
     results = [(signature.results[index].name, outputs[index]) for index in signature.visible]
     specs = {name: spec for name, spec in results if spec is not None and spec.dtype.is_floating_point}
     seeds = {name: np.asarray(random.data(spec.shape, case.exact)) for name, spec in specs.items()}
-    for array in seeds.values() if case.zero_gradient else ():
-        array.fill(0)
+    if case.zero_gradient:
+        for array in seeds.values():
+            array.fill(0)
     if case.spoiled is not None:
         candidates = {f"grad_{name}": array for name, array in seeds.items()} | arrays
         spoiled = candidates.get(case.spoiled, candidates.get(f"{case.spoiled}[0]"))

@@ -12,8 +12,7 @@ from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_hook
 
 from . import _contents
-
-Tensors = dict[str, Tensor]
+from ._sample import Named
 
 
 @dataclass
@@ -75,7 +74,7 @@ class Side:
             for name, layer in model.named_modules(prefix=prefix if len(models) > 1 else "")
         }
 
-    def _tensors(self, inputs: Sequence[object], kwargs: Mapping[str, object]) -> Tensors:
+    def _tensors(self, inputs: Sequence[object], kwargs: Mapping[str, object]) -> Named:
         given = _contents.tensors(inputs, "input") | _contents.tensors(kwargs, "kwargs")
         return given | _contents.tensors(self._twin, "")
 
@@ -93,7 +92,7 @@ class Side:
             if _contents.is_dense(tensor)
         }
 
-    def backward(self, seeds: Tensors) -> Tensors:
+    def backward(self, seeds: Named) -> Named:
         sources = {name: tensor for name, tensor in self.sources.items() if tensor.requires_grad}
         outputs = {name: self.outputs[name] for name in seeds if self.outputs[name].requires_grad}
         grads = [torch.zeros_like(tensor) for tensor in sources.values()]

@@ -16,9 +16,13 @@ _VENDOR = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 3e-5, torch
 def tf32() -> dict[str, bool]:
     """Whether a GPU's libraries may round float32 factors to 11 bits."""
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    if hasattr(cudnn, "conv"):  # from torch 2.9, where the older flags raise once the newer ones have been set
+    if hasattr(cudnn, "conv"):  # From torch 2.9, the older flags raise once the newer ones have been set.
         return {"matmul": matmul.fp32_precision == "tf32", "cudnn": cudnn.conv.fp32_precision == "tf32"}
     return {"matmul": matmul.allow_tf32, "cudnn": cudnn.allow_tf32}
+
+
+def uses_tf32(device: torch.device) -> bool:
+    return device.type == "cuda" and any(tf32().values())
 
 
 def general_tolerance(dtype: torch.dtype, rounds_factors: bool) -> float:
@@ -28,7 +32,7 @@ def general_tolerance(dtype: torch.dtype, rounds_factors: bool) -> float:
 
 def vendor_bound(expected: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     """For a device's own library, which rounds more often than once."""
-    tolerance = general_tolerance(dtype, any(tf32().values())) if device.type == "cuda" else _VENDOR[dtype]
+    tolerance = general_tolerance(dtype, uses_tf32(device)) if device.type == "cuda" else _VENDOR[dtype]
     return tolerance * scale(expected)
 
 
@@ -54,7 +58,7 @@ class Deviation:
 
     tensor: str
     max_abs_error: float = 0.0
-    tolerance_share: float = 0.0  # the worst element's error over its bound; above 1 is a mismatch
+    tolerance_share: float = 0.0  # This is the worst element's error over its bound. Above 1 is a mismatch.
     mismatches: int = 0
     index: tuple[int, ...] | None = None
     actual: float | None = None

@@ -1,12 +1,9 @@
 """Comparing what a call returns and leaves, and its gradients, from end to end."""
 
-import torch
-
 from .._core import backends
-from ..extend import Random
 from . import _nearness
 from ._comparison import Comparison, Verdict
-from ._side import Tensors
+from ._sample import Named, directions
 from ._tolerance import compare
 
 
@@ -25,12 +22,7 @@ def verdict(comparison: Comparison) -> Verdict:
         faults += _nearness.unequal(actual.constants, expected.constants)
         faults += _faults(actual.state, expected.state, for_state, nan_may_stay=True)
         if not faults:
-            # The same on both sides, and exact in every dtype.
-            seeds = {
-                name: torch.as_tensor(Random(0, name).integers(output.shape, -64, 64) / 64)
-                for name, output in expected.outputs.items()
-                if output.requires_grad
-            }
+            seeds = directions({name: each for name, each in expected.outputs.items() if each.requires_grad}, label="")
             found = actual.backward(seeds)
             with backends.using(comparison.cpu):
                 faults = _faults(found, expected.backward(seeds), factor)
@@ -39,7 +31,7 @@ def verdict(comparison: Comparison) -> Verdict:
     return Verdict(dtype=lowest, faults=faults)
 
 
-def _faults(actual: Tensors, expected: Tensors, factor: float, nan_may_stay: bool = False) -> list[str]:
+def _faults(actual: Named, expected: Named, factor: float, nan_may_stay: bool = False) -> list[str]:
     """The worst first. A buffer that nothing has written yet may hold NaN on both sides."""
     if faults := _nearness.other_shapes(actual, expected):
         return faults

@@ -171,7 +171,8 @@ def test_a_launcher_inside_a_slurm_job_gives_the_rank(monkeypatch, variables, ex
 def test_a_scheduler_gives_a_file_for_each_rank_and_a_missing_one_fails_the_report(command, tmp_path, monkeypatch):
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
     for rank, code in ("0", 2), ("1", 0):
-        monkeypatch.setenv("SLURM_PROCID", rank), monkeypatch.setenv("SLURM_NODEID", rank)
+        monkeypatch.setenv("SLURM_PROCID", rank)
+        monkeypatch.setenv("SLURM_NODEID", rank)
         assert command(*QUICK, "--backend", "cpu", "--json", f"{tmp_path}/new/")[0] == 0
         verdict, out, _ = command("report", tmp_path, "--expect", 2)
         assert (verdict, "no report of rank 1" in out, "only 1 nodes" in out) == (code, bool(code), bool(code))

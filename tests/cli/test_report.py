@@ -42,7 +42,9 @@ def test_reports_of_format_1_open_whole(command, format):
 
 
 def test_a_mismatch_exits_1_and_a_missing_node_2(command, save, tmp_path):
-    save("a"), save("again", "a", lambda report: report["node"].update(job="7", node_index=3)), save("b", source=BENCH)
+    save("a")
+    save("again", "a", lambda report: report["node"].update(job="7", node_index=3))
+    save("b", source=BENCH)
     code, out, _ = command("report", tmp_path, tmp_path / "a.json", "--expect", 2)
     assert code == 2
     assert "--expect 2, but only 1 nodes" in out
@@ -70,7 +72,8 @@ def test_host_names_and_messages_stay_text(command, save, tmp_path):
 
     assert command("report", tmp_path, "-o", tmp_path / "page.html")[0] == 1
     tags, texts, parser = set(), [], HTMLParser()
-    parser.handle_starttag, parser.handle_data = lambda tag, attributes: tags.add(tag), texts.append
+    parser.handle_starttag = lambda tag, attributes: tags.add(tag)
+    parser.handle_data = texts.append
     parser.feed((tmp_path / "page.html").read_text())
     assert shown in "".join(texts)
     assert not tags & {"script", "link", "img", "a"}
@@ -120,7 +123,13 @@ def test_junit_has_a_case_for_each_result_and_shows_what_was_absent(command, tmp
     assert passed == [f"plain[{dtype}]" for dtype in ("float64", "float32", "float16", "bfloat16")]
     assert int(root.get("tests")) - int(root[0].get("skipped")) == 4
     assert int(root[0].get("skipped")) >= 2
-    assert root.attrib.keys() <= {"name", "time", "tests", "failures", "errors"}  # as Jenkins' xunit schema has them
+    assert root.attrib.keys() <= {
+        "name",
+        "time",
+        "tests",
+        "failures",
+        "errors",
+    }  # Jenkins' xunit schema has only these.
     assert command(*arguments, "--require", "accelerator")[0] == 2
     assert ElementTree.parse(tmp_path / "junit.xml").getroot().get("errors") == "1"
 

@@ -106,7 +106,8 @@ def test_the_cpus_side_runs_outside_autocast():
 
 def test_the_first_of_two_faults_is_named_and_a_tolerance_is_kept():
     model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)), torch.randn(32, 8)
-    plant(model[1], backward=0.01), plant(model[2], forward=0.05)
+    plant(model[1], backward=0.01)
+    plant(model[2], forward=0.05)
     with named("1 (Tanh)"):
         on_the_cpu(model, x)
     with named("2 (Linear)"):
@@ -354,7 +355,8 @@ def test_a_table_in_the_users_cache_is_left_as_it_was():
 def test_another_thread_is_not_watched():
     def code(m, x):
         thread = threading.Thread(target=lambda: results.append(m.a(x).sum()))
-        thread.start(), thread.join()
+        thread.start()
+        thread.join()
         return m.a(x)
 
     results = []

@@ -77,6 +77,7 @@ def test_what_ordinary_code_does_is_no_mismatch():
         (torch.nn.Dropout(), {}, r"draws random numbers; call \.eval\(\)"),
         (lambda x: 1, {}, "returns no tensor"),
         (torch.sin, {"device": "cuda:99"}, "device 'cuda:99' is not usable"),
+        (torch.sin, {"device": "meta"}, "device 'meta' is not usable"),
         (torch.sin, {"dtype": "half"}, "dtype is 'half'; pass one of"),
         (torch.sin, {"tolerance": math.nan}, "tolerance is nan; pass a finite number"),
     ],

@@ -7,12 +7,11 @@ import torch
 from samples import OPERATORS, SMALL_CASES, Extent, drawn, named, sample
 
 from accelops._core import backends
-from accelops._core.audit import audit as audited
+from accelops._core.audit import audit
 from accelops.cli._checks import repeat_command
 from accelops.testing import check_operator
 from accelops.testing._parity import Trial
-from accelops.testing._sample import digest as digest_of
-from accelops.testing._sample import draw
+from accelops.testing._sample import digest, draw
 
 
 @lru_cache(maxsize=4)
@@ -27,7 +26,7 @@ def test_backend_agrees_with_float64(op, case, accel_backend, accel_dtype):
 
 
 @pytest.mark.parametrize(
-    ("op", "case", "dtype", "digest"),
+    ("op", "case", "dtype", "expected"),
     [
         ("correlation", "pwc", torch.float64, "b0d29a9014026d0c"),
         ("correlation", "pwc-exact", torch.float16, "e0deccb51feccf8d"),
@@ -35,12 +34,12 @@ def test_backend_agrees_with_float64(op, case, accel_backend, accel_dtype):
         ("dcnv3", "internimage-g4-d30", torch.float64, "6e744cce5482d4e9"),
     ],
 )
-def test_a_seed_gives_the_same_inputs_everywhere(op, case, dtype, digest):
-    def draw(seed):
-        return digest_of(drawn(OPERATORS[op], named(OPERATORS[op], case), dtype, seed))
+def test_a_seed_gives_the_same_inputs_everywhere(op, case, dtype, expected):
+    def digest_for(seed):
+        return digest(drawn(OPERATORS[op], named(OPERATORS[op], case), dtype, seed))
 
-    assert draw(7) == digest
-    assert draw(8) != digest
+    assert digest_for(7) == expected
+    assert digest_for(8) != expected
 
 
 @pytest.mark.parametrize("name", [name for name, each in backends.KNOWN.items() if each.automatic])
@@ -51,9 +50,9 @@ def test_a_devices_tensors_reach_its_backend_unasked(name, monkeypatch):
     monkeypatch.setattr(backends, "REQUESTED", None)
     for operator in OPERATORS.values():
         call, _, inputs = sample(operator, backends.find(name).device, torch.float32)
-        with audited() as audit:
+        with audit() as record:
             call(*inputs)
-        assert [kernel.partition(":")[0] for kernel in audit.kernels] == [name]
+        assert [kernel.partition(":")[0] for kernel in record.kernels] == [name]
 
 
 def test_our_operators_pass_the_check_that_users_run(backend, operator):

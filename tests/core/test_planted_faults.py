@@ -148,7 +148,7 @@ def test_half_precision_accumulation_is_caught(operator, dtype):
     result = verdict(half_accumulation, operator, dtype)
     assert result.status == "mismatch"
     assert "times its tolerance" in result.message
-    assert result.tensors[0].max_abs_error < 0.1  # a rounding, not a blunder
+    assert result.tensors[0].max_abs_error < 0.1  # It is a rounding, and no blunder.
 
 
 def test_truncation_to_bfloat16_is_caught(operator):

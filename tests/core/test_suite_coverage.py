@@ -102,13 +102,11 @@ def test_a_kernel_that_misreads_an_option_fails(plant, monkeypatch, operator, na
         monkeypatch.undo()
 
 
-def public_options(operator):
-    internal = "channels_last", "history", "shared", "derivative"  # These are no argument of a public function.
-    return [name for name in operator.options._fields if name not in internal]
+INTERNAL = "channels_last", "history", "shared", "derivative"  # These are no argument of a public function.
 
 
 @pytest.mark.parametrize(
-    ("operator", "name"), [(op, name) for op, name in OPTIONS if name in public_options(op)], ids=name_of
+    ("operator", "name"), [(op, name) for op, name in OPTIONS if name not in INTERNAL], ids=name_of
 )
 def test_a_public_function_that_drops_an_argument_fails(monkeypatch, operator, name):
     call, index = Operator.__call__, operator.options._fields.index(name)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 
-from .._side import Tensors
+from .._sample import Named
 
 
 class Source(NamedTuple):
@@ -58,7 +58,7 @@ def _leaves(tensors: Iterable[Tensor]) -> Iterator[tuple[Source, Tensor]]:
             yield source, leaf
 
 
-def gradients(ends: Tensors, seeds: Tensors) -> dict[Source, Tensor]:
+def gradients(ends: Named, seeds: Named) -> dict[Source, Tensor]:
     """Those of the piece that ends in these tensors, with respect to all that it begins with."""
     outputs = [ends[name] for name in seeds]
     leaves = dict(_leaves(outputs))
@@ -75,7 +75,7 @@ class Seeds:
     def __init__(self) -> None:
         self._seed = lru_cache(maxsize=16)(_seed)
 
-    def of(self, ends: Tensors, scale: float) -> Tensors:
+    def of(self, ends: Named, scale: float) -> Named:
         return {
             name: (self._seed(place, tensor.shape) * scale).to(tensor.dtype).to(tensor.device)
             for place, (name, tensor) in enumerate(ends.items())

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from .._side import Side, Tensors
+from .._sample import Named
+from .._side import Side
 from . import _choices, _graph
 from ._graph import Source
-from ._walk import Arguments, Path, Point, Walk, first_names, tensors_in
+from ._walk import Arguments, Path, Point, Walk, first_names, floating_in
 
 _SCALES = 1.0, 2.0**-7  # A random gradient that overflows float16 is made smaller, as a loss scaler would make it.
 
@@ -18,7 +19,7 @@ _SCALES = 1.0, 2.0**-7  # A random gradient that overflows float16 is made small
 class Record:
     """All of its tensors are on the CPU."""
 
-    values: Tensors
+    values: Named
     dtype: torch.dtype
     first_names: Mapping[str, str]
     gradients: Mapping[Source, Tensor] = field(default_factory=dict)
@@ -35,13 +36,13 @@ class Recording(Walk):
         self._left_out = left_out
         self._latest: dict[object, Tensor] = {}
 
-    def follows(self, path: Path, inputs: Tensors) -> bool:
+    def follows(self, path: Path, inputs: Named) -> bool:
         if path in self._left_out:
             return False
         self.followed.add(path)
         return True
 
-    def visit(self, point: Point, values: Tensors, ends: Tensors) -> Mapping[str, str]:
+    def visit(self, point: Point, values: Named, ends: Named) -> Mapping[str, str]:
         point.call.meet(*(tensor.dtype for tensor in ends.values()))
         record = self._record(point, values)
         with torch.autocast(self._device, enabled=False):  # A backward pass runs outside of it.
@@ -54,14 +55,14 @@ class Recording(Walk):
         return record.first_names
 
     def choose(self, point: Point, name: str, function: Callable[..., object], arguments: Arguments) -> object:
-        inputs = {key: tensor for key, tensor in tensors_in(arguments).items() if tensor.is_floating_point()}
+        inputs = floating_in(arguments)
         record = self._record(point, inputs)
         result = function(*arguments[0], **arguments[1])
         if (order := _choices.order_in(name, result)) is not None:
             record.order = self._copy(order, "order")
         return result
 
-    def _record(self, point: Point, values: Tensors) -> Record:
+    def _record(self, point: Point, values: Named) -> Record:
         if torch.is_autocast_enabled(self._device):
             point.call.meet(torch.get_autocast_dtype(self._device))
         copies = {name: self._copy(tensor, "value") for name, tensor in values.items()}

@@ -13,13 +13,13 @@ from ..._core import torch_private
 from ..._core.torch_private import Operator
 from .. import _nearness
 from .._comparison import Comparison
-from .._side import Tensors
+from .._sample import Named
 from .._tolerance import Deviation
 from . import _choices, _float64, _graph
 from ._difference import Difference, differences
 from ._recording import Record, Recording
 from ._roundings import Roundings
-from ._walk import Arguments, Path, Point, Walk, tensors_in
+from ._walk import Arguments, Path, Point, Walk, floating_in
 
 # A random rounding is up to this share of the default tolerance, which makes it three real ones of a half type.
 _AMPLITUDE = 3 / 8
@@ -39,7 +39,7 @@ class _Replay(Walk):
         self._for_the_model = False  # The walk is busy with a backward pass, or with a function that jumps.
 
     @abstractmethod
-    def judge(self, point: Point, record: Record, values: Tensors, ends: Tensors) -> None: ...
+    def judge(self, point: Point, record: Record, values: Named, ends: Named) -> None: ...
 
     def compute(self, operator: Operator, args: Sequence[object], kwargs: dict[str, object]) -> object:
         return _float64.run(operator, args, kwargs)
@@ -66,12 +66,12 @@ class _Replay(Walk):
                 if storage.nbytes() == original.nbytes():
                     storage.copy_(original)
 
-    def follows(self, path: Path, inputs: Tensors) -> bool:
+    def follows(self, path: Path, inputs: Named) -> bool:
         if path in self.recording.followed and not _nearness.other_shapes(self.recording.records[path].values, inputs):
             self.followed.add(path)
         return path in self.followed
 
-    def visit(self, point: Point, values: Tensors, ends: Tensors) -> Mapping[str, str]:
+    def visit(self, point: Point, values: Named, ends: Named) -> Mapping[str, str]:
         record = self.recording.records[point.path]
         point.call.meet(record.dtype)
         self.judge(point, record, values, ends)
@@ -81,7 +81,7 @@ class _Replay(Walk):
         return record.first_names
 
     def choose(self, point: Point, name: str, function: Callable[..., object], arguments: Arguments) -> object:
-        inputs = {key: tensor for key, tensor in tensors_in(arguments).items() if tensor.is_floating_point()}
+        inputs = floating_in(arguments)
         record = self.recording.records.get(point.path)
         if record and not _nearness.other_shapes(record.values, inputs):
             self.visit(point, values=inputs, ends={})
@@ -99,7 +99,7 @@ class _Replay(Walk):
         finally:
             self._for_the_model = False
 
-    def pairs(self, record: Record, values: Tensors, ends: Tensors) -> dict[str, tuple[Tensor, Tensor]]:
+    def pairs(self, record: Record, values: Named, ends: Named) -> dict[str, tuple[Tensor, Tensor]]:
         """The device's tensors, each with the CPU's. A gradient that one side lacks is zero there."""
         pairs = {name: (record.values[name], value) for name, value in values.items() if name in record.values}
         seeds = self.seeds.of(ends, record.scale)
@@ -131,11 +131,11 @@ class Exact(_Replay):
     def __init__(self, comparison: Comparison, recording: Recording) -> None:
         super().__init__(comparison, recording)
         self.suspects: list[Difference] = []
-        self.worst = Deviation("output")  # of the others
+        self.worst = Deviation("output")  # This is the worst of the tensors that are no suspects.
         self.misshapen: tuple[Point, list[str]] | None = None
 
-    def judge(self, point: Point, record: Record, values: Tensors, ends: Tensors) -> None:
-        def results(tensors: Tensors) -> Tensors:
+    def judge(self, point: Point, record: Record, values: Named, ends: Named) -> None:
+        def results(tensors: Named) -> Named:
             return {name: tensor for name, tensor in tensors.items() if name.startswith("output")}
 
         common = {name: record.values[name] for name in values if name in record.values}
@@ -185,7 +185,7 @@ class Rounded(_Replay):
         with nullcontext() if self._is_odd else sdpa_kernel(SDPBackend.MATH):
             super().run()
 
-    def judge(self, point: Point, record: Record, values: Tensors, ends: Tensors) -> None:
+    def judge(self, point: Point, record: Record, values: Named, ends: Named) -> None:
         own = [suspect for suspect in self._suspects if suspect.point.path == point.path]
         pairs = self.pairs(record, values, ends if any(suspect.is_a_gradient for suspect in own) else {})
         for suspect in own:

@@ -19,7 +19,8 @@ from torch.overrides import TorchFunctionMode
 
 from ..._core import torch_private
 from .. import _contents, _nearness
-from .._side import Side, Tensors
+from .._sample import Named
+from .._side import Side
 from . import _choices, _graph
 
 Path = tuple[tuple[str, int], ...]  # Each step has a name, and counts the earlier ones of that name in its caller.
@@ -66,11 +67,11 @@ class Walk(TorchFunctionMode, ABC):
         self._never_compiled = torch.compiler.disable(Walk._call_function)  # A compiled graph calls functions too.
 
     @abstractmethod
-    def follows(self, path: Path, inputs: Tensors) -> bool:
+    def follows(self, path: Path, inputs: Named) -> bool:
         """Whether both sides make this call. One that only a single side makes counts as its caller's own code."""
 
     @abstractmethod
-    def visit(self, point: Point, values: Tensors, ends: Tensors) -> Mapping[str, str]:
+    def visit(self, point: Point, values: Named, ends: Named) -> Mapping[str, str]:
         """`ends` are those of the values that are to be differentiated. Gives the `first_names` on the device."""
 
     @abstractmethod
@@ -120,7 +121,7 @@ class Walk(TorchFunctionMode, ABC):
         caller, name = self.calls[-1], self._names[id(layer)]
         path = caller.step(name)
         with self._working():
-            inputs = tensors_in(arguments)
+            inputs = _tensors_in(arguments)
             followed = self.follows(path, inputs)
         if not followed:
             return original(layer, *arguments[0], **arguments[1])
@@ -139,7 +140,7 @@ class Walk(TorchFunctionMode, ABC):
         finally:
             self.calls.pop()
 
-    def _enter(self, call: Call, arguments: Arguments, inputs: Tensors) -> Arguments:
+    def _enter(self, call: Call, arguments: Arguments, inputs: Named) -> Arguments:
         caller = self.calls[-1]
         caller.has_layers = True
         point = Point(call.path, caller, f"the code of {caller.title} before it calls {call.title}")
@@ -147,7 +148,7 @@ class Walk(TorchFunctionMode, ABC):
         args = tuple(starts.within(value, f"input[{index}]") for index, value in enumerate(arguments[0]))
         return args, {key: starts.within(value, f"kwargs[{key!r}]") for key, value in arguments[1].items()}
 
-    def _leave(self, call: Call, result: object, state: Tensors) -> object:
+    def _leave(self, call: Call, result: object, state: Named) -> object:
         outputs = _dense(_contents.leaves(result, "output"))
         values = outputs | {f"after the call, {key}": tensor for key, tensor in state.items()}
         where = f"the code of {call.title} outside its layers" if call.has_layers else call.title
@@ -190,7 +191,7 @@ class Walk(TorchFunctionMode, ABC):
 class _Starts:
     """The tensors at a point, as the beginnings of the next pieces."""
 
-    def __init__(self, tensors: Tensors, first: Mapping[str, str], path: Path, owner: str) -> None:
+    def __init__(self, tensors: Named, first: Mapping[str, str], path: Path, owner: str) -> None:
         self._first = first
         self._cut = {
             name: _graph.cut(tensor, _graph.Source(key=(path, name), name=owner + name))
@@ -205,13 +206,17 @@ class _Starts:
         return self._cut.get(self._first.get(name, name), value)
 
 
-def first_names(tensors: Tensors) -> dict[str, str]:
+def first_names(tensors: Named) -> dict[str, str]:
     """For each tensor, the first name under which it was given. Attention asks whether its query is its key."""
     first: dict[int, str] = {}
     return {name: first.setdefault(id(tensor), name) for name, tensor in tensors.items()}
 
 
-def tensors_in(arguments: Arguments) -> Tensors:
+def floating_in(arguments: Arguments) -> Named:
+    return {name: tensor for name, tensor in _tensors_in(arguments).items() if tensor.is_floating_point()}
+
+
+def _tensors_in(arguments: Arguments) -> Named:
     """Those in containers. An object among the inputs is mostly a cache, which every layer gets."""
     named = {"input": arguments[0], "kwargs": arguments[1]}
     return _dense(
@@ -221,7 +226,7 @@ def tensors_in(arguments: Arguments) -> Tensors:
     )
 
 
-def _dense(leaves: Iterable[tuple[str, object]]) -> Tensors:
+def _dense(leaves: Iterable[tuple[str, object]]) -> Named:
     return {name: leaf for name, leaf in leaves if isinstance(leaf, Tensor) and _contents.is_dense(leaf)}
 
 
