@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -15,9 +16,13 @@ _VENDOR = {torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float32: 3e-5, torch
 def tf32() -> dict[str, bool]:
     """Whether a GPU's libraries may round float32 factors to 11 bits."""
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    if hasattr(cudnn, "conv"):  # from torch 2.9, where the older flags raise once the newer ones have been set
+    if hasattr(cudnn, "conv"):  # From torch 2.9, the older flags raise once the newer ones have been set.
         return {"matmul": matmul.fp32_precision == "tf32", "cudnn": cudnn.conv.fp32_precision == "tf32"}
     return {"matmul": matmul.allow_tf32, "cudnn": cudnn.allow_tf32}
+
+
+def uses_tf32(device: torch.device) -> bool:
+    return device.type == "cuda" and any(tf32().values())
 
 
 def general_tolerance(dtype: torch.dtype, rounds_factors: bool) -> float:
@@ -27,7 +32,7 @@ def general_tolerance(dtype: torch.dtype, rounds_factors: bool) -> float:
 
 def vendor_bound(expected: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     """For a device's own library, which rounds more often than once."""
-    tolerance = general_tolerance(dtype, any(tf32().values())) if device.type == "cuda" else _VENDOR[dtype]
+    tolerance = general_tolerance(dtype, uses_tf32(device)) if device.type == "cuda" else _VENDOR[dtype]
     return tolerance * scale(expected)
 
 
@@ -53,7 +58,7 @@ class Deviation:
 
     tensor: str
     max_abs_error: float = 0.0
-    tolerance_share: float = 0.0  # the worst element's error over its bound; above 1 is a mismatch
+    tolerance_share: float = 0.0  # This is the worst element's error over its bound. Above 1 is a mismatch.
     mismatches: int = 0
     index: tuple[int, ...] | None = None
     actual: float | None = None
@@ -73,9 +78,18 @@ def compare(name: str, actual: Tensor, expected: Tensor, allowed: Tensor | None)
         return Deviation(name)
     if allowed is None:
         expected = expected.to(actual.dtype).double()
-    error = (actual.double() - expected.double()).abs().nan_to_num(math.inf, math.inf)
-    share = torch.where(error == 0, 0, error / (0 if allowed is None else allowed))
-    worst = (error if allowed is None else share).argmax()
-    index = tuple(map(int, torch.unravel_index(worst, actual.shape)))
-    figures = error.max().item(), share[index].item(), int((share > 1).sum())
-    return Deviation(name, *figures, index, actual[index].item(), expected[index].item())
+    errors = (actual.double() - expected.double()).abs_().nan_to_num_(math.inf, math.inf)
+    shares = errors / (0 if allowed is None else allowed)
+    shares.masked_fill_(errors == 0, 0)
+    shares.masked_fill_(errors == math.inf, math.inf)  # The bound of an element that is not finite may be NaN.
+    worst = int((errors if allowed is None else shares).argmax())
+    index = tuple(map(int, numpy.unravel_index(worst, actual.shape)))
+    return Deviation(
+        tensor=name,
+        max_abs_error=errors.max().item(),
+        tolerance_share=shares[index].item(),
+        mismatches=int((shares > 1).count_nonzero()),
+        index=index,
+        actual=actual[index].item(),
+        expected=expected[index].item(),
+    )
