@@ -43,7 +43,7 @@ def is_composite(operator):
 
 
 def with_native_kernels():
-    """The operators and the parts that the native libraries export."""
+    """The operators and the parts that the GPUs' libraries export."""
     return [each for op in OPERATORS.values() if not is_composite(op) for each in op.parts or [op]]
 
 

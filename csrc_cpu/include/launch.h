@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <atomic>
 #include <new>
+#include <optional>
 #include <vector>
 
 #include "entry.h"
@@ -12,6 +13,8 @@
 namespace accelops {
 
 constexpr Index kCacheLine = 64;
+template <class T>
+constexpr Index kLine = kCacheLine / sizeof(T);  // A cache line has this many elements.
 
 struct Uncleared {};
 
@@ -34,13 +37,22 @@ class Buffer {
 // A pitch of an odd number of cache lines, so that a tile's rows spread over all of the cache's sets.
 template <class T>
 constexpr Index pitch_for(Index columns) {
-  constexpr Index kLine = kCacheLine / sizeof(T);
-  return (ceil_div(columns, kLine) | 1) * kLine;
+  return (ceil_div(columns, kLine<T>) | 1) * kLine<T>;
 }
 
 class Launch : public LaunchBase {
  public:
   explicit Launch(accelops_call& call) : LaunchBase(call), threads_(call.threads) {}
+
+  // A small workspace comes from the heap here, since a tensor for it would cost a tiny call a tenth of its time.
+  template <class T>
+  T* workspace(Index count) {
+    const Index bytes = count * sizeof(T);
+    if (bytes == 0 || bytes > kSmallWorkspace) return LaunchBase::workspace<T>(count);
+    call.workspace = static_cast<char*>(small_workspace_.emplace(bytes, Uncleared{}));
+    call.workspace_bytes = bytes;
+    return static_cast<T*>(call.workspace);
+  }
 
   // Waking the pool takes longer than this many multiply-adds do.
   void expect_work(double multiply_adds) { threads_ = multiply_adds < 1e5 ? 1 : call.threads; }
@@ -103,7 +115,10 @@ class Launch : public LaunchBase {
   }
 
  private:
+  static constexpr Index kSmallWorkspace = 32 << 10;
+
   Index threads_;
+  std::optional<Buffer<char>> small_workspace_;
 };
 
 }  // namespace accelops

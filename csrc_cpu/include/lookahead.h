@@ -51,7 +51,7 @@ class Lookahead {
   }
 
  private:
-  static constexpr int kMostTiles = 6;
+  static constexpr int kMostTiles = 10;
   struct Rows {
     uintptr_t next;
     Index pitch, bytes, left, per_step, gap;

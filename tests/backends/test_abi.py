@@ -51,7 +51,7 @@ const char* forward(Launch& launch, const ForwardArguments& arguments) {
   static int entries;
   ++entries;
   const Index count = arguments.input.shape[0];
-  T* const sums = launch.workspace<T>(arguments.shift ? count : 100 * count);
+  T* const sums = launch.workspace<T>((arguments.shift ? 10'000 : 20'000) * count);
   std::memset(sums, 0, launch.call.workspace_bytes);
   for (Index i = 0; i < count; ++i) {
     sums[i] = arguments.gain * at<T>(arguments.input, i) + (arguments.shift ? at<T>(arguments.shift, i) : 0);
@@ -211,7 +211,7 @@ def test_only_the_first_of_like_calls_asks_for_workspace_unless_it_then_needs_mo
     for shift in inputs[0], inputs[0], None, None, inputs[0]:
         call = library.launch(plan, [shift, *inputs[1:], *outputs], 1)
         seen.append((outputs[1][0].item(), call.workspace_bytes))
-    assert seen == [(2, 24), (1, 24), (2, 2400), (1, 2400), (1, 24)]
+    assert seen == [(2, 240_000), (1, 240_000), (2, 480_000), (1, 480_000), (1, 240_000)]
 
 
 @pytest.mark.parametrize(

@@ -29,8 +29,8 @@ MODELS = {
     "torchvision's RAFT": (videos.torchvision_raft, "pyramid_lookup"),
     "ptlflow's RAFT": (partial(videos.ptlflow_model, "raft"), "pyramid_lookup"),
     "GMA": (partial(videos.ptlflow_model, "gma"), "pyramid_lookup"),
-    "DeformConv2d": (deformable_layer, "deform_columns"),
-    "EDVR": (videos.edvr, "deform_columns"),
+    "DeformConv2d": (deformable_layer, "deform_conv2d"),
+    "EDVR": (videos.edvr, "deform_conv2d"),
 }
 
 

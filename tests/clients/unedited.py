@@ -35,7 +35,7 @@ def basicsr(model, run, file):
     actual = results(run, model)
     with patch(f"basicsr.archs.{file}.torchvision", torchvision):
         expected = results(run, model)
-    assert "cpu:deform_columns_backward" in actual[2]
+    assert "cpu:deform_conv2d_backward" in actual[2]
     assert not expected[2]
     assert_alike(actual, expected)
 

@@ -1,6 +1,7 @@
 """What the deformable convolution's cases cannot show."""
 
 import math
+import random
 from functools import partial
 
 import pytest
@@ -10,7 +11,7 @@ from samples import drawn, placed, results, results_on
 import accelops
 from accelops._benchmark.measure import peak_bytes
 from accelops._core import audit, backends
-from accelops.ops._deform_conv2d import _tiles, op
+from accelops.ops._deform_conv2d import op
 from accelops.ops._deform_conv2d.cases import case
 
 native = pytest.mark.accel("cpu", "cuda*", "rocm*")
@@ -48,7 +49,7 @@ def test_a_nan_reaches_only_what_reads_it(device, depth):
     assert grad_offset[0].isnan().any(0).tolist() == [[True, False], [False, True]]
 
 
-@native
+@pytest.mark.accel("cuda*", "rocm*")
 @pytest.mark.parametrize(
     ("options", "outlier"),
     [
@@ -60,17 +61,43 @@ def test_a_nan_reaches_only_what_reads_it(device, depth):
     ],
     ids=["plain", "channels-last", "padded", "far", "nan"],
 )
-def test_many_tiles_give_the_values_of_one(backend, options, outlier, monkeypatch):
-    """A CPU's tiles then take only the rows of the map that they can reach."""
+def test_many_tiles_give_the_values_of_one(backend, options, outlier):
     tall = case("tall", (2, 8, 64, 4), 3, offset_groups=2, **options).replace(exact=True)
     tensors = placed(op, tall, drawn(op, tall, torch.float32, 0), backend.device)
     tensors[2][-1, 0, 0, 0] = outlier
     expected = results_on(backends.KNOWN["reference"], op, tensors, tall.options)
-    monkeypatch.setattr(_tiles, "_THREAD_BYTES", 0)
     with audit.audit(halving=True) as record:
         actual = results_on(backend, op, tensors, tall.options)
     assert sum("columns_backward" in kernel for kernel in record.kernels) == 8
     assert all(map(torch.equal, actual, expected))
+
+
+@pytest.mark.accel("cpu")
+@pytest.mark.parametrize("seed", range(24))
+def test_the_cpus_blocks_chunks_and_rounds_give_the_exact_values_for_any_gradients(backend, seed, set_threads):
+    draw = random.Random(seed)
+    groups, offset_groups = draw.choice([(1, 1), (1, 2), (1, 5), (2, 1), (3, 2), (4, 4)])
+    channels = math.lcm(groups, offset_groups) * draw.choice([1, 3, 8, 37])
+    extent = draw.choice([1, 2, 3, 9]), channels, draw.randint(3, 30), draw.choice([3, 17, 55])
+    layer = case(
+        "drawn",
+        extent,
+        outputs=groups * draw.choice([1, 7, 16, 70]),
+        kernel_size=draw.choice([1, 3, (2, 5)]),
+        groups=groups,
+        offset_groups=offset_groups,
+        stride=draw.choice([1, (2, 1), 3]),
+        channels_last=draw.random() < 0.5,
+    ).replace(exact=True)
+    tensors = placed(op, layer, drawn(op, layer, torch.float64, seed), backend.device)
+    with backends.using(backends.KNOWN["portable"]):
+        expected = [*op.run(tensors[1:], layer.options), *op.run(tensors, layer.options, needs=[True] * 5)]
+    for threads in 1, 2, 5:
+        set_threads(threads)
+        needs = [draw.random() < 0.6 for _ in range(5)]
+        found = [*op.run(tensors[1:], layer.options), *op.run(tensors, layer.options, needs=needs)]
+        assert [each is not None for each in found] == [True, *needs]
+        assert all(each is None or torch.equal(each, right) for each, right in zip(found, expected, strict=True))
 
 
 @native
@@ -83,9 +110,9 @@ def test_a_flow_may_carry_the_taps_anywhere(backend):
     assert all(map(torch.equal, results_on(backend, op, tensors, scattered.options), expected))
 
 
-@pytest.mark.accel("cpu")
+@pytest.mark.accel("cpu", "portable")
 @pytest.mark.parametrize(("channels", "outputs", "width"), [(1, 1, 150), (1, 5, 150), (3, 1, 150), (150, 3, 1)])
-def test_thin_products_are_right_at_a_size_that_goes_to_onednn(backend, channels, outputs, width):
+def test_thin_products_are_right_at_a_size_that_portable_gives_to_onednn(backend, channels, outputs, width):
     thin = case("thin", (1, channels, 150, width), outputs, kernel_size=1, padding=0).replace(exact=True)
     tensors = drawn(op, thin, torch.float32, 0)
     expected = results_on(backends.KNOWN["reference"], op, tensors, thin.options)

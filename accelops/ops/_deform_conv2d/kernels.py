@@ -1,6 +1,4 @@
-"""On every backend, `deform_columns` samples a tile of output pixels, and the platform's GEMM multiplies the tile."""
-
-from typing import NamedTuple
+"""`deform_columns` samples a tile of output pixels, and the device's GEMM multiplies it. A CPU fuses the two."""
 
 import torch
 from torch import Tensor
@@ -9,55 +7,53 @@ from accelops.extend import Backend, Plan, Tensors, converted
 
 from .._deform_columns import op as sampler
 from . import by_group, op
-from ._products import OneDnnProducts, Products, dense
+from ._products import Products, dense
 from ._tiles import Tile, tiles
 
 
 @op.runner()
 def _widened(plan: Plan, inputs: Tensors, backend: Backend | None) -> tuple[Tensors, str]:
     """Half types are multiplied as float32, and round once."""
-    on_host = plan.device.type == "cpu"
-    products = OneDnnProducts if on_host and OneDnnProducts.serves(plan) else Products
-    return _run(plan, inputs, backend, _Platform(plan.precision, products, on_host))
+    return _run(plan, inputs, backend, dtype=plan.precision)
 
 
 @op.runner("cuda", "rocm", "cuda-emulated", "rocm-emulated")
 def _on_matrix_units(plan: Plan, inputs: Tensors, backend: Backend | None) -> tuple[Tensors, str]:
     """The columns have the features' dtype, so half types get the GPU's fastest products."""
-    return _run(plan, inputs, backend, _Platform(plan.dtype, Products, on_host=False))
+    return _run(plan, inputs, backend, dtype=plan.dtype)
 
 
-class _Platform(NamedTuple):
-    dtype: torch.dtype  # This is that of the columns.
-    products: type[Products]
-    on_host: bool
+@op.runner("cpu")
+def _fused(plan: Plan, inputs: Tensors, backend: Backend) -> tuple[Tensors, str]:
+    return backend.run(plan, inputs)
 
 
-def _run(plan: Plan, inputs: Tensors, backend: Backend | None, platform: _Platform) -> tuple[Tensors, str]:
+def _run(plan: Plan, inputs: Tensors, backend: Backend | None, dtype: torch.dtype) -> tuple[Tensors, str]:
+    """`dtype` is that of the columns."""
     with torch.no_grad(), plan.without_autocast():
-        call = _Call(plan, inputs[plan.backward :], platform)
+        call = _Call(plan, inputs[plan.backward :], dtype)
         outputs = call.backward(inputs[0]) if plan.backward else call.forward()
-    lowered = platform.dtype == torch.float32 and backend is not None and backend.rounds_products(plan.device)
-    return outputs, f"vendor_{plan.kernel}" if lowered or platform.dtype != plan.precision else plan.kernel
+    lowered = dtype == torch.float32 and backend is not None and backend.rounds_products(plan.device)
+    return outputs, f"vendor_{plan.kernel}" if lowered or dtype != plan.precision else plan.kernel
 
 
 class _Call:
-    def __init__(self, plan: Plan, operands: Tensors, platform: _Platform) -> None:
+    def __init__(self, plan: Plan, operands: Tensors, dtype: torch.dtype) -> None:
         input, offset, weight, self.bias, self.mask = operands
         assert input is not None
         assert offset is not None
         assert weight is not None
-        self.plan, self.dtype = plan, platform.dtype
+        self.plan, self.dtype = plan, dtype
         self.offset, self.weight = offset, weight
         self.maps = dense(by_group(input, offset, weight), self.dtype)
-        self.products = platform.products(weight.to(self.dtype), self.maps, plan.options.channels_last)
+        self.products = Products(weight.to(self.dtype), self.maps, plan.options.channels_last)
         options = plan.options.of_columns(weight.shape)
         scatters = plan.backward and plan.needs[0]
-        self.tiles = [*tiles(self.maps, offset, weight, options, on_host=platform.on_host, scatters=scatters)]
+        self.tiles = [*tiles(self.maps, offset, weight, options, scatters=scatters)]
 
     def _operands(self, tile: Tile) -> Tensors:
         operands = (
-            self.maps[tile.inputs],
+            self.maps[tile.samples],
             self.offset[tile.outputs],
             None if self.mask is None else self.mask[tile.outputs],
         )
@@ -94,7 +90,7 @@ class _Call:
             if grad_input is not None and of_maps is not None:
                 grad_maps = self._summed(grad_maps, of_maps, tile)
                 if tile.is_last:
-                    by_group(grad_input[tile.inputs[0]], self.offset, self.weight).copy_(grad_maps)
+                    by_group(grad_input[tile.samples], self.offset, self.weight).copy_(grad_maps)
                     grad_maps = None
             del of_maps, of_taps
         if grad_weight is not None and grad_filters is not None:
@@ -106,11 +102,8 @@ class _Call:
     def _summed(self, before: Tensor | None, more: Tensor, tile: Tile) -> Tensor:
         """The gradient of the maps of a tile's samples, with what this tile adds to that of the tiles before it."""
         if before is None:
-            if tile.is_last:
-                return more
-            before = more.new_zeros((len(more), *self.maps.shape[1:]), dtype=self.plan.precision)
-        before[:, :, tile.inputs[2]].add_(more)
-        return before
+            return more if tile.is_last else more.to(self.plan.precision)
+        return before.add_(more)
 
 
 def _columns(operands: Tensors, tile: Tile) -> Tensor:

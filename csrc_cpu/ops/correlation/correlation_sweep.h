@@ -33,11 +33,10 @@ struct Split {
   // `sweeps` like this one share the threads.
   Split(const Problem& problem, const Launch& launch, Index sweeps)
       : phases(std::min(problem.y.step, problem.y.size)), rows(ceil_div(problem.y.size, problem.y.step)) {
-    constexpr Index kLine = kCacheLine / sizeof(T);
     const Index channels = problem.channels, width = problem.x.size;
     chunk = problem.role == Role::kOutput ? channels : ceil_div(channels, ceil_div(channels, kChannelChunk));
     band = rows;
-    const Index fitting = std::clamp<Index>(kRingBytes / (slots(problem) * chunk * kCacheLine), 1, 16) * kLine;
+    const Index fitting = std::clamp<Index>(kRingBytes / (slots(problem) * chunk * kCacheLine), 1, 16) * kLine<T>;
     strip = round_up(ceil_div(width, ceil_div(width, fitting)), kLanes<T>);
     if (bytes(problem) > kMostTileBytes) band = std::min<Index>(band, kBlockRows);
 
@@ -50,9 +49,9 @@ struct Split {
     const auto balanced = [&](Index tasks) { return launch.balanced(tasks); };
     const auto busy = [&](Index tasks) { return tasks >= launch.threads(); };
     cut(band, rows, 2 * kBlockRows, 1, balanced);
-    cut(strip, width, 2 * kLine, kLanes<T>, balanced);
+    cut(strip, width, 2 * kLine<T>, kLanes<T>, balanced);
     cut(band, rows, kBlockRows, 1, busy);
-    cut(strip, width, kLine, kLanes<T>, busy);
+    cut(strip, width, kLine<T>, kLanes<T>, busy);
     cut(band, rows, 1, 1, busy);
   }
 

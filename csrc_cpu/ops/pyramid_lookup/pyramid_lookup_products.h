@@ -6,9 +6,6 @@
 
 namespace accelops::pyramid_lookup {
 
-template <class T>
-constexpr Index kLine = kCacheLine / sizeof(T);
-
 // The queries are transposed in words of 8 bytes. Two floats of a cell then take one broadcast, which serves two
 // vectors of half the pixels each. With one float, the loads would not keep up with the multiply-adds.
 using Word = double;
