@@ -168,20 +168,6 @@ struct OneOfFour {  // in all four places
   static constexpr int lane(int i, int) { return i / 4 * 4 + Lane; }
 };
 
-template <int Run, int Span, int Odd>
-struct UnzipWithin {  // each span takes the even or the odd runs of a's span, and then those of b's
-  static constexpr int lane(int i, int n) {
-    const int from = i % Span / Run * 2 * Run + Odd * Run + i % Run;
-    return i / Span * Span + from % Span + from / Span * n;
-  }
-};
-
-// The sums of neighbouring runs: in each span, a's and then b's.
-template <int Run, int Span, class V>
-ACCELOPS_INLINE V add_pairs(V a, V b) {
-  return shuffle<UnzipWithin<Run, Span, 0>>(a, b) + shuffle<UnzipWithin<Run, Span, 1>>(a, b);
-}
-
 // `Count` vectors of `Lanes` adjacent channels, from `channel` on.
 template <class T, int Lanes, int Count>
 struct Channels {
@@ -267,7 +253,7 @@ struct Channels {
         V totals[2 * kTaps - 1];  // a tree, with its root last
         unroll<kTaps>([&](int i) ACCELOPS_LAMBDA {
           multiply(tap + i);
-          totals[i] = add_pairs<1, 4>(add_pairs<1, 4>(sums[0], sums[1]), add_pairs<1, 4>(sums[2], sums[3]));
+          totals[i] = add_within_fours(sums);
         });
         unroll<kTaps - 1>(
             [&](int i) ACCELOPS_LAMBDA { totals[kTaps + i] = add_pairs<4, Lanes>(totals[2 * i], totals[2 * i + 1]); });

@@ -247,11 +247,24 @@ ACCELOPS_INLINE void transpose(Vec<T> (&rows)[kLanes<T>]) {
   });
 }
 
-// Adds neighbouring runs of lanes: a's sums land in the even runs, b's in the odd ones.
-template <int Run, class V>
-ACCELOPS_INLINE V fold(V a, V b) {
-  const V others = shuffle<Alternate<Run>>(b, a);
-  return shuffle<Alternate<Run>>(a, b) + shuffle<Swap<Run>>(others, others);
+template <int Run, int Span, int Odd>
+struct UnzipWithin {  // each span takes the even or the odd runs of a's span, and then those of b's
+  static constexpr int lane(int i, int n) {
+    const int from = i % Span / Run * 2 * Run + Odd * Run + i % Run;
+    return i / Span * Span + from % Span + from / Span * n;
+  }
+};
+
+// The sums of neighbouring runs: in each span, a's and then b's.
+template <int Run, int Span, class V>
+ACCELOPS_INLINE V add_pairs(V a, V b) {
+  return shuffle<UnzipWithin<Run, Span, 0>>(a, b) + shuffle<UnzipWithin<Run, Span, 1>>(a, b);
+}
+
+// In each run of four lanes, lane i of the result is the total of that run in sums[i].
+template <class V>
+ACCELOPS_INLINE V add_within_fours(const V* sums) {
+  return add_pairs<1, 4>(add_pairs<1, 4>(sums[0], sums[1]), add_pairs<1, 4>(sums[2], sums[3]));
 }
 
 // The totals of four vectors of N lanes.
@@ -260,10 +273,10 @@ ACCELOPS_INLINE void add_totals(T* totals, const Vec<T, N> (&sums)[4]) {
   if constexpr (N == 1) {
     unroll<4>([&](int i) ACCELOPS_LAMBDA { totals[i] += sums[i]; });
   } else if constexpr (N == 2) {
-    store(totals, load_as<Vec<T, 2>>(totals) + fold<1>(sums[0], sums[1]));
-    store(totals + 2, load_as<Vec<T, 2>>(totals + 2) + fold<1>(sums[2], sums[3]));
+    store(totals, load_as<Vec<T, 2>>(totals) + add_pairs<1, 2>(sums[0], sums[1]));
+    store(totals + 2, load_as<Vec<T, 2>>(totals + 2) + add_pairs<1, 2>(sums[2], sums[3]));
   } else {
-    Vec<T, N> all = fold<2>(fold<1>(sums[0], sums[1]), fold<1>(sums[2], sums[3]));
+    Vec<T, N> all = add_within_fours(sums);
     if constexpr (N > 8) all += shuffle<Swap<8>>(all, all);
     if constexpr (N > 4) all += shuffle<Swap<4>>(all, all);
     store(totals, load_as<Vec<T, 4>>(totals) + load_as<Vec<T, 4>>(&all));

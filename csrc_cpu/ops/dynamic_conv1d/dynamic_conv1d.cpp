@@ -150,11 +150,18 @@ class Slider {
   // Calls body(steps at once, width, its first channel, first step) for the pieces of a head that fit the registers.
   template <class F>
   static ACCELOPS_INLINE void each_unit(Index channels, Range steps, bool blocks, F body) {
-    const Index lone = blocks ? steps.end - steps.size() % kSteps : steps.begin;
-    if (lone > steps.begin) {
-      each_width<Channels, T, kVectors>(channels, [&](auto width, Index channel) ACCELOPS_LAMBDA {
-        for (Index t = steps.begin; t < lone; t += kSteps) body(Constant<kSteps>{}, width, channel, t);
+    Index lone = steps.begin;
+    const auto in_blocks = [&](auto count, auto vectors) ACCELOPS_LAMBDA {
+      lone = steps.end - steps.size() % count;
+      if (lone == steps.begin) return;
+      each_width<Channels, T, vectors>(channels, [&](auto width, Index channel) ACCELOPS_LAMBDA {
+        for (Index t = steps.begin; t < lone; t += count) body(count, width, channel, t);
       });
+    };
+    if (blocks && kHasDeepBlocks && channels >= kDeepVectors * kLanes<T>) {
+      if constexpr (kHasDeepBlocks) in_blocks(Constant<kDeepSteps>{}, Constant<kDeepVectors>{});
+    } else if (blocks) {
+      in_blocks(Constant<kSteps>{}, Constant<kVectors>{});
     }
     if (lone < steps.end) {
       each_width<Channels, T, kLoneVectors>(channels, [&](auto width, Index channel) ACCELOPS_LAMBDA {

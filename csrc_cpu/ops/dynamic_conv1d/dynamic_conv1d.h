@@ -59,7 +59,8 @@ struct Split {
         crowded(taps > kWays && problem.length > 1) {
     // With time last, a stride takes whole lines of fewer channels. Narrow heads share lines, which must stay in L1.
     const bool time_last = problem.input.strides[0] == 1 && problem.input.strides[2] != 1;
-    stride = time_last ? 64 : channels * sizeof(T) < kCacheLine ? kSteps : 32;
+    constexpr Index kUsualStride = kHasDeepBlocks ? 3 * kSteps * kDeepSteps : 32;
+    stride = time_last ? 64 : channels * sizeof(T) < kCacheLine ? kSteps : kUsualStride;
     // A sum that takes several chunks stays in a tile of one stride.
     cut_steps(problem, whole(problem) ? kMostSteps : std::max(stride, 4 * Index{kSteps}));
     if (!whole(problem)) stride = steps;

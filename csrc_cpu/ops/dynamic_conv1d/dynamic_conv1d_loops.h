@@ -4,13 +4,17 @@
 
 #include "inside.h"
 #include "line_list.h"
+#include "registers.h"
 #include "traffic.h"
 
 namespace accelops::dynamic_conv1d {
 
 constexpr int kSteps = 4;
-constexpr int kVectors = ACCELOPS_VECTOR_BYTES == 64 ? 4 : 2;  // of each of those steps: half of the registers in all
-constexpr int kLoneVectors = 8;                                // of a step on its own, to hide a multiply-add's latency
+constexpr int kVectors = ACCELOPS_VECTOR_BYTES == 64 ? 4 : 2;  // Each step has this many: half of the registers in all.
+// Eight sums do not hide the latency of AVX2's multiply-adds, so there a deep head takes blocks of twelve.
+constexpr bool kHasDeepBlocks = ACCELOPS_VECTOR_BYTES == 32;
+constexpr int kDeepSteps = 3, kDeepVectors = 4;
+constexpr int kLoneVectors = 8;  // A step on its own takes this many, to hide a multiply-add's latency.
 
 // The rows in reach of some steps. Row j is tap j - i of step i, if there is such a tap.
 template <class T>
@@ -21,36 +25,14 @@ struct Reach {
   Index taps;
 };
 
-// Shuffles of 16 lanes that are one quick instruction each. The first takes runs of lanes from a and b in turn, out of
-// the low or the high half of each quarter. The second takes the even or the odd quarters.
-template <int Run, int High>
-struct Interleave {
-  static constexpr int lane(int i, int n) {
-    return i / 4 * 4 + 2 * High + (Run == 1 ? i % 4 / 2 : i % 2) + i / Run % 2 * n;
-  }
-};
-template <int Odd>
-struct Quarters {
-  static constexpr int lane(int i, int) { return (i / 4 * 2 + Odd) * 4 + i % 4; }
-};
 struct Across {  // transposes 4 by 4 lanes
   static constexpr int lane(int i, int) { return i % 4 * 4 + i / 4; }
 };
 
-// Lane i of each quarter of the result is that quarter's total in sums[i].
-template <class V>
-ACCELOPS_INLINE V add_within_quarters(const V (&sums)[4]) {
-  const auto two = [](auto run, V a, V b) ACCELOPS_LAMBDA {
-    return shuffle<Interleave<run, 0>>(a, b) + shuffle<Interleave<run, 1>>(a, b);
-  };
-  return two(Constant<2>{}, two(Constant<1>{}, sums[0], sums[1]), two(Constant<1>{}, sums[2], sums[3]));
-}
-
 // Lane 4 * i + r of the result is the total of lane i over the quarters of rows[r].
 template <class V>
 ACCELOPS_INLINE V add_quarters(const V (&rows)[4]) {
-  const auto two = [](V a, V b) ACCELOPS_LAMBDA { return shuffle<Quarters<0>>(a, b) + shuffle<Quarters<1>>(a, b); };
-  const V by_row = two(two(rows[0], rows[1]), two(rows[2], rows[3]));
+  const V by_row = add_pairs<4, 16>(add_pairs<4, 16>(rows[0], rows[1]), add_pairs<4, 16>(rows[2], rows[3]));
   return shuffle<Across>(by_row, by_row);
 }
 
@@ -69,13 +51,21 @@ struct Channels {
     const auto rows_before = [&](Index end, bool all_steps) ACCELOPS_LAMBDA {
       for (; j < end; ++j) {
         ahead.step();
-        V row[Count];
-        unroll<Count>([&](int v) ACCELOPS_LAMBDA { row[v] = load_as<V>(reach.row + v * Lanes); });
-        unroll<Steps>([&](int i) ACCELOPS_LAMBDA {
-          if (!all_steps && !within(j - i, reach.taps)) return;
-          const T factor = weight[i * weight_i];
-          unroll<Count>([&](int v) ACCELOPS_LAMBDA { block[i][v] += factor * row[v]; });
-        });
+        if (all_steps) {
+          V factors[Steps];
+          unroll<Steps>([&](int i) ACCELOPS_LAMBDA { factors[i] = opaque(weight[i * weight_i] - V{}); });
+          unroll<Count>([&](int v) ACCELOPS_LAMBDA {
+            const V loaded = load_as<V>(reach.row + v * Lanes), row = Steps > 1 ? opaque(loaded) : loaded;
+            unroll<Steps>([&](int i) ACCELOPS_LAMBDA { block[i][v] += factors[i] * row; });
+          });
+        } else {
+          unroll<Steps>([&](int i) ACCELOPS_LAMBDA {
+            if (!within(j - i, reach.taps)) return;
+            const T factor = weight[i * weight_i];
+            const T* row = kRegisters == 32 ? reach.row : opaque(reach.row);  // There is no room to hold it.
+            unroll<Count>([&](int v) ACCELOPS_LAMBDA { block[i][v] += factor * load_as<V>(row + v * Lanes); });
+          });
+        }
         reach.row = opaque(reach.row + reach.pitch);
         weight = opaque(weight + weight_j);
       }
@@ -94,32 +84,52 @@ struct Channels {
 
   // dots[j] += `grad` times row j.
   static ACCELOPS_INLINE void dot(Reach<T> reach, const T* grad, T* dots, LineList::Share ahead) {
-    V grads[Count], sums[4];
-    unroll<Count>([&](int v) ACCELOPS_LAMBDA { grads[v] = opaque(load_as<V>(grad + v * Lanes)); });
-    const T* row = reach.row;
-    const auto four_rows = [&](T* totals, Index rows) ACCELOPS_LAMBDA {
-      ahead.step();
-      unroll<4>([&](int i) ACCELOPS_LAMBDA {
-        sums[i] = grads[0] * load_as<V>(row);
-        unroll<Count - 1>([&](int v) ACCELOPS_LAMBDA { sums[i] += grads[v + 1] * load_as<V>(row + (v + 1) * Lanes); });
-        if (i + 1 < rows) row = opaque(row + reach.pitch);
-      });
-      add_totals<T, Lanes>(totals, sums);
-    };
-    Index count = reach.rows.size();
+    Index left = reach.rows.size();
     dots += reach.rows.begin;
-    for (; count >= 4; count -= 4) {
-      four_rows(dots, 4);
-      row += count > 4 ? reach.pitch : 0;
-      dots += 4;
+    const auto whole_groups = [&](auto rows) ACCELOPS_LAMBDA {
+      for (; left >= rows; left -= rows) {
+        ahead.step();
+        dot_rows<rows>(reach.row, reach.pitch, rows, grad, dots);
+        reach.row += left > rows ? rows * reach.pitch : 0;
+        dots += rows;
+      }
+    };
+    const auto last_group = [&](auto rows) ACCELOPS_LAMBDA {
+      T rest[rows] = {};
+      dot_rows<rows>(reach.row, reach.pitch, left, grad, rest);
+      unroll<rows - 1>([&](int i) ACCELOPS_LAMBDA {
+        if (i < left) dots[i] += rest[i];
+      });
+      left = 0;
+    };
+    // A long sum's latency needs eight of them side by side.
+    if constexpr (std::is_same_v<V, Vec<float, 8>> && Count > 2) {
+      whole_groups(Constant<8>{});
+      if (left > 4) last_group(Constant<8>{});
     }
+    whole_groups(Constant<4>{});
+    if (left) last_group(Constant<4>{});
     ahead.finish();
-    if (!count) return;
-    T rest[4] = {};
-    four_rows(rest, count);
-    unroll<3>([&](int i) ACCELOPS_LAMBDA {
-      if (i < count) dots[i] += rest[i];
+  }
+
+  // totals[i] += `grad` times row i. The rows past `count` repeat the last.
+  template <int Rows>
+  static ACCELOPS_INLINE void dot_rows(const T* first, Index pitch, Index count, const T* grad, T* totals) {
+    const T* rows[Rows];
+    unroll<Rows>([&](int i) ACCELOPS_LAMBDA { rows[i] = i ? opaque(rows[i - 1] + (i < count ? pitch : 0)) : first; });
+    V sums[Rows];
+    unroll<Count>([&](int v) ACCELOPS_LAMBDA {
+      const V factor = opaque(load_as<V>(opaque(grad) + v * Lanes));
+      unroll<Rows>([&](int i) ACCELOPS_LAMBDA {
+        const V product = factor * load_as<V>(rows[i] + v * Lanes);
+        sums[i] = opaque(v ? sums[i] + product : product);
+      });
     });
+    if constexpr (Rows == 8) {
+      store(totals, load_as<V>(totals) + add_pairs<4, 8>(add_within_fours(sums), add_within_fours(sums + 4)));
+    } else {
+      add_totals<T, Lanes>(totals, sums);
+    }
   }
 
   // Step i's dots[j - i] (+)= its `grad` times row j, for four steps. Those of four rows fill a vector of 16 lanes,
@@ -142,7 +152,7 @@ struct Channels {
             unroll<4>([&](int i) ACCELOPS_LAMBDA { sums[i] = v ? sums[i] + grads[i][v] * row : grads[i][v] * row; });
           });
           reach.row = opaque(reach.row + (r + 1 < left ? reach.pitch : 0));
-          rows[r] = opaque(add_within_quarters(sums));
+          rows[r] = opaque(add_within_fours(sums));
         });
         const V by_step = add_quarters(rows);
         if (!add && j >= 3 && left >= 4 && j + 4 <= reach.taps) {
