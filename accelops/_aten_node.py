@@ -7,6 +7,7 @@ computes nothing, and the second one replaces the node's results with the operat
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import lru_cache, partial
 from typing import Any
 
@@ -85,7 +86,7 @@ class _Convolution:
         node = output.grad_fn
         assert node is not None
         node.register_prehook(self._before)
-        node.register_hook(partial(self._after, bias))
+        node.register_hook(partial(self._after, bias, backends.override.get()))
         return output.contiguous(memory_format=self.layout)
 
     def _before(self, grads: Tensors) -> Tensors | None:
@@ -93,14 +94,18 @@ class _Convolution:
         # ATen's node serves a compiler, a mode or a transform as it is.
         if grad is None or not torch_private.unobserved(grads, but_for_the_profiler=True):
             return None
-        if torch.is_grad_enabled() or skips_weights() or may_be_zeros(grad):
+        if torch.is_grad_enabled() or skips_weights() or audit.current.get() is not None or may_be_zeros(grad):
             return (_Diverted(grad),)
         return None if grad.stride() == self.strides else (_vendor.canonical(grad, self.layout),)
 
-    def _after(self, bias: Tensor | None, found: Tensors, grads: Tensors) -> Tensors | None:
+    def _after(
+        self, bias: Tensor | None, forward_backend: Backend | None, found: Tensors, grads: Tensors
+    ) -> Tensors | None:
         (grad,) = grads
         if type(grad) is _Diverted:
-            return grad.gradients(bias, self.options, needs=[each is not None for each in found])
+            backend = backends.override.get() or forward_backend
+            with backends.using(backend) if backend else nullcontext():
+                return grad.gradients(bias, self.options, needs=[each is not None for each in found])
         grad_input, grad_weight, grad_bias = found
         if grad_weight is None or not skips_weights():
             return None

@@ -11,7 +11,7 @@ from samples import OPERATORS, ROOT
 from accelops import compat
 from accelops._core import backends, warning
 from accelops.cli._main import main
-from accelops.compat import _finder
+from accelops.compat import _catalogue
 from accelops.testing._parity import determinism
 
 pytest_plugins = ["pytester"]
@@ -113,7 +113,7 @@ def stand_ins(monkeypatch):
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     compat.install()
     yield
-    for name in _finder._STAND_INS:
+    for name in _catalogue.STAND_INS:
         sys.modules.pop(name, None)
 
 

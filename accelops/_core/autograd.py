@@ -97,7 +97,7 @@ class Autograd:
 
     def _variables(self, call: Call, tensors: Tensors) -> Tensors:
         """With None for the constants. A saved result is one, since the rules derive it from the operands again."""
-        if not (self.has_constants or self.signature.saved):
+        if not (self.has_constants or (self.signature.saved and call.needs is not None)):
             return tensors
         if self.refuses_some and torch.is_grad_enabled():
             self._refuse_changes(call, lambda tensor: tensor.requires_grad)
@@ -207,7 +207,7 @@ class _Node(torch_private.Function):  # type: ignore[misc]
             return (None,) * (_LEADING + len(needs))
         # Compiled autograd cannot read a context variable. Its graph's operators read it when they run.
         compiling = torch.compiler.is_dynamo_compiling()
-        if not compiling and sum(needs) > 1:
+        if not compiling and sum(needs) > 1 and torch_private.may_leave_out_nodes():
             needs = _asked_for(ctx)
         backend = ctx.backend if compiling else backends.override.get() or ctx.backend
         device = "cpu" if given[0].is_cpu else given[0].device.type

@@ -26,8 +26,8 @@ _guarded: dict[object, list[tuple[Callable[..., bool], Plan]]] = {}
 def direct_plan(operator: Declaration, call: Call) -> Plan | None:
     """The Plan of a call that nothing observes, and None for any other.
 
-    Asking each tensor about itself takes a third of a tiny call. So a call is first tried against the guards of the last
-    few that had the same options and first shape.
+    Asking each tensor about itself takes a third of a tiny call. So a call is first tried against the guards of the
+    last few that had the same options and first shape.
     """
     tensors, options, lengths, needs = call
     state = torch_private.dispatch_state(tensors)

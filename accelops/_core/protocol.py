@@ -215,6 +215,11 @@ class Plan:
         return [None if spec is None else audit.real_allocator(*spec, self.device) for spec in self.outputs]
 
     @cached_property
+    def _strides(self) -> list[tuple[int, ...] | None]:
+        meta = torch.device("meta")
+        return [None if spec is None else audit.allocator(*spec, meta)().stride() for spec in self.outputs]
+
+    @cached_property
     def routes(self) -> dict[int, Route]:
         # `execute` notes here how each backend serves this call, by the backend's `id`.
         return {}
@@ -261,24 +266,24 @@ class Plan:
     def _as_output(self, index: int, spec: Output, result: Tensor | None, taken: Collection[int]) -> Tensor:
         if result is None and self.backward:  # As in autograd, this stands for zeros.
             return audit.allocator(*spec, self.device)().zero_()
-        expected = torch.empty(spec.shape, dtype=spec.dtype, device="meta", memory_format=spec.memory_format)
-        fits = isinstance(result, Tensor) and result.shape == expected.shape and result.device == self.device
+        fits = isinstance(result, Tensor) and result.shape == tuple(spec.shape) and result.device == self.device
         if result is None or not fits or result.dtype not in (spec.dtype, *_wider(spec.dtype)):
             found = f"{result.dtype} {list(result.shape)} on {result.device}" if torch.is_tensor(result) else result
             raise RuntimeError(
                 f"output {index} of {self.kernel} is {found}, not {spec.dtype} {list(spec.shape)} on {self.device}; "
                 "its shape and dtype must be the definition's, and must not depend on the tensors' values"
             )
-        usual = result.dtype == spec.dtype and result.stride() == expected.stride() and not result.storage_offset()
+        usual = result.dtype == spec.dtype and result.stride() == self._strides[index] and not result.storage_offset()
         if usual and not (result.is_neg() or result.is_conj() or _address(result) in taken):
             return result.detach()
         return audit.allocator(*spec, self.device)().copy_(result)
 
 
 def _address(tensor: Tensor) -> int:
-    with suppress(NotImplementedError, RuntimeError):  # Not every device's tensors have a storage.
+    try:
         return tensor.untyped_storage().data_ptr()
-    return 0
+    except (NotImplementedError, RuntimeError):  # Not every device's tensors have a storage.
+        return 0
 
 
 def _wider(dtype: torch.dtype) -> Sequence[torch.dtype]:

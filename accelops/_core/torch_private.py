@@ -183,6 +183,7 @@ _is_batched = _find("torch._C._functorch:is_legacy_batchedtensor")
 _dispatch_mode = _find("torch._C:_get_dispatch_mode")
 _TRACING_MODES = [_find(f"torch._C:_TorchDispatchModeKey.{name}") for name in ("FAKE", "PROXY")]
 _will_execute = _find("torch._C:_will_engine_execute_node")
+_runs_whole_graph = _find("torch.autograd:_is_checkpoint_valid")
 unpack_dual = _find("torch:_unpack_dual") or (lambda tensor, level: forward_ad.unpack_dual(tensor, level=level))
 _ExcludeKeys = _find("torch._C:_ExcludeDispatchKeyGuard")
 _AUTOCAST_KEYS = {
@@ -241,6 +242,11 @@ def tracing() -> bool:
 
         return get_proxy_mode() is not None or type(torch.empty(0)) is not Tensor
     return any(_dispatch_mode(kind) is not None for kind in _TRACING_MODES)
+
+
+def may_leave_out_nodes() -> bool:
+    """Whether the running backward pass may be for some inputs only, as that of `torch.autograd.grad` is."""
+    return _runs_whole_graph is None or not _runs_whole_graph()
 
 
 def is_asked_for(node: object) -> bool:

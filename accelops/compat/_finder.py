@@ -14,7 +14,7 @@ from types import CodeType, FrameType, ModuleType
 
 from . import _catalogue, _stand_in
 from ._amending import Amender, ends_in
-from ._catalogue import STAND_INS as _STAND_INS
+from ._catalogue import STAND_INS
 from ._stand_in import ORIGIN as ORIGIN
 
 _GRADFIX = "accelops.conv2d_gradfix"
@@ -30,7 +30,7 @@ def install(force: bool = False, aliases: Mapping[str, str] | None = None) -> No
     >>> from spatial_correlation_sampler import SpatialCorrelationSampler
     """
     earlier = _stand_in.finders()
-    files = dict(_STAND_INS)
+    files = dict(STAND_INS)
     for each in earlier:
         files |= each.files
     finder = _Finder(force or any(each.force for each in earlier), files | aliased(aliases or {}))
@@ -48,7 +48,7 @@ def aliased(aliases: Mapping[str, str]) -> dict[str, list[str]]:
     """The files for each of a user's names."""
     if not isinstance(aliases, Mapping):
         raise TypeError(f"aliases is {aliases!r}; pass a dict from each module's name to the extension that it is")
-    known = [name for name in _STAND_INS if name != "pkg_resources" and name.rpartition(".")[0] not in _STAND_INS]
+    known = [name for name in STAND_INS if name != "pkg_resources" and name.rpartition(".")[0] not in STAND_INS]
     for name, original in aliases.items():
         if not (isinstance(name, str) and all(part.isidentifier() for part in name.split("."))):
             raise ValueError(f"the alias {name!r} is not a module's name; pass one such as 'my_package._C'")
@@ -56,7 +56,7 @@ def aliased(aliases: Mapping[str, str]) -> dict[str, list[str]]:
             raise ValueError(
                 f"the alias {name!r} is for {original!r}, which is unknown; choose from {', '.join(known)}"
             )
-    return {name: _STAND_INS[original] for name, original in aliases.items()}
+    return {name: STAND_INS[original] for name, original in aliases.items()}
 
 
 def _is_gradfix(name: str) -> bool:
@@ -110,7 +110,7 @@ class _Finder(Amender):
             return super().find_spec(name, path, target)
         elif name == "pkg_resources":  # It is only for InternImage and StyleGAN3. Other code must find it missing.
             wanted = (_is_ours("DCNv3") or _grid_sample_is_importing()) and not self._installed(name, path)
-        elif package != name and package in _STAND_INS and name != "DCNv4.ext":  # A clone lacks only that.
+        elif package != name and package in STAND_INS and name != "DCNv4.ext":  # A clone lacks only that.
             wanted = _is_ours(package)
         else:
             wanted = self.force or not self._installed(name, path)
@@ -118,7 +118,7 @@ class _Finder(Amender):
 
     def _may_need_cupy(self, name: str) -> bool:
         last = name.rpartition(".")[2].lower()
-        is_alias = name in self.files and name not in _STAND_INS
+        is_alias = name in self.files and name not in STAND_INS
         return ("splat" in last or last == "correlation") and not is_alias
 
     def _file_with_cupy(self, name: str, path: Sequence[str] | None, target: ModuleType | None) -> ModuleSpec | None:
@@ -145,7 +145,7 @@ class _Finder(Amender):
             return
         for file in self._files_for(name):
             _stand_in.fill(module, file)
-        for child in _STAND_INS:
+        for child in STAND_INS:
             if child.rpartition(".")[0] == name:
                 import_module(child)
         if name == "DCNv3":
