@@ -11,19 +11,6 @@ ACCELOPS_INLINE std::array<V, 2> zip(V even, V odd) {
   return {shuffle<Zip<0>>(even, odd), shuffle<Zip<1>>(even, odd)};
 }
 
-// The sums of neighbouring lanes, from a and then from b.
-template <class V>
-ACCELOPS_INLINE V add_pairs(V a, V b) {
-#ifdef __AVX2__  // one shuffle fewer
-  if constexpr (std::is_same_v<V, Vec<float, 8>>) {
-    const V sums = _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd);
-    return V(_mm256_permute4x64_pd(__m256d(sums), 0xd8));
-  }
-#endif
-  const auto [even, odd] = unzip(a, b);
-  return even + odd;
-}
-
 // `Rows` by `Units` of a sweep.
 template <class T, int Which, int Rows, int Units>
 class Block {
@@ -124,9 +111,10 @@ class Block {
     } else if constexpr (kUp == 2) {
       return zip(sums[0], sums[1]);
     } else if constexpr (kDown == 4) {
-      return {add_pairs(add_pairs(sums[0], sums[1]), add_pairs(sums[2], sums[3]))};
+      return {add_pairs<1, kLanes<T>>(add_pairs<1, kLanes<T>>(sums[0], sums[1]),
+                                      add_pairs<1, kLanes<T>>(sums[2], sums[3]))};
     } else if constexpr (kDown == 2) {
-      return {add_pairs(sums[0], sums[1])};
+      return {add_pairs<1, kLanes<T>>(sums[0], sums[1])};
     } else {
       return {sums[0]};
     }

@@ -258,6 +258,11 @@ struct UnzipWithin {  // each span takes the even or the odd runs of a's span, a
 // The sums of neighbouring runs: in each span, a's and then b's.
 template <int Run, int Span, class V>
 ACCELOPS_INLINE V add_pairs(V a, V b) {
+#ifdef __AVX2__  // This takes one shuffle fewer.
+  if constexpr (std::is_same_v<V, Vec<float, 8>> && Run == 1 && Span == 8) {
+    return V(_mm256_permute4x64_pd(__m256d(add_pairs<1, 4>(a, b)), 0xd8));
+  }
+#endif
   return shuffle<UnzipWithin<Run, Span, 0>>(a, b) + shuffle<UnzipWithin<Run, Span, 1>>(a, b);
 }
 

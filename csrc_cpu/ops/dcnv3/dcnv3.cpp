@@ -199,11 +199,13 @@ class GradInput {
       if (!count) continue;
       const T* grad = block_.read(grad_output_, block_.feature_buffer);
       block_.look_ahead(sums_, grad_output_);
-      if (block_.finite(grad) && all_finite(block_.masks, block_.count)) {
-        scatter<false>(map, channel, grad, list, count);
-      } else {
+      if (!block_.finite(grad) || !all_finite(block_.masks, block_.count)) {
         if (inside) block_.template weigh<true>(map, band);
         scatter<true>(map, channel, grad, list, count);
+      } else if (inside && !kGroupsTakeTurns) {
+        scatter_in_order(map, grad);
+      } else {
+        scatter<false>(map, channel, grad, list, count);
       }
     }
     if (sums_.data != grad_input_.data)
@@ -214,6 +216,19 @@ class GradInput {
   struct Unit {
     Index channel, features;  // where a tap's group starts in the block's groups, and in its features
   };
+
+  // With AVX-512 a tap is so quick that the next one of its group would often wait for its stores. With narrower
+  // vectors, following a list costs more than that wait.
+  static constexpr bool kGroupsTakeTurns = ACCELOPS_VECTOR_BYTES == 64;
+
+  ACCELOPS_NOINLINE void scatter_in_order(const Map<T> map, const T* features) {
+    block_.each_unit(features,
+                     [&, taps = block_.taps()](auto width, Index channel, Range range, const T* grad) ACCELOPS_LAMBDA {
+                       const bilinear::Corners<T> corners(map, channel);
+                       for (Index tap = range.begin; tap < range.end; ++tap)
+                         width.template scatter<false>(corners, 0, taps, tap, grad);
+                     });
+  }
 
   // Lists the taps that touch the band, without a branch.
   Index list_live() {
@@ -249,7 +264,7 @@ class GradInput {
   const Part& grad_output_;
   const Tensor &grad_input_, &sums_;
   Buffer<Index> lists_;
-  // In the list of all taps the groups take turns, so that a tap seldom waits for what the last few have stored.
+  // In the list of all taps the groups take turns.
   Index *const all_ = lists_, *const live_ = lists_ + block_.capacity;
   Buffer<Unit> units_;
 };
