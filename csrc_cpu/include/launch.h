@@ -1,6 +1,8 @@
 // Running a kernel: its threads and their memory.
 #pragma once
 
+#include <omp.h>
+
 #include <algorithm>
 #include <atomic>
 #include <new>
@@ -64,6 +66,8 @@ class Launch : public LaunchBase {
   // Each thread that gets a task calls make_worker() once, and the result for each of its tasks. It takes its own run
   // of neighbouring tasks first, and then helps with the others'. Tasks own disjoint outputs, so no result depends on
   // which thread ran which.
+  //
+  // Thread i has the i'th run, as it has in PyTorch's loops. What the layer before has made is then in its own cache.
   template <class MakeWorker>
   void parallel(Index tasks, MakeWorker make_worker) {
     call.tasks = call.tasks ? std::min(call.tasks, tasks) : tasks;
@@ -72,10 +76,9 @@ class Launch : public LaunchBase {
     };
     const Index runs = std::min(threads_, tasks);
     std::vector<Counter> counters(runs);
-    std::atomic<Index> arrivals{0};
     std::atomic<bool> out_of_memory{false};
-    const auto drain = [&] {
-      Index run = arrivals++, exhausted = 0;
+    const auto drain = [&](Index run) {
+      Index exhausted = 0;
       const auto take = [&]() -> Index {
         for (; exhausted < runs; ++exhausted) {
           const Range own = piece(tasks, runs, run % runs);
@@ -93,11 +96,11 @@ class Launch : public LaunchBase {
       }
     };
     if (runs == 1) {
-      drain();
+      drain(0);
     } else {
       // Always the whole team: OpenMP ends and restarts torch's threads when the team's size changes.
 #pragma omp parallel num_threads(int(threads_))
-      drain();
+      drain(omp_get_thread_num());
     }
     if (out_of_memory) throw std::bad_alloc();
   }
