@@ -1,7 +1,8 @@
 // The output and the input's gradient of channels-last float32 under a small window, without AVX-512. A strip of
 // `stencil.h` is short there, and with so few taps its set-up would take longer than its sums.
 //
-// A task owns rows of the target and streams along them. Three pixels by four vectors of sums stay in registers. At the
+// A task owns rows of the target and streams along them. Three pixels by four vectors of sums stay in registers. Where
+// neighbours share their three columns, six pixels by two vectors do, and each load serves all that read it. At the
 // map's edges it takes one pixel at a time, and only the taps that are inside.
 #pragma once
 
@@ -24,6 +25,7 @@ class Direct {
 
   explicit Direct(const Problem& problem)
       : problem_(problem),
+        from_memory_(problem.source().bytes() > kCachedBytes),
         pitch_(pitch_for<T>(problem.channels)),
         weights_(problem.y.kernel * problem.x.kernel * pitch_),
         bias_(pitch_) {
@@ -45,7 +47,7 @@ class Direct {
     const Line down = y.phase(0, {top, top + 1}, {0, y.kernel});
     const Range is = down.inside(0), pixels{0, x.length()};
     const Index weight_row = x.kernel * pitch_;
-    if (y.stride > 1) look_ahead(n, top);  // without a stride, the hardware keeps up
+    if (y.stride > 1) look_ahead(n, top);
     for (Index index = 0; index < x.phases(pixels); ++index) {
       const Line line = x.phase(index, pixels, {0, x.kernel});
       const Index left = line.first - line.filled.begin;
@@ -67,7 +69,9 @@ class Direct {
       const Range whole = steps_within(inner, left, line.target_step, line.targets);  // with every tap inside
       for (Index column = 0; column < line.targets;) {
         const Index run = column >= whole.begin ? whole.end - column : 0;
-        if (run >= 3 && run != 4) {
+        if (run >= kSliding && line.terms == 3 && line.target_step == line.term_step) {
+          column += convolve<kSliding>(window(column, {0, line.terms}), run / kSliding);
+        } else if (run >= 3 && run != 4) {
           column += convolve<3>(window(column, {0, line.terms}), run / 3 - (run % 3 == 1));
         } else if (run >= 2) {
           column += convolve<2>(window(column, {0, line.terms}), run / 2);
@@ -80,6 +84,8 @@ class Direct {
 
  private:
   static constexpr Index kMostTaps = 25;
+  static constexpr Index kCachedBytes = 8 << 20;  // For a smaller source, prefetching costs more than it saves.
+  static constexpr int kSliding = 6;              // These many pixels share their loads.
 
   // The first pixel's first tap, and the strides from there, all in elements.
   struct Window {
@@ -104,17 +110,27 @@ class Direct {
     add(problem_.target(), {top + 1, top + 2});
   }
 
+  // Prefetches a sliding block's pixels in the rows that the next task is first to touch.
+  ACCELOPS_INLINE void fetch_below(const Window& window, Index channel) const {
+    const Index source_down = window.rows.count * window.rows.source, target_down = problem_.target().strides[2];
+    const auto source = reinterpret_cast<uintptr_t>(window.source), target = reinterpret_cast<uintptr_t>(window.sums);
+    unroll<kSliding>([&](int p) ACCELOPS_LAMBDA {
+      prefetch(source + (source_down + (p + 1) * window.source_step + channel) * sizeof(T));
+      prefetch(target + (target_down + p * window.sum_step + channel) * sizeof(T));
+    });
+  }
+
   // `blocks` times `Pixels` pixels, whose number it returns.
   template <int Pixels>
   ACCELOPS_NOINLINE Index convolve(Window window, Index blocks) {
-    constexpr int kN = kLanes<T>;
+    constexpr int kN = kLanes<T>, kMost = Pixels == kSliding ? 2 : 4;  // These many vectors go at once.
     const Index channels = problem_.channels;
     for (Index block = 0; block < blocks; ++block) {
       Index channel = 0;
-      for (; channel + 4 * kN <= channels; channel += 4 * kN) sum<Pixels, 4>(window, channel);
+      for (; channel + kMost * kN <= channels; channel += kMost * kN) sum<Pixels, kMost>(window, channel);
       // The rest overlaps the channels before it.
       const Index rest = std::min(ceil_div(channels - channel, kN), channels / kN);
-      unroll<4>([&](auto i) ACCELOPS_LAMBDA {
+      unroll<kMost>([&](auto i) ACCELOPS_LAMBDA {
         if (rest == i + 1) sum<Pixels, i + 1>(window, channels - rest * kN);
       });
       if (channels - rest * kN > channel) sum<Pixels, 1>(window, channel);
@@ -128,6 +144,7 @@ class Direct {
 
   template <int Pixels, int Count>
   ACCELOPS_INLINE void sum(const Window& window, Index channel) {
+    if (Pixels == kSliding && from_memory_) fetch_below(window, channel);
     lookahead_.step();
     Vec<T> sums[Pixels][Count] = {};
     const auto each = [&](auto body)
@@ -135,6 +152,21 @@ class Direct {
     for (Index i = 0; i < window.rows.count; ++i) {
       const T* source = window.source + i * window.rows.source + channel;
       const T* weights = window.weights + i * window.rows.weights + channel;
+      if constexpr (Pixels == kSliding) {
+        each([&](int v, Index at) ACCELOPS_LAMBDA {
+          Vec<T> taps[3];
+          unroll<3>([&](int j) ACCELOPS_LAMBDA { taps[j] = opaque(load(weights + j * window.columns.weights + at)); });
+          const T* place = source + at;
+          unroll<Pixels + 2>([&](auto q) ACCELOPS_LAMBDA {
+            const Vec<T> pixel = opaque(load(place));
+            if (q < Pixels + 1) place = opaque(place + window.source_step);
+            unroll<3>([&](int j) ACCELOPS_LAMBDA {
+              if (within(q - j, Pixels)) sums[q - j][v] += taps[j] * pixel;
+            });
+          });
+        });
+        continue;
+      }
       for (Index j = window.columns.count; j > 0; --j) {
         each([&](int v, Index at) ACCELOPS_LAMBDA {
           const Vec<T> weight = opaque(load(weights + at));
@@ -153,6 +185,7 @@ class Direct {
   }
 
   const Problem& problem_;
+  const bool from_memory_;
   const Index pitch_;
   Buffer<T> weights_, bias_;  // tap by tap
   Lookahead lookahead_;
