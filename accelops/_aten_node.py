@@ -34,10 +34,11 @@ def call(input: Tensor, weight: Tensor, bias: Tensor | None, options: Sequence[o
     if convolution is not None and audit.current.get() is None:
         if not torch.is_grad_enabled():
             return convolution.run(input, weight, bias)
-        # ATen's node keeps both factors, and the operator's keeps each only for the other's gradient.
-        if input.requires_grad and weight.requires_grad:
-            return convolution.record(input, weight, bias)
-        if not (input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)):
+        # ATen's node keeps both factors, and the operator's keeps each only for the other's gradient. So a frozen layer
+        # stays with the operator's, and a first layer gives ATen a copy of its weight, which may then still be edited.
+        if weight.requires_grad:
+            return convolution.record(input, weight if input.requires_grad else weight.clone(), bias)
+        if not (input.requires_grad or (bias is not None and bias.requires_grad)):
             return convolution.run(input, weight, bias)
     (output,) = _autograd.directly(forward, plan)
     assert output is not None

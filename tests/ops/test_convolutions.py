@@ -356,13 +356,26 @@ def test_a_compiled_backward_does_not_freeze_the_flag(first):
             assert_close(results(compiled, grad_output, inputs), expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("kind", ["plain", "depthwise"])
 @pytest.mark.parametrize("needs", list(itertools.product([False, True], repeat=2)))
-def test_each_of_the_input_and_the_weight_is_saved_only_for_the_other(needs):
-    ours, _, (input, weight, bias) = convolution("plain")
+def test_each_of_the_input_and_the_weight_is_saved_only_for_the_other(kind, needs):
+    """ATen's node may keep a copy of the weight, which holds nothing of the caller's."""
+    ours, _, (input, weight, bias) = convolution(kind)
     saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.shape), lambda _: None):
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         ours(input.requires_grad_(needs[0]), weight.requires_grad_(needs[1]), bias)
-    assert saved == [input.shape] * needs[1] + [weight.shape] * needs[0]
+    if kind == "plain" and needs == (False, True):
+        copy = saved.pop()
+        assert (copy.shape, copy.data_ptr() == weight.data_ptr()) == (weight.shape, False)
+    assert [each.data_ptr() for each in saved] == [input.data_ptr()] * needs[1] + [weight.data_ptr()] * needs[0]
+
+
+def test_a_first_layers_weight_may_be_edited_before_backward():
+    ours, theirs, (input, weight, _) = convolution("plain")
+    expected = torch.autograd.grad(theirs(input.detach(), weight).sum(), weight)
+    loss = ours(input.detach(), weight).sum()
+    weight.detach().zero_()
+    assert_close(torch.autograd.grad(loss, weight), expected)
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
