@@ -34,7 +34,7 @@ class LineList {
 
   // The tile may lie past the tensor's end. One with odd strides is left out.
   void add(const Tensor& tensor, Tile tile) {
-    if (tile.row_stride == 1) tile = {tile.origin, tile.columns, tile.column_stride, tile.rows, 1};
+    if (tile.row_stride == 1) tile = transposed(tile);
     if (tile.column_stride != 1 || tile.rows <= 0 || tile.columns <= 0) return;
     if (tile.row_stride == tile.columns) tile = {tile.origin, 1, 0, tile.rows * tile.columns, 1};
     const Index size = tensor.element_bytes(), pitch = tile.row_stride * size;

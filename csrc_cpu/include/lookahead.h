@@ -21,7 +21,7 @@ class Lookahead {
 
   // The tile may lie past the tensor's end.
   void add(const Tensor& tensor, Tile tile) {
-    if (tile.row_stride == 1) tile = {tile.origin, tile.columns, tile.column_stride, tile.rows, 1};
+    if (tile.row_stride == 1) tile = transposed(tile);
     if (tile.column_stride != 1 || count_ == kMostTiles) return;
     const Index size = tensor.element_bytes();
     const uintptr_t first = reinterpret_cast<uintptr_t>(tensor.data) + tile.origin * size;

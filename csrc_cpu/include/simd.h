@@ -272,6 +272,13 @@ ACCELOPS_INLINE V add_within_fours(const V* sums) {
   return add_pairs<1, 4>(add_pairs<1, 4>(sums[0], sums[1]), add_pairs<1, 4>(sums[2], sums[3]));
 }
 
+// Every lane gets the total of its run of `Span` lanes.
+template <int Span, class V>
+ACCELOPS_INLINE V add_lanes(V lanes) {
+  unroll<__builtin_ctz(Span)>([&](auto round) ACCELOPS_LAMBDA { lanes += shuffle<Swap<1 << round>>(lanes, lanes); });
+  return lanes;
+}
+
 // The totals of four vectors of N lanes.
 template <class T, int N>
 ACCELOPS_INLINE void add_totals(T* totals, const Vec<T, N> (&sums)[4]) {

@@ -11,6 +11,7 @@
 
 #include "ahead.h"
 #include "registers.h"
+#include "streaming.h"
 
 namespace accelops::stencil {
 

@@ -5,6 +5,7 @@
 // most along a row, where many loads straddle two cache lines.
 #pragma once
 
+#include "streaming.h"
 #include "traffic.h"
 
 namespace accelops::fir {

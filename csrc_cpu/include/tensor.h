@@ -12,6 +12,11 @@ struct Tile {
   Index origin, rows, row_stride, columns, column_stride;
 };
 
+// The same elements, with the rows and the columns exchanged.
+inline Tile transposed(const Tile& tile) {
+  return {tile.origin, tile.columns, tile.column_stride, tile.rows, tile.row_stride};
+}
+
 struct Tensor : TensorArgument {
   Tensor(const TensorArgument& argument) : TensorArgument(argument) {}
 

@@ -82,9 +82,7 @@ class Channels {
     Vec<T> lanes{};
     Index i = 0;
     for (; i + kLanes<T> <= count; i += kLanes<T>) lanes += load(values + i);
-    unroll<__builtin_ctz(kLanes<T>)>([&](auto round)
-                                         ACCELOPS_LAMBDA { lanes += shuffle<Swap<1 << round>>(lanes, lanes); });
-    return std::accumulate(values + i, values + count, lanes[0]);
+    return std::accumulate(values + i, values + count, add_lanes<kLanes<T>>(lanes)[0]);
   }
 
   const Planes planes_;

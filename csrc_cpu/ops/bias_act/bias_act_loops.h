@@ -5,7 +5,7 @@
 #include "lookahead.h"
 #include "ops/bias_act/activations.h"
 #include "sign_bits.h"
-#include "traffic.h"
+#include "streaming.h"
 #include "transcendental.h"
 
 namespace accelops::bias_act {

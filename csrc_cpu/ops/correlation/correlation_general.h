@@ -59,7 +59,8 @@ class General {
 
   void operator()(Index task) {
     std::fill_n(&sums_[0], kDepth * pitch_, 0);
-    problem_.role == Role::kOutput ? output(task) : gradient(task);
+    if (problem_.role == Role::kOutput) return output(task);
+    gradient(task);
   }
 
  private:

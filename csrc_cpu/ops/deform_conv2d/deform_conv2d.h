@@ -112,8 +112,4 @@ struct Problem {
   }
 };
 
-inline Tile transposed(const Tile& tile) {
-  return {tile.origin, tile.columns, tile.column_stride, tile.rows, tile.row_stride};
-}
-
 }  // namespace accelops::deform_conv2d

@@ -125,7 +125,7 @@ class Rows {
   };
 
   // The next item's run of the output and of the input, each fetched at a steady pace.
-  struct Ahead {
+  struct NextRuns {
     static constexpr int kLines[2] = {1, int(ceil_div(Stride * Stride * sizeof(V), kCacheLine))};  // for each step
     uintptr_t next[2];
     Index pace[2];
@@ -193,7 +193,7 @@ class Rows {
       const Index size = map.element_bytes(), origin = map.at(item.n, item.channels.begin, item.ys.begin);
       ahead_.next[i] = reinterpret_cast<uintptr_t>(map.data) + origin * size;
       const Index bytes = map.at(0, item.channels.size() - 1, item.ys.size()) * size;
-      ahead_.pace[i] = ceil_div(bytes, steps * Ahead::kLines[i]);
+      ahead_.pace[i] = ceil_div(bytes, steps * NextRuns::kLines[i]);
     };
     aim(problem_.y.transposed, problem_.target(), next);
     aim(!problem_.y.transposed, problem_.source(), source_of(next));
@@ -298,7 +298,7 @@ class Rows {
   }
 
   ACCELOPS_NOINLINE void convolve(const Item item, const View inputs, const View outputs) {
-    Ahead ahead = ahead_;
+    NextRuns ahead = ahead_;
     const auto store = store_of<1>(problem_.x.outputs);
     each_column(problem_.x.outputs, width_, [&](Index x) ACCELOPS_LAMBDA {
       with_clip(x, [&](auto clip) ACCELOPS_LAMBDA {
@@ -327,7 +327,7 @@ class Rows {
 
   // Adds to the sums of each tap, and of the bias, lane by lane.
   ACCELOPS_NOINLINE void pair(const Item item, const View inputs, const View grads) {
-    Ahead ahead = ahead_;
+    NextRuns ahead = ahead_;
     const size_t rows = item.ys.size();
     for (Index x = 0; x < problem_.x.outputs; x += width_) {
       with_clip(x, [&](auto clip) ACCELOPS_LAMBDA {
@@ -357,9 +357,7 @@ class Rows {
   void flush() {
     for (Index c = 0; c < bands_.channels; c += planes_) {
       for (int i = 0; i < kSums; ++i) {
-        V sums = std::exchange(sums_[(c >> (planes_ - 1)) * kSums + i], V{});
-        unroll<__builtin_ctz(kHalf)>([&](auto round)
-                                         ACCELOPS_LAMBDA { sums += shuffle<Swap<1 << round>>(sums, sums); });
+        const V sums = add_lanes<kHalf>(std::exchange(sums_[(c >> (planes_ - 1)) * kSums + i], V{}));
         totals_[c * kSums + i] += sums[0];
         if constexpr (kSplit) totals_[(c + planes_ - 1) * kSums + i] += sums[kN - 1];
       }
@@ -369,7 +367,7 @@ class Rows {
   // The input's gradient. A row of the output's adds to K of its rows, and completes `Stride` of them. With a stride,
   // the window's even and odd columns make alternate pixels.
   ACCELOPS_NOINLINE void spread(const Item item, const View grads, const View inputs) {
-    Ahead ahead = ahead_;
+    NextRuns ahead = ahead_;
     const Index start = problem_.y.source(item.ys, {0, K}).begin, grad_rows = grads.rows.size(), rows = item.ys.size();
     const Index top = start - grads.rows.begin, lead = start * Stride - problem_.y.padding - item.ys.begin;  // <= 0
     const Range inner{std::max(-top, ceil_div(-lead, Stride)), std::min(grad_rows - top, (rows - lead) / Stride)};
@@ -421,7 +419,7 @@ class Rows {
   Buffer<V> sums_;
   Buffer<double> totals_;
   Range weighted_{};  // the channels in `weights_` and `bias_`
-  Ahead ahead_{};
+  NextRuns ahead_{};
 };
 
 }  // namespace accelops::depthwise_conv2d

@@ -5,7 +5,7 @@
 #include "inside.h"
 #include "line_list.h"
 #include "registers.h"
-#include "traffic.h"
+#include "streaming.h"
 
 namespace accelops::dynamic_conv1d {
 

@@ -23,10 +23,7 @@ struct Run {
   Run shifted(Index rows) const { return {n, y + rows, xs}; }
 
   // With a row for each pixel.
-  Tile pixels_of(const Tensor& tensor, Range channels) const {
-    const Index origin = tensor.at(n, channels.begin, y, xs.begin);
-    return {origin, xs.size(), tensor.strides[3], channels.size(), tensor.strides[1]};
-  }
+  Tile pixels_of(const Tensor& tensor, Range channels) const { return transposed(planes_of(tensor, channels)); }
 
   // With a row for each channel.
   Tile planes_of(const Tensor& tensor, Range channels) const {
