@@ -19,6 +19,7 @@ from ..extend import Backend
 Work = Callable[[], object]
 
 _ROUNDS = 9
+_SLOW_SECONDS = 2  # A call that takes longer has one warm-up and one turn.
 _TURN_SECONDS, _QUEUE_SECONDS = 0.04, 0.01
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _FREE = "empty", "new_empty", "resize", "resolve", "result_type", "_unsafe_view", "as_strided_", "_reshape_alias"
@@ -55,12 +56,17 @@ def seconds(contenders: Sequence[Work], device: torch.device) -> list[float]:
 
 def _samples(contenders: Sequence[Work], device: torch.device) -> list[list[float]]:
     """After a warm-up they take turns, so that all meet the same machine."""
-    warm = [_once(work, device) for work in [*contenders] * 2][len(contenders) :]
+    warm = [_once(work, device) for work in contenders]
+    warm = [
+        first if first > _SLOW_SECONDS else _once(work, device) for work, first in zip(contenders, warm, strict=True)
+    ]
     # An accelerator runs one call while Python prepares the next, as in a model.
     queued = [1 if device.type == "cpu" else math.ceil(_QUEUE_SECONDS / each) for each in warm]
     samples: list[list[float]] = [[] for _ in contenders]
     for _ in range(_ROUNDS):
         for work, calls, times in zip(contenders, queued, samples, strict=True):
+            if times and times[0] > _SLOW_SECONDS:
+                continue
             deadline = time.perf_counter() + _TURN_SECONDS
             times.append(_once(work, device, calls))
             while time.perf_counter() < deadline:
