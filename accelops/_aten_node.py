@@ -128,7 +128,7 @@ class _Diverted(Tensor):
         pass
 
     @classmethod
-    def __torch_dispatch__(cls, operator: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+    def __torch_dispatch__(cls, operator: Any, types: object, args: Any = (), kwargs: Any = None) -> object:  # type: ignore[override]
         if operator is not torch.ops.aten.convolution_backward.default:  # A hook for saved tensors may copy it.
             return operator(*[each.hidden if type(each) is cls else each for each in args], **kwargs or {})
         diverted, input, weight, *_, needs = args

@@ -207,13 +207,14 @@ def faulty_kernels(operator, fault):
 
         def run(plan, inputs):
             own = next((kernel for kernel in shared if plan.backward in kernel.backward), None)
-            results, kernel = own.run(plan, inputs, backend) if own else backend.run(plan, inputs)
+            fused = operator.parts and backend.supports(plan)
+            results, kernel = own.run(plan, inputs, backend) if own and not fused else backend.run(plan, inputs)
             kernels.append(kernel)
             return results
 
         return fault(run, plan, inputs), kernels[0]
 
-    return [Kernel((), (False, True), None, faulty)]
+    return [Kernel((*backends.KNOWN, "sound") if operator.parts else (), (False, True), None, faulty)]
 
 
 class Altered(Cpu):

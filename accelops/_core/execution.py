@@ -52,6 +52,11 @@ def path(plan: Plan, backend: Backend) -> str:
     return "portable" if portable is not None and portable.supports(plan) else "definition"
 
 
+def runs_parts(plan: Plan, backend: Backend) -> bool:
+    """Whether the call would run a kernel in Python that may call the operator's parts."""
+    return bool(plan.operator.parts and _route(plan, backend).kernel)
+
+
 def _route(plan: Plan, backend: Backend | None) -> Route:
     """The operator's kernel for this backend comes before the backend's own."""
     if (known := plan.routes.get(id(backend))) is not None:
@@ -63,6 +68,8 @@ def _route(plan: Plan, backend: Backend | None) -> Route:
     kernel = None if plan.empty else plan.operator.kernel_for(plan, name)
     if kernel and backend and not kernel.backends and any(map(plan.operator.declares, backend.looks_up)):
         kernel = None  # It serves every backend, but this one may find a better one, and else finds the same.
+    if kernel and backend and not kernel.backends and plan.operator.parts and backend.supports(plan):
+        kernel = None  # The backend has fused the parts.
     supported = not (kernel or plan.empty) and backend is not None and backend.supports(plan)
     plan.routes[id(backend)] = route = Route(backend, kernel, supported)
     return route

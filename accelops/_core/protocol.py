@@ -1,4 +1,7 @@
-"""What operators and backends know of each other: a declaration, the plan of one call, and a backend."""
+"""What operators and backends know of each other: a declaration, the plan of one call, and a backend.
+
+They share this file because the types of each name the other two.
+"""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress

@@ -8,10 +8,10 @@ import torch
 from .. import _startup
 from .._core import backends
 from .._core.audit import audit
-from .._core.execution import path
+from .._core.execution import path, runs_parts
 from .._core.warning import faults_go_to
 from .._fleet.record import Record, dumps
-from ..extend import Backend, Operator, Plan
+from ..extend import Backend, Declaration, Operator, Plan, Tensors
 from ..extend._installed import installed
 from ..testing._sample import Sample, draw
 from . import _files, _report, _terminal
@@ -106,19 +106,34 @@ def _ways(sample: Sample, backend: Backend) -> dict[str, str]:
         return path(plan if plan.device.type == backend.device.type else replace(plan, device=backend.device), backend)
 
     ways = {"forward": way(sample.plan()), "backward": way(sample.backward_plan())}
-    for plan in _plans_of_parts(sample):
+    whole = replace(sample.plan(), device=backend.device)
+    for plan in _plans_of_parts(sample) if runs_parts(whole, backend) else ():
         direction = "backward" if plan.backward else "forward"
         if ways[direction] == "kernel":  # That kernel is only as good as its parts.
             ways[direction] = way(plan)
     return ways
 
 
+class _OnlyParts(Backend):
+    """It runs the definitions of an operator's parts, and leaves the operator to its own kernel."""
+
+    name = "parts"
+    device = torch.device("cpu")
+
+    def __init__(self, operator: Declaration) -> None:
+        self.operator = operator
+
+    def supports(self, plan: Plan) -> bool:
+        return plan.operator is not self.operator
+
+    def run(self, plan: Plan, inputs: Tensors) -> tuple[Tensors, str]:
+        return plan.by_definition(inputs), plan.kernel
+
+
 def _plans_of_parts(sample: Sample) -> list[Plan]:
     """Only a call shows them."""
-    if not sample.operator.parts:
-        return []
     on_the_cpu = sample.with_tensors(tensor.cpu() for tensor in sample.tensors)
-    with backends.using(backends.find("reference")), audit() as record:
+    with backends.using(_OnlyParts(sample.operator)), audit() as record:
         on_the_cpu.results(on_the_cpu.as_users_call)
     return [plan for plan in record.plans if isinstance(plan, Plan) and plan.operator in sample.operator.parts]
 

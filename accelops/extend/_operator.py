@@ -105,7 +105,7 @@ def operator(
         sources: The .cu files, and any .cpp files, of its kernels for `cuda`, `rocm` and both emulators. Paths are
             relative to the calling module. They are built at first use or by `accelops build`; see `docs/tutorial.md`.
         parts: Operators that exist for this one's kernels to `run`. They need no cases, since this one's check them,
-            and the commands do not list them.
+            and the commands do not list them. A backend that `supports` the whole runs its own kernel instead.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII):
         raise ValueError(f"name is {name!r}; pass a namespace and a name, as in @operator('mylib::soft_gate')")

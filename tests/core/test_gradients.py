@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import accelops
 from accelops._core import autograd, entry
+from accelops._core.audit import audit
 from accelops._core.entry import outputs_of
 from accelops._core.execution import execute
 from accelops.extend import Extent
@@ -99,7 +100,8 @@ def test_only_the_gradients_asked_for_are_computed(device, operator, monkeypatch
     monkeypatch.setattr(entry, "execute", noting)
     for needs in filter(any, itertools.product([False, True], repeat=len(inputs))):
         computed.clear()
-        grads = ask(call, inputs, needs, grad_output)
+        with audit():  # Under this, `conv2d_gradfix` does not leave a backward pass to ATen's node.
+            grads = ask(call, inputs, needs, grad_output)
         assert computed == [list(needs)]
         assert_close(grads, [grad if need else None for grad, need in zip(expected, needs, strict=True)])
 

@@ -11,6 +11,7 @@ import pytest
 import torch
 from samples import EACH_DTYPE, OPERATORS, SMALL_CASES, faulty_kernels, is_composite, plan_of
 
+from accelops import conv2d_gradfix
 from accelops._core import backends
 from accelops._core.checks import forget_plans
 from accelops._core.definition import DTYPES
@@ -118,6 +119,7 @@ def test_a_public_function_that_drops_an_argument_fails(monkeypatch, operator, n
         return call(self, *tensors, options)
 
     monkeypatch.setattr(Operator, "__call__", forgetful)
+    monkeypatch.setattr(conv2d_gradfix, "_call", OPERATORS["conv2d_gradfix"])  # Its own way skips `__call__`.
     default = operator.options._field_defaults[name]
     assert first_failure(operator, wanted=lambda case: getattr(case.options, name) != default)
 

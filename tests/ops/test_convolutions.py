@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch.utils.checkpoint
-from samples import leaves, results
+from samples import EACH_DTYPE, drawn, leaves, placed, results
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -20,6 +20,7 @@ from accelops import conv2d_gradfix
 from accelops._core.audit import audit as audited
 from accelops.conv2d_gradfix import conv2d, no_weight_gradients
 from accelops.ops import _conv2d_gradfix
+from accelops.testing._parity import determinism
 
 FORMATS = torch.contiguous_format, torch.channels_last
 UP = {"stride": 2, "padding": 1, "output_padding": 1}
@@ -184,6 +185,25 @@ def test_a_gradient_of_zeros_runs_no_convolution_unless_it_would_meet_a_nan():
         spoiled.detach()[-1, -1, 1, 1] = value
         assert_close(results(ours, zeros, inputs), results(theirs, zeros, inputs), equal_nan=True)
         spoiled.detach()[-1, -1, 1, 1] = 0
+
+
+@pytest.mark.parametrize(**EACH_DTYPE)
+def test_atens_node_gives_what_the_suite_checks_on_the_operators_own(device, dtype):
+    """`verify` audits its calls, and an audited call has the operator's node. Both make the same calls of ATen."""
+    op, borrowed = _conv2d_gradfix.op, 0
+    for case in op.suite.cases:
+        grad_output, *inputs = placed(op, case, drawn(op, case, dtype, 0), device)
+
+        def call(*inputs, case=case):
+            return op.suite.through(*op.filled(inputs), case.options)
+
+        with determinism(True):
+            actual = results(call, grad_output, inputs)
+            with audited():
+                expected = results(call, grad_output, inputs)
+        assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, msg=case.name)
+        borrowed += call(*leaves(inputs)).grad_fn.name() == "ConvolutionBackward0"
+    assert borrowed >= 10 or dtype.itemsize == 2 or accelops.backend().name in ("portable", "npu")
 
 
 DENSE = [kind for kind in KINDS if "depthwise" not in kind]

@@ -23,11 +23,6 @@ def _on_matrix_units(plan: Plan, inputs: Tensors, backend: Backend | None) -> tu
     return _run(plan, inputs, backend, dtype=plan.dtype)
 
 
-@op.runner("cpu")
-def _fused(plan: Plan, inputs: Tensors, backend: Backend) -> tuple[Tensors, str]:
-    return backend.run(plan, inputs)
-
-
 def _run(plan: Plan, inputs: Tensors, backend: Backend | None, dtype: torch.dtype) -> tuple[Tensors, str]:
     """`dtype` is that of the columns."""
     with torch.no_grad(), plan.without_autocast():
