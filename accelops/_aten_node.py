@@ -15,21 +15,25 @@ import torch
 from torch import Tensor
 
 from ._core import audit, backends, torch_private
-from ._core.checks import direct_plan
-from ._core.protocol import Backend, Plan
+from ._core.checks import direct_plan, plan_for
+from ._core.protocol import Backend, Declaration, Plan
 from ._core.signature import Call, Tensors
 from .ops import _vendor
 from .ops._conv2d_gradfix import may_be_zeros, op, skips_weights
+from .ops._convolution import window_options
 
 _autograd = op._registration.autograd
 
 
-def call(input: Tensor, weight: Tensor, bias: Tensor | None, options: Sequence[object]) -> Tensor:
-    """As `op(input, weight, bias, options)`."""
-    forward = Call((input, weight, bias), options)
-    plan = direct_plan(op, forward)
+def directly(input: Tensor, weight: Tensor, bias: Tensor | None, arguments: tuple[object, ...]) -> Tensor | None:
+    """The output of a usual call that nothing observes, and None for any other.
+
+    `arguments` is `(stride, padding, dilation, groups, transposed, output_padding)`, as the user gave them.
+    """
+    forward = Call((input, weight, bias), arguments)
+    plan = direct_plan(op, forward, _plan_of_arguments)
     if plan is None:
-        return op(input, weight, bias, options)
+        return None
     convolution = _convolution_of(plan, backends.serving(plan, _needs_no_backend))
     if convolution is not None and audit.current.get() is None:
         if not torch.is_grad_enabled():
@@ -40,9 +44,15 @@ def call(input: Tensor, weight: Tensor, bias: Tensor | None, options: Sequence[o
             return convolution.record(input, weight if input.requires_grad else weight.clone(), bias)
         if not (input.requires_grad or (bias is not None and bias.requires_grad)):
             return convolution.run(input, weight, bias)
-    (output,) = _autograd.directly(forward, plan)
-    assert output is not None
-    return output
+    return _autograd.directly(forward, plan)[0]
+
+
+def _plan_of_arguments(operator: Declaration, call: Call) -> Plan | None:
+    input, weight, _ = call.tensors
+    stride, padding, dilation, *rest = call.options
+    if input is None or weight is None or input.dim() != 4 or isinstance(padding, str):
+        return None
+    return plan_for(operator, Call(call.tensors, (*window_options(input, weight, stride, padding, dilation), *rest)))
 
 
 def _needs_no_backend(plan: Plan) -> bool:

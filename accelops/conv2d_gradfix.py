@@ -6,9 +6,10 @@ from collections.abc import Iterator as _Iterator
 
 import torch as _torch
 
-from ._aten_node import call as _call
+from ._aten_node import directly as _directly
 from ._core.capture import is_captured as _is_captured
 from .extend import IntOrPair as _IntOrPair
+from .ops._conv2d_gradfix import op as _op
 from .ops._convolution import convolve as _convolve
 
 __all__ = ["conv2d", "conv_transpose2d", "enabled", "no_weight_gradients", "weight_gradients_disabled"]
@@ -31,9 +32,12 @@ def conv2d(
     groups: int = 1,
 ) -> _torch.Tensor:
     """`F.conv2d`, with the same arguments and results."""
+    arguments = stride, padding, dilation, groups, False, 0
+    if enabled and (output := _directly(input, weight, bias, arguments)) is not None:
+        return output
     if not enabled or _is_captured(input):
         return _torch.conv2d(input, weight, bias, stride, padding, dilation, groups)
-    return _convolve(_call, input, weight, bias, stride, padding, dilation, (groups, False, 0))
+    return _convolve(_op, input, weight, bias, stride, padding, dilation, arguments[3:])
 
 
 def conv_transpose2d(
@@ -47,11 +51,14 @@ def conv_transpose2d(
     dilation: _IntOrPair = 1,
 ) -> _torch.Tensor:
     """`F.conv_transpose2d`, with the same arguments and results."""
+    arguments = stride, padding, dilation, groups, True, output_padding
+    if enabled and (output := _directly(input, weight, bias, arguments)) is not None:
+        return output
     if not enabled or _is_captured(input):
         return _torch.conv_transpose2d(input, weight, bias, stride, padding, output_padding, groups, dilation)
     if isinstance(padding, str):
         raise TypeError(f"padding is {padding!r}; pass an int or an (h, w) pair to a transposed convolution")
-    return _convolve(_call, input, weight, bias, stride, padding, dilation, (groups, True, output_padding))
+    return _convolve(_op, input, weight, bias, stride, padding, dilation, arguments[3:])
 
 
 @_contextlib.contextmanager

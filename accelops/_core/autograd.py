@@ -209,7 +209,7 @@ class _Node(torch_private.Function):  # type: ignore[misc]
         compiling = torch.compiler.is_dynamo_compiling()
         if not compiling and sum(needs) > 1 and torch_private.may_leave_out_nodes():
             needs = _asked_for(ctx)
-        backend = ctx.backend if compiling else backends.override.get() or ctx.backend
+        backend = ctx.backend if compiling or backends.override.get() is None else None
         device = "cpu" if given[0].is_cpu else given[0].device.type
         # torch 2.7 cannot compile the question whether a device has autocast.
         has_autocast = compiling or device == "cpu" or torch.amp.is_autocast_available(device)

@@ -23,11 +23,26 @@ _plans: dict[object, Plan] = {}
 _guarded: dict[object, list[tuple[Callable[..., bool], Plan]]] = {}
 
 
-def direct_plan(operator: Declaration, call: Call) -> Plan | None:
+def plan_for(operator: Declaration, call: Call) -> Plan:
+    """The Plan of a call on real tensors. Its options are told apart by their text, since 1 == 1.0 == True."""
+    tensors, options, lengths, needs = call
+    key: tuple[object, ...] = operator, repr(tuple(options)), lengths, needs
+    for t in tensors:
+        key += (None,) if t is None else (t.shape, t.dtype, t.is_cpu or t.device, t.layout is _STRIDED and t.stride())
+    if (plan := _plans.get(key)) is None:
+        if len(_plans) >= _MOST_PLANS:
+            forget_plans()
+        plan = _plans[key] = make_plan(operator, call, real=True)
+    return plan
+
+
+def direct_plan(
+    operator: Declaration, call: Call, planner: Callable[[Declaration, Call], Plan | None] = plan_for
+) -> Plan | None:
     """The Plan of a call that nothing observes, and None for any other.
 
     Asking each tensor about itself takes a third of a tiny call. So a call is first tried against the guards of the
-    last few that had the same options and first shape.
+    last few that had the same options and first shape. Only if it passes none does `planner` get it.
     """
     tensors, options, lengths, needs = call
     state = torch_private.dispatch_state(tensors)
@@ -41,29 +56,16 @@ def direct_plan(operator: Declaration, call: Call) -> Plan | None:
         key = operator, state, text, present[0].shape
         known = _guarded.get(key, ())
     except (ValueError, TypeError, RuntimeError, AttributeError, IndexError):  # An option or a shape is not plain.
-        return plan_for(operator, call) if torch_private.unobserved(tensors) else None
-    for passes, plan in known:
+        return planner(operator, call) if torch_private.unobserved(tensors) else None
+    for passes, earlier in known:
         if passes(*present):
-            return plan
+            return earlier
     if not torch_private.unobserved(tensors):
         return None
-    plan = plan_for(operator, call)
+    plan = planner(operator, call)
     # A NumPy scalar is marshalled as its bare bytes, which one of another type may have too.
-    if repr(marshal.loads(text)) == repr(facts) and (guard := torch_private.guard_of(present)):
+    if plan and repr(marshal.loads(text)) == repr(facts) and (guard := torch_private.guard_of(present)):
         _guarded[key] = [(guard, plan), *known][:_MOST_GUARDS]
-    return plan
-
-
-def plan_for(operator: Declaration, call: Call) -> Plan:
-    """The Plan of a call on real tensors. Its options are told apart by their text, since 1 == 1.0 == True."""
-    tensors, options, lengths, needs = call
-    key: tuple[object, ...] = operator, repr(tuple(options)), lengths, needs
-    for t in tensors:
-        key += (None,) if t is None else (t.shape, t.dtype, t.is_cpu or t.device, t.layout is _STRIDED and t.stride())
-    if (plan := _plans.get(key)) is None:
-        if len(_plans) >= _MOST_PLANS:
-            forget_plans()
-        plan = _plans[key] = make_plan(operator, call, real=True)
     return plan
 
 

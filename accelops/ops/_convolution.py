@@ -30,12 +30,19 @@ def convolve(
     check_tensor("input", input)
     if input.dim() == 3:
         return convolve(op, input[None], weight, bias, stride, padding, dilation, rest).squeeze(0)
-    if not type(stride) is type(padding) is type(dilation) is int:
-        stride, padding, dilation = _single(stride), _single(padding), _single(dilation)
-    channels_last = gives_channels_last(input, weight)
+    stride, padding, dilation, channels_last = window_options(input, weight, stride, padding, dilation)
     if isinstance(padding, str):
         input, padding = _named_padding(input, weight, stride, padding, dilation)
     return op(input, weight, bias, (stride, padding, dilation, channels_last, *rest))
+
+
+def window_options(
+    input: Tensor, weight: Tensor, stride: object, padding: object, dilation: object
+) -> tuple[object, ...]:
+    """The first four options of a convolution, from `F.conv2d`'s arguments."""
+    if not type(stride) is type(padding) is type(dilation) is int:
+        stride, padding, dilation = _single(stride), _single(padding), _single(dilation)
+    return stride, padding, dilation, gives_channels_last(input, weight)
 
 
 def gives_channels_last(input: Tensor, weight: object) -> bool:

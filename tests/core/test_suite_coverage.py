@@ -119,7 +119,7 @@ def test_a_public_function_that_drops_an_argument_fails(monkeypatch, operator, n
         return call(self, *tensors, options)
 
     monkeypatch.setattr(Operator, "__call__", forgetful)
-    monkeypatch.setattr(conv2d_gradfix, "_call", OPERATORS["conv2d_gradfix"])  # Its own way skips `__call__`.
+    monkeypatch.setattr(conv2d_gradfix, "_directly", lambda *arguments: None)  # That way skips `__call__`.
     default = operator.options._field_defaults[name]
     assert first_failure(operator, wanted=lambda case: getattr(case.options, name) != default)
 
