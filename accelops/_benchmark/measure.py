@@ -31,11 +31,14 @@ class Loading(Protocol):
         """Load scattered cache lines on every thread, and return their bytes."""
 
 
-def prepare() -> None:
-    """Keep freed memory: page faults on large, fresh outputs swing a CPU timing eightfold, on both sides."""
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_MAX, 0)
-    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+def prepare(keeps_memory: bool = True) -> None:
+    """Page faults on large, fresh outputs swing a CPU timing eightfold, on both sides. So a process that times keeps
+    its freed memory, for good.
+    """
+    if keeps_memory:
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler behind `peak_bytes` logs each start and stop
     torch.backends.cudnn.benchmark = True  # the peers at their best
 

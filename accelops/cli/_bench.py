@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
     path = _files.destination("--json", args.json, "bench")
     _report.announce(report := _report.begin("bench", targets, seed=args.seed))
 
-    measure.prepare()
+    measure.prepare(keeps_memory=not counts)
     torch.manual_seed(args.seed % 2**64)
     report |= {"results": [], "scaling": [], "steps": [], "overhead": [], "means": [], "problems": [_UNFINISHED]}
     benches = [
