@@ -202,7 +202,7 @@ def test_atens_node_gives_what_the_suite_checks_on_the_operators_own(device, dty
             with audited():
                 expected = results(call, grad_output, inputs)
         assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, msg=case.name)
-        borrowed += call(*leaves(inputs)).grad_fn.name() == "ConvolutionBackward0"
+        borrowed += type(call(*leaves(inputs)).grad_fn).__name__ == "ConvolutionBackward0"
     assert borrowed >= 10 or dtype.itemsize == 2 or accelops.backend().name in ("portable", "npu")
 
 
