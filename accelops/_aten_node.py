@@ -82,7 +82,9 @@ class _Convolution:
         self.geometry = stride, padding, dilation, transposed, output_padding, groups
         self.layout = output.memory_format
         self.strides = _vendor.usual_strides(output.shape, self.layout)
-        self.rearranges_weight = weight.strides != _vendor.usual_strides(weight.shape, self.layout)
+        # A contiguous weight of one tap has the same order in both formats, so ATen cannot misread it.
+        pointwise = weight.strides == (weight.shape[1], 1, 1, 1) and tuple(weight.shape[2:]) == (1, 1)
+        self.rearranges_weight = not pointwise and weight.strides != _vendor.usual_strides(weight.shape, self.layout)
 
     def run(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return self._convolved(input, weight, bias).contiguous(memory_format=self.layout)

@@ -206,6 +206,18 @@ def test_atens_node_gives_what_the_suite_checks_on_the_operators_own(device, dty
     assert borrowed >= 10 or dtype.itemsize == 2 or accelops.backend().name in ("portable", "npu")
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
+@pytest.mark.parametrize("name", ["conv2d", "conv_transpose2d"])
+def test_a_contiguous_weight_of_one_tap_serves_a_channels_last_input(name, dtype):
+    for groups, size in itertools.product([1, 2], [(2, 6, 5, 7), (1, 6, 1, 7), (1, 6, 5, 1), (3, 6, 1, 1)]):
+        plain = [torch.randint(-3, 4, shape).double() for shape in (size, (6, 6 // groups, 1, 1))]
+        grad_output = torch.randint(-3, 4, size).double()
+        inputs = [plain[0].to(dtype, copy=True, memory_format=torch.channels_last), plain[1].to(dtype)]
+        ours, theirs = (partial(getattr(module, name), groups=groups) for module in (conv2d_gradfix, F))
+        actual = [each.double() for each in results(ours, grad_output.to(dtype), inputs)]
+        assert all(map(torch.equal, actual, results(theirs, grad_output, plain))), (groups, size)
+
+
 DENSE = [kind for kind in KINDS if "depthwise" not in kind]
 
 
