@@ -25,7 +25,7 @@ class Direct {
 
   explicit Direct(const Problem& problem)
       : problem_(problem),
-        from_memory_(problem.source().bytes() > kCachedBytes),
+        cached_(problem.source().bytes() <= kCachedBytes),
         pitch_(pitch_for<T>(problem.channels)),
         weights_(problem.y.kernel * problem.x.kernel * pitch_),
         bias_(pitch_) {
@@ -47,7 +47,7 @@ class Direct {
     const Line down = y.phase(0, {top, top + 1}, {0, y.kernel});
     const Range is = down.inside(0), pixels{0, x.length()};
     const Index weight_row = x.kernel * pitch_;
-    if (y.stride > 1) look_ahead(n, top);
+    if (y.stride > 1) look_ahead(n, top);  // Without a stride, the hardware keeps up.
     for (Index index = 0; index < x.phases(pixels); ++index) {
       const Line line = x.phase(index, pixels, {0, x.kernel});
       const Index left = line.first - line.filled.begin;
@@ -69,7 +69,7 @@ class Direct {
       const Range whole = steps_within(inner, left, line.target_step, line.targets);  // with every tap inside
       for (Index column = 0; column < line.targets;) {
         const Index run = column >= whole.begin ? whole.end - column : 0;
-        if (run >= kSliding && line.terms == 3 && line.target_step == line.term_step) {
+        if (cached_ && run >= kSliding && line.terms == 3 && line.target_step == line.term_step) {
           column += convolve<kSliding>(window(column, {0, line.terms}), run / kSliding);
         } else if (run >= 3 && run != 4) {
           column += convolve<3>(window(column, {0, line.terms}), run / 3 - (run % 3 == 1));
@@ -84,7 +84,7 @@ class Direct {
 
  private:
   static constexpr Index kMostTaps = 25;
-  static constexpr Index kCachedBytes = 8 << 20;  // For a smaller source, prefetching costs more than it saves.
+  static constexpr Index kCachedBytes = 8 << 20;  // A larger source waits for memory, which sliding reads worse.
   static constexpr int kSliding = 6;              // These many pixels share their loads.
 
   // The first pixel's first tap, and the strides from there, all in elements.
@@ -108,16 +108,6 @@ class Direct {
     const Range now = y.source({top, top + 1}, {0, y.kernel}), next = y.source({top + 1, top + 2}, {0, y.kernel});
     add(problem_.source(), {std::max(now.end, next.begin), next.end});
     add(problem_.target(), {top + 1, top + 2});
-  }
-
-  // Prefetches a sliding block's pixels in the rows that the next task is first to touch.
-  ACCELOPS_INLINE void fetch_below(const Window& window, Index channel) const {
-    const Index source_down = window.rows.count * window.rows.source, target_down = problem_.target().strides[2];
-    const auto source = reinterpret_cast<uintptr_t>(window.source), target = reinterpret_cast<uintptr_t>(window.sums);
-    unroll<kSliding>([&](int p) ACCELOPS_LAMBDA {
-      prefetch(source + (source_down + (p + 1) * window.source_step + channel) * sizeof(T));
-      prefetch(target + (target_down + p * window.sum_step + channel) * sizeof(T));
-    });
   }
 
   // `blocks` times `Pixels` pixels, whose number it returns.
@@ -144,7 +134,6 @@ class Direct {
 
   template <int Pixels, int Count>
   ACCELOPS_INLINE void sum(const Window& window, Index channel) {
-    if (Pixels == kSliding && from_memory_) fetch_below(window, channel);
     lookahead_.step();
     Vec<T> sums[Pixels][Count] = {};
     const auto each = [&](auto body)
@@ -185,7 +174,7 @@ class Direct {
   }
 
   const Problem& problem_;
-  const bool from_memory_;
+  const bool cached_;
   const Index pitch_;
   Buffer<T> weights_, bias_;  // tap by tap
   Lookahead lookahead_;
