@@ -19,7 +19,7 @@ from ._core.checks import direct_plan, plan_for
 from ._core.protocol import Backend, Declaration, Plan
 from ._core.signature import Call, Tensors
 from .ops import _vendor
-from .ops._conv2d_gradfix import may_be_zeros, op, skips_weights
+from .ops._conv2d_gradfix import is_depthwise, may_be_zeros, op, skips_weights
 from .ops._convolution import window_options
 
 _autograd = op._registration.autograd
@@ -36,13 +36,12 @@ def directly(input: Tensor, weight: Tensor, bias: Tensor | None, arguments: tupl
         return None
     convolution = _convolution_of(plan, backends.serving(plan, _needs_no_backend))
     if convolution is not None and audit.current.get() is None:
-        if not torch.is_grad_enabled():
-            return convolution.run(input, weight, bias)
+        recording = torch.is_grad_enabled()
         # ATen's node keeps both factors, and the operator's keeps each only for the other's gradient. So a frozen layer
         # stays with the operator's, and a first layer gives ATen a copy of its weight, which may then still be edited.
-        if weight.requires_grad:
+        if recording and weight.requires_grad:
             return convolution.record(input, weight if input.requires_grad else weight.clone(), bias)
-        if not (input.requires_grad or (bias is not None and bias.requires_grad)):
+        if not (recording and (input.requires_grad or (bias is not None and bias.requires_grad))):
             return convolution.run(input, weight, bias)
     return _autograd.directly(forward, plan)[0]
 
@@ -62,13 +61,10 @@ def _needs_no_backend(plan: Plan) -> bool:
 @lru_cache(maxsize=1024)
 def _convolution_of(plan: Plan, backend: Backend | None) -> "_Convolution | None":
     """None unless the operator's kernel would hand this very input to ATen, forward and backward."""
-    weight = plan.inputs[1]
-    assert weight is not None
-    depthwise = plan.options.groups > 1 and weight.shape[1] == 1
     converts = backend is not None and (
         type(backend).convolve is not Backend.convolve or plan.dtype not in backend.dtypes
     )
-    if plan.empty or depthwise or converts or torch_private.make_wrapper is None:
+    if plan.empty or is_depthwise(plan) or converts or torch_private.make_wrapper is None:
         return None
     return _Convolution(plan) if _vendor.is_sound_as_given(plan, plan.options.groups) else None
 

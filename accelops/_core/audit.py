@@ -68,11 +68,15 @@ def allocator(
     return partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
 
 
+def strides_of(shape: Sequence[int], dtype: torch.dtype, layout: torch.memory_format) -> tuple[int, ...]:
+    """Those of what `allocator` makes."""
+    return allocator(shape, dtype, layout, torch.device("meta"))().stride()
+
+
 def real_allocator(
     shape: Sequence[int], dtype: torch.dtype, layout: torch.memory_format, device: torch.device
 ) -> Callable[[], Tensor]:
     """As `allocator`, for real outputs. The CPU's take a way that is three times as quick, and that no mode sees."""
     if device.type != "cpu" or torch_private.empty_on_the_cpu is None:
         return allocator(shape, dtype, layout, device)
-    strides = allocator(shape, dtype, layout, torch.device("meta"))().stride()
-    return partial(torch_private.empty_on_the_cpu, tuple(shape), strides, dtype)
+    return partial(torch_private.empty_on_the_cpu, tuple(shape), strides_of(shape, dtype, layout), dtype)

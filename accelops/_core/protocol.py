@@ -219,8 +219,7 @@ class Plan:
 
     @cached_property
     def _strides(self) -> list[tuple[int, ...] | None]:
-        meta = torch.device("meta")
-        return [None if spec is None else audit.allocator(*spec, meta)().stride() for spec in self.outputs]
+        return [None if spec is None else audit.strides_of(*spec) for spec in self.outputs]
 
     @cached_property
     def routes(self) -> dict[int, Route]:

@@ -16,7 +16,7 @@ def convolution(
     plan: Plan, inputs: Sequence[Any], groups: int, transposed: bool = False, output_padding: Pair = (0, 0)
 ) -> list[Tensor | None]:
     """The plan's results from ATen's convolution or its first-order backward."""
-    layout = torch.channels_last if plan.options.channels_last else torch.contiguous_format
+    layout = _layout_of(plan)
     geometry: Any = *plan.options[:3], transposed, output_padding, groups
     dtype = _sound_dtype(plan, groups, for_weight=plan.backward and plan.needs[1])
     if dtype != plan.dtype:
@@ -34,9 +34,13 @@ def depthwise(plan: Plan, inputs: Sequence[Any]) -> list[Tensor | None]:
     return convolution(plan, inputs, groups=inputs[plan.backward].shape[1])
 
 
+def _layout_of(plan: Plan) -> torch.memory_format:
+    return torch.channels_last if plan.options.channels_last else torch.contiguous_format
+
+
 def is_sound_as_given(plan: Plan, groups: int) -> bool:
     """Whether `convolution` would take a forward call's input and bias as they are, and so would its backward."""
-    layout = torch.channels_last if plan.options.channels_last else torch.contiguous_format
+    layout = _layout_of(plan)
     input, _, bias = plan.inputs
     assert input is not None
     dense = input.strides == usual_strides(input.shape, layout) and (bias is None or bias.strides == (1,))

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from accelops.extend import ChannelsLast, Count, Margin, Operand, Shape, Size, operator
+from accelops.extend import ChannelsLast, Count, Margin, Operand, Plan, Shape, Size, operator
 
 from .. import _convolution
 
@@ -37,6 +37,12 @@ def skips_weights() -> bool:
 def _wanted(needs: Sequence[bool]) -> tuple[bool, ...]:
     for_input, for_weight, for_bias = needs
     return for_input, for_weight and not skips_weights(), for_bias
+
+
+def is_depthwise(plan: Plan) -> bool:
+    weight = plan.inputs[plan.backward + 1]
+    assert weight is not None
+    return bool(plan.options.groups > 1 and weight.shape[1] == 1)
 
 
 def may_be_zeros(grad: Tensor) -> bool:

@@ -10,7 +10,7 @@ from accelops.extend import Backend, Plan, Tensors
 
 from .. import _vendor
 from .._depthwise_conv2d import op as depthwise
-from . import may_be_zeros, op
+from . import is_depthwise, may_be_zeros, op
 
 
 @op.runner()
@@ -18,7 +18,7 @@ def _run(plan: Plan, inputs: Sequence[Any], backend: Backend | None) -> tuple[Te
     options = plan.options
     if plan.backward and _vanishes(*inputs[:3]):
         return plan.zeros(), "zeros"
-    if backend is not None and options.groups > 1 and inputs[plan.backward + 1].shape[1] == 1:
+    if backend is not None and is_depthwise(plan):
         if not options.transposed:
             return depthwise.run(inputs, options[:4], plan.needs if plan.backward else None), ""
         # Otherwise no convolution has this for its input's gradient.

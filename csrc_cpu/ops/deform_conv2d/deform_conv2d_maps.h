@@ -14,7 +14,7 @@ class Maps {
       : problem_(problem), tensor_(tensor), staged_(tensor && !serves(tensor)), data_(static_cast<T*>(tensor.data)) {
     const Index depth = problem.depth, row = problem.x.size * depth, map = problem.y.size * row;
     if (staged_) {
-      strides_ = {problem.channels / depth * map, map, row, depth};
+      strides_ = {problem.offset_groups * map, map, row, depth};
     } else {
       strides_ = {tensor.strides[0], depth * tensor.strides[1], tensor.strides[2], tensor.strides[3]};
     }
@@ -63,12 +63,7 @@ class Maps {
   void clear(Index index) const {
     const Run run = run_at(index);
     for (Index channel = 0; channel < problem_.channels; channel += problem_.depth) {
-      T* const first = pixel(run, channel);
-      if (strides_[3] == problem_.depth) {
-        std::fill_n(first, run.xs.size() * problem_.depth, 0);
-      } else {
-        for (Index i = 0; i < run.xs.size(); ++i) std::fill_n(first + i * strides_[3], problem_.depth, 0);
-      }
+      std::fill_n(pixel(run, channel), run.xs.size() * problem_.depth, 0);
     }
   }
 
@@ -93,10 +88,11 @@ class Maps {
     return {index, y, xs};
   }
 
+  // The run's first pixel, in the map of the group that starts at this channel.
   T* pixel(const Run& run, Index channel) const {
     const Index group = channel / problem_.depth;
     const Index place = run.n * strides_[0] + group * strides_[1] + run.y * strides_[2] + run.xs.begin * strides_[3];
-    return data_ + place + channel % problem_.depth;
+    return data_ + place;
   }
 
   // Calls move(tile, buffer, pitch) for the run's channels. Groups that are thinner than a vector go through a buffer
